@@ -1,1 +1,34 @@
-"""A torch.compile backend for AMD GPUs."""
+"""A torch.compile backend for AMD GPUs.
+
+`torch.compile(model, backend="inductor_rocm")` needs no import. The public names are `explain`,
+`Report`, the `errors` module and `heuristics`; every other module is private.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+# In a checkout, `heuristics` and `templates` lie beside this package. Installing moves them inside.
+_package = Path(__file__).parent
+if not (_package / "heuristics").is_dir():
+    __path__.append(str(_package.parent))
+
+if TYPE_CHECKING:
+    from inductor_rocm.report.explain import explain
+    from inductor_rocm.report.model import Report
+
+__all__ = ["Report", "explain"]
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that the heuristics and the command line start without torch.
+    if name == "explain":
+        from inductor_rocm.report.explain import explain
+
+        return explain
+    if name == "Report":
+        from inductor_rocm.report.model import Report
+
+        return Report
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,5 +1,60 @@
 """One named error per mistake. Each message gives the cause and the way out."""
 
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
 
 class InductorRocmError(Exception):
     """Base class of every error that this package raises."""
+
+
+class UnknownArch(InductorRocmError, ValueError):
+    """`arch` names neither a target of a known family nor a listed product."""
+
+
+class ArchMismatch(InductorRocmError, ValueError):
+    """`arch` contradicts the device that the tensors are on."""
+
+
+class UnknownOption(InductorRocmError, ValueError):
+    """An option is neither ours nor Inductor's."""
+
+
+class InvalidValue(InductorRocmError, ValueError):
+    """An option or argument has a value that it does not accept."""
+
+
+class MissingDependency(InductorRocmError, ImportError):
+    """A package that this feature needs is absent or too old."""
+
+
+class KernelDoesNotFit(InductorRocmError):
+    """A kernel needs more LDS or threads than the chip allows."""
+
+
+class CannotEmulate(InductorRocmError):
+    """Kernels can be built for this arch, but not run without the chip."""
+
+
+class CannotExplain(InductorRocmError):
+    """The model cannot be traced without running it."""
+
+
+class UnlistedArchWarning(UserWarning):
+    """The chip is not in the target table, so it gets careful defaults."""
+
+
+class IgnoredOptionWarning(UserWarning):
+    """A valid option value changes nothing in this release."""
+
+
+def suggest(given: object, valid: Iterable[str]) -> str:
+    """Return the end of an error message that names the valid word nearest to `given`."""
+    by_lower_case = {word.lower(): word for word in valid}
+    nearest = max(
+        by_lower_case,
+        key=lambda word: difflib.SequenceMatcher(None, str(given).lower(), word).ratio(),
+    )
+    return f"did you mean {by_lower_case[nearest]!r}?"

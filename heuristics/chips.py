@@ -1,0 +1,157 @@
+"""What one compute unit of each architecture has. A new chip is a new row.
+
+Register, wave and LDS limits are those of LLVM's AMDGPU back end. Matrix rates are those of AMD's
+matrix instruction calculator. RDNA figures are for wave32, which is what Triton builds.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+KIB = 1024
+MAX_WORKGROUP_THREADS = 1024
+
+
+@dataclass(frozen=True)
+class Chip:
+    """The facts that hold for every product built from one architecture."""
+
+    arch: str
+    family: str
+    wave_size: int
+    simds_per_cu: int
+    max_waves_per_simd: int
+    vgprs_per_simd: int  # per lane
+    vgpr_granule: int  # a wave's registers are allocated in blocks of this many
+    max_vgprs: int  # per wave; on CDNA2 and later this includes the accumulation registers
+    lds_per_workgroup: int
+    lds_per_cu: int
+    flops_per_clock: Mapping[str, int] = field(hash=False)  # dense, per CU, by input dtype
+    matrix_dtypes: frozenset[str]  # the dtypes that run on the matrix unit
+    max_stages: int
+    cus_per_processor: int = 1  # RDNA pools two CUs, and HIP counts the pairs
+    loads_bypass_registers: bool = False  # global memory is copied straight into LDS
+    matrix_operand_copies: int = 1  # gfx11 WMMA wants A and B in both halves of the wave
+    waves_per_matrix_op: int = 1  # above 1 where waves share an instruction and its LDS reads
+    matrix_tile: int = 0  # Triton's `matrix_instr_nonkdim`; 0 where there is only one shape
+    backend: str = "hip"  # Triton's name for the vendor
+
+    def resident_workgroups(self, *, vgprs: int, lds_bytes: int, num_warps: int) -> int:
+        """How many workgroups of a kernel fit one processor (a CU, or a pair on RDNA) at once."""
+        allocated = -(-max(vgprs, 1) // self.vgpr_granule) * self.vgpr_granule
+        waves_per_simd = min(self.max_waves_per_simd, self.vgprs_per_simd // allocated)
+        by_waves = waves_per_simd * self.simds_per_cu * self.cus_per_processor // num_warps
+        if not lds_bytes:
+            return by_waves
+        return min(by_waves, self.lds_per_cu * self.cus_per_processor // lds_bytes)
+
+    def waves_per_simd(self, *, vgprs: int, lds_bytes: int, num_warps: int) -> int:
+        """Occupancy as LLVM counts it: the waves on the fullest SIMD."""
+        groups = self.resident_workgroups(vgprs=vgprs, lds_bytes=lds_bytes, num_warps=num_warps)
+        return -(-groups * num_warps // (self.simds_per_cu * self.cus_per_processor))
+
+
+_CDNA1 = Chip(
+    arch="gfx908",
+    family="CDNA1",
+    wave_size=64,
+    simds_per_cu=4,
+    max_waves_per_simd=10,
+    vgprs_per_simd=256,
+    vgpr_granule=4,
+    max_vgprs=256,
+    lds_per_workgroup=64 * KIB,
+    lds_per_cu=64 * KIB,
+    flops_per_clock={"fp16": 1024, "bf16": 512, "fp32": 256},
+    matrix_dtypes=frozenset({"fp16", "bf16", "fp32"}),
+    max_stages=2,  # a third stage doubles the LDS, which leaves room for one workgroup per CU
+    matrix_tile=16,  # it wins most published searches, and needs a quarter of the accumulators
+)
+_CDNA2 = replace(
+    _CDNA1,
+    arch="gfx90a",
+    family="CDNA2",
+    max_waves_per_simd=8,
+    vgprs_per_simd=512,
+    vgpr_granule=8,
+    max_vgprs=512,
+    flops_per_clock={"fp16": 1024, "bf16": 1024, "fp32": 256},
+)
+_CDNA3 = replace(
+    _CDNA2,
+    arch="gfx942",
+    family="CDNA3",
+    flops_per_clock={"fp16": 2048, "bf16": 2048, "tf32": 1024, "fp32": 256},
+    matrix_dtypes=frozenset({"fp16", "bf16", "tf32", "fp32"}),
+)
+_CDNA4 = replace(
+    _CDNA2,
+    arch="gfx950",
+    family="CDNA4",
+    lds_per_workgroup=160 * KIB,
+    lds_per_cu=160 * KIB,
+    flops_per_clock={"fp16": 4096, "bf16": 4096, "fp32": 256},
+    max_stages=3,  # 160 KiB holds three stages of a 128x128x64 tile
+    loads_bypass_registers=True,
+)
+_RDNA2 = Chip(
+    arch="gfx1030",
+    family="RDNA2",
+    wave_size=32,
+    simds_per_cu=2,
+    max_waves_per_simd=16,
+    vgprs_per_simd=1024,
+    vgpr_granule=16,
+    max_vgprs=256,
+    lds_per_workgroup=64 * KIB,
+    lds_per_cu=64 * KIB,
+    flops_per_clock={"fp16": 256, "bf16": 128, "fp32": 128},
+    matrix_dtypes=frozenset(),
+    max_stages=1,  # no published tuning result says that more is safe
+    cus_per_processor=2,
+)
+_RDNA3 = replace(
+    _RDNA2,
+    arch="gfx1102",
+    family="RDNA3",
+    flops_per_clock={"fp16": 512, "bf16": 512, "fp32": 256},
+    matrix_dtypes=frozenset({"fp16", "bf16"}),
+    max_stages=2,  # as on CDNA, a third stage doubles the LDS
+    matrix_operand_copies=2,
+)
+_RDNA3_5 = replace(_RDNA3, arch="gfx1150", family="RDNA3.5")
+_RDNA4 = replace(
+    _RDNA3,
+    arch="gfx1200",
+    family="RDNA4",
+    vgprs_per_simd=1536,
+    vgpr_granule=24,
+    flops_per_clock={"fp16": 1024, "bf16": 1024, "fp32": 256},
+    matrix_operand_copies=1,
+)
+
+CHIPS: Mapping[str, Chip] = {
+    chip.arch: chip
+    for chip in (
+        _CDNA1,
+        _CDNA2,
+        _CDNA3,
+        _CDNA4,
+        _RDNA2,
+        replace(_RDNA3, arch="gfx1100", vgprs_per_simd=1536, vgpr_granule=24),
+        replace(_RDNA3, arch="gfx1101", vgprs_per_simd=1536, vgpr_granule=24),
+        _RDNA3,
+        replace(_RDNA3, arch="gfx1103"),
+        _RDNA3_5,
+        replace(_RDNA3_5, arch="gfx1151", vgprs_per_simd=1536, vgpr_granule=24),
+        _RDNA4,
+        replace(_RDNA4, arch="gfx1201"),
+    )
+}
+
+# An arch's name less its last digit gives its family. The value is the family's most modest listed
+# member, which stands in for the unlisted ones. gfx90x is left out: most of those are Vega chips.
+FAMILY_STAND_INS: Mapping[str, Chip] = {
+    chip.arch[:-1]: chip for chip in (_CDNA3, _CDNA4, _RDNA2, _RDNA3, _RDNA3_5, _RDNA4)
+}

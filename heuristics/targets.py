@@ -1,0 +1,152 @@
+"""The products that users own, and how a name or a device is matched to one.
+
+CU counts, caches and memory are from ROCm's GPU specifications; clocks are boost clocks. An APU's
+bandwidth is that of the fastest memory it is sold with.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+import warnings
+from dataclasses import dataclass, replace
+
+from inductor_rocm.errors import UnknownArch, UnlistedArchWarning, suggest
+from inductor_rocm.heuristics.chips import CHIPS, FAMILY_STAND_INS, Chip
+
+MIB = 2**20
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Target:
+    """One device: a chip, how many compute units of it, and the memory behind them."""
+
+    product: str
+    chip: Chip
+    cus: int
+    clock_ghz: float
+    l2_bytes: int
+    infinity_cache_bytes: int
+    memory_bytes: int | None  # None where the machine decides, as on an APU
+    bandwidth_gbs: float
+
+    @property
+    def arch(self) -> str:
+        return self.chip.arch
+
+    def peak_flops(self, dtype: str) -> float:
+        return self.cus * self.chip.flops_per_clock[dtype] * self.clock_ghz * 1e9
+
+
+# The first product of an arch stands for the arch when none is named.
+_PRODUCT_ROWS = (
+    # product, arch, CUs, GHz, L2 MiB, Infinity Cache MiB, memory GiB, GB/s
+    ("MI100", "gfx908", 120, 1.502, 8, 0, 32, 1229),
+    ("MI210", "gfx90a", 104, 1.7, 8, 0, 64, 1600),
+    ("MI250", "gfx90a", 104, 1.7, 8, 0, 64, 1600),  # each of its two dies is one device
+    ("MI250X", "gfx90a", 110, 1.7, 8, 0, 64, 1600),  # likewise
+    ("MI300X", "gfx942", 304, 2.1, 32, 256, 192, 5300),
+    ("MI300A", "gfx942", 228, 2.1, 24, 256, 128, 5300),
+    ("MI325X", "gfx942", 304, 2.1, 32, 256, 256, 6000),
+    ("MI350X", "gfx950", 256, 2.2, 32, 256, 288, 8000),
+    ("MI355X", "gfx950", 256, 2.4, 32, 256, 288, 8000),
+    ("RX 6800 XT", "gfx1030", 72, 2.25, 4, 128, 16, 512),
+    ("RX 6800", "gfx1030", 60, 2.105, 4, 128, 16, 512),
+    ("RX 6900 XT", "gfx1030", 80, 2.25, 4, 128, 16, 512),
+    ("RX 6950 XT", "gfx1030", 80, 2.31, 4, 128, 16, 576),
+    ("PRO W6800", "gfx1030", 60, 2.32, 4, 128, 32, 512),
+    ("PRO V620", "gfx1030", 72, 2.2, 4, 128, 32, 512),
+    ("RX 7900 XTX", "gfx1100", 96, 2.5, 6, 96, 24, 960),
+    ("RX 7900 XT", "gfx1100", 84, 2.4, 6, 80, 20, 800),
+    ("RX 7900 GRE", "gfx1100", 80, 2.245, 6, 64, 16, 576),
+    ("PRO W7900", "gfx1100", 96, 2.5, 6, 96, 48, 864),
+    ("PRO W7800", "gfx1100", 70, 2.525, 6, 64, 32, 576),
+    ("PRO W7800 48GB", "gfx1100", 70, 2.525, 6, 96, 48, 864),
+    ("RX 7800 XT", "gfx1101", 60, 2.43, 4, 64, 16, 624),
+    ("RX 7700 XT", "gfx1101", 54, 2.544, 4, 48, 12, 432),
+    ("PRO W7700", "gfx1101", 48, 2.6, 4, 64, 16, 576),
+    ("PRO V710", "gfx1101", 54, 2.0, 4, 56, 28, 448),
+    ("RX 7600", "gfx1102", 32, 2.655, 2, 32, 8, 288),
+    ("RX 7600 XT", "gfx1102", 32, 2.755, 2, 32, 16, 288),
+    ("Radeon 780M", "gfx1103", 12, 2.7, 2, 0, None, 120),
+    ("Radeon 760M", "gfx1103", 8, 2.6, 2, 0, None, 120),
+    ("Radeon 890M", "gfx1150", 16, 2.9, 2, 0, None, 128),
+    ("Radeon 880M", "gfx1150", 12, 2.9, 2, 0, None, 128),
+    ("Radeon 8060S", "gfx1151", 40, 2.9, 2, 32, None, 256),
+    ("Radeon 8050S", "gfx1151", 32, 2.8, 2, 32, None, 256),
+    ("RX 9060 XT", "gfx1200", 32, 3.13, 4, 32, 16, 320),
+    ("RX 9060", "gfx1200", 28, 2.99, 4, 32, 8, 288),
+    ("RX 9070 XT", "gfx1201", 64, 2.97, 8, 64, 16, 640),
+    ("RX 9070", "gfx1201", 56, 2.52, 8, 64, 16, 640),
+    ("AI PRO R9700", "gfx1201", 64, 2.92, 8, 64, 32, 645),
+)
+
+PRODUCTS: tuple[Target, ...] = tuple(
+    Target(name, CHIPS[arch], cus, ghz, l2 * MIB, infinity * MIB, gib and gib * GIB, gbs)
+    for name, arch, cus, ghz, l2, infinity, gib, gbs in _PRODUCT_ROWS
+)
+
+_TARGET_ID = re.compile(r"(gfx\d{2,3}[0-9a-f])(?::(?:sramecc|xnack)[+-])*")
+_BRAND_WORDS = re.compile(r"\b(amd|radeon|instinct|graphics|rx|ai|pro|oam)\b|\(tm\)|™")
+
+
+def _model_number(name: str) -> str:
+    """Reduce "AMD Radeon RX 7800 XT", "rx7800xt" and "7800 XT" to one spelling."""
+    words = _BRAND_WORDS.sub("", name.lower().replace("_", " "))
+    return re.sub(r"[\s-]", "", words).removeprefix("rx")
+
+
+_BY_MODEL_NUMBER = {_model_number(target.product): target for target in PRODUCTS}
+
+
+def find_target(name: str) -> Target:
+    """Return the target for an arch ("gfx1101", "gfx942:xnack-") or a product ("RX 7800 XT")."""
+    if not isinstance(name, str):
+        raise UnknownArch(f"arch must be a string such as 'gfx1100', not {name!r}")
+    if product := _BY_MODEL_NUMBER.get(_model_number(name)):
+        return product
+    if target_id := _TARGET_ID.fullmatch(name.strip().lower()):
+        arch = target_id[1]
+        if arch in CHIPS:
+            return next(target for target in PRODUCTS if target.arch == arch)
+        if arch[:-1] in FAMILY_STAND_INS:
+            return _unlisted(arch)
+    if name.partition(":")[0].lower() in CHIPS:
+        raise UnknownArch(
+            f"unknown feature in arch {name!r}: only ':sramecc' and ':xnack', each followed by "
+            "'+' or '-', may come after the target"
+        )
+    names = [*CHIPS, *(target.product for target in PRODUCTS)]
+    raise UnknownArch(
+        f"unknown arch {name!r}: {suggest(name, names)} The targets are {', '.join(CHIPS)}; "
+        "a product name such as 'RX 7800 XT' works too."
+    )
+
+
+@functools.cache  # so that it warns once
+def _unlisted(arch: str) -> Target:
+    stand_in = FAMILY_STAND_INS[arch[:-1]]
+    warnings.warn(
+        f"{arch} is not in inductor_rocm's target table, so it gets careful {stand_in.family} "
+        f"defaults: the limits of {stand_in.arch} and one pipeline stage.",
+        UnlistedArchWarning,
+        stacklevel=3,
+    )
+    chip = replace(stand_in, arch=arch, max_stages=1)
+    return replace(find_target(stand_in.arch), product=arch, chip=chip, memory_bytes=None)
+
+
+def amd_device_target(*, arch: str, name: str, processors: int, memory_bytes: int) -> Target:
+    """Return the target for a device as HIP describes it.
+
+    The CU count and the memory are always the device's own, since partitioning and cut-down
+    products change them. The rest comes from the product of that name, or else the nearest in size.
+    """
+    default = find_target(arch)
+    cus = processors * default.chip.cus_per_processor
+    nearest = min(
+        [target for target in PRODUCTS if target.arch == default.arch] or [default],
+        key=lambda t: (_model_number(t.product) != _model_number(name), abs(t.cus - cus)),
+    )
+    return replace(nearest, product=name or default.arch, cus=cus, memory_bytes=memory_bytes)

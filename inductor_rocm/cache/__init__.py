@@ -1,0 +1,1 @@
+"""The tuning cache. Imports neither torch nor triton."""

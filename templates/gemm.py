@@ -1,0 +1,48 @@
+"""The GEMM template's parameters and launch grid."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from inductor_rocm.heuristics import GemmConfig
+
+NAME = "gemm"
+_MAX_GRID_Y = 65535
+
+
+def constants(
+    config: GemmConfig,
+    *,
+    batched: bool,
+    precision: str,
+    divides: Callable[[int, str], bool],
+) -> dict[str, Any]:
+    """Return the compile-time constants. `divides(64, "k")` says if K is always a multiple of 64."""
+    return {
+        "TEMPLATE": repr(NAME),
+        "BLOCK_M": config.block_m,
+        "BLOCK_N": config.block_n,
+        "BLOCK_K": config.block_k,
+        "GROUP_M": config.group_m,
+        "EVEN_M": divides(config.block_m, "m"),
+        "EVEN_N": divides(config.block_n, "n"),
+        "EVEN_K": divides(config.block_k, "k"),
+        "BATCHED": batched,
+        "PRECISION": repr(precision),
+    }
+
+
+def grid(
+    output_size: Sequence[Any],
+    meta: Mapping[str, Any],
+    cdiv: Callable[[Any, Any], Any],
+    maximum: Callable[[Any, Any], Any],
+) -> tuple[Any, Any, Any]:
+    """Return the launch grid. Sizes are integers or symbols, with arithmetic to match."""
+    *batch, m, n = output_size
+    tiles = cdiv(m, meta["BLOCK_M"]) * cdiv(n, meta["BLOCK_N"])
+    if not batch:
+        return tiles, 1, 1
+    layers = maximum(cdiv(batch[0], _MAX_GRID_Y), 1)
+    return tiles, cdiv(batch[0], layers), layers
