@@ -7,6 +7,8 @@ from enum import Enum
 
 from inductor_rocm.heuristics import GemmConfig
 
+TIE = 0.02  # a smaller lead is within the noise, and the library keeps its place
+
 
 class Outcome(str, Enum):
     """How one candidate fared."""
@@ -53,6 +55,11 @@ class Trial:
     seconds: float | None = None  # of one launch on the problem that was timed
     detail: str = ""  # why it failed
 
+    @property
+    def is_fault(self) -> bool:
+        """Whether the candidate itself is at fault, so that trying it again is pointless."""
+        return self.outcome not in (Outcome.BEST, Outcome.TIMED, Outcome.NOT_TIMED)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Entry:
@@ -86,6 +93,3 @@ class Entry:
             return best
         rival = library.seconds + library_surcharge * self.work_fraction
         return best if best.seconds < rival * (1 - TIE) else None
-
-
-TIE = 0.02  # a smaller lead is within the noise, and the library keeps its place
