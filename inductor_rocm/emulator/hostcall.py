@@ -12,7 +12,7 @@ import numpy as np
 from .errors import UnsupportedInstruction
 from .memory import Buffer, GlobalMemory, Slot
 
-# Positions in the buffer, in 64-bit words. The first six are the structure that the kernel is given.
+# Positions in the buffer, in 64-bit words. The first six are what the kernel is given.
 _HEADERS, _PAYLOADS, _DOORBELL, _FREE_STACK, _READY_STACK, _INDEX_MASK = range(6)
 _SIGNAL = 8  # the doorbell: kind, value, pointer to the mailbox, event id
 _MAILBOX = 12

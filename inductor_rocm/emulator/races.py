@@ -34,7 +34,7 @@ class RaceCheckedLds(Segment):
     def load(self, addresses: Array, size: int, mask: Array | None) -> Array:
         values = super().load(addresses, size, mask)
         for me, lanes, where in self._wave_by_wave(addresses, size, mask):
-            # A wave that wrote the byte itself may read it, as all who wrote it agreed on its value.
+            # A wave may read a byte that it wrote too, as all who wrote it agreed on the value.
             writers = self._writers[where]
             hazards = (writers != 0) & (writers & me == 0)
             self._check(hazards, writers, "read of {} that wave {} wrote", addresses, lanes)
@@ -45,7 +45,7 @@ class RaceCheckedLds(Segment):
         size = data.shape[-1]
         list(self.resolve(addresses, size, mask))  # checks the bounds
         for me, lanes, where in self._wave_by_wave(addresses, size, mask):
-            # When a tensor is replicated across waves, each stores the same value. That is harmless.
+            # Waves that hold copies of a tensor all store the same values, which is harmless.
             values = data[lanes]
             changes = self.data[where] != values
             for history, verb in (self._readers, "read"), (self._writers, "wrote"):

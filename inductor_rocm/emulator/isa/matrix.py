@@ -60,7 +60,7 @@ class Layout:
 
 
 def _factor_reader(operand: Operand, element: Format, words: Reader | None = None) -> Reader:
-    """Reads A or B as (waves, lanes, values in a lane), in floats that hold its products exactly."""
+    """Reads A or B as (waves, lanes, values in a lane), as floats in which products are exact."""
     read = words or words_reader(operand)
     dtype = np.float64 if element.bits == 64 else np.float32
     return lambda waves: element.decode(interleave(read(waves)).view(element.storage)).astype(

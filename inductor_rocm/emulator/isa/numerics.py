@@ -136,7 +136,7 @@ def permute_bytes(high: Array, low: Array, selectors: Array) -> Array:
 
     result = None
     for selector in np.unique(selectors).tolist():
-        word = np.zeros((1, 1), np.uint32)
+        word: Array = np.zeros((1, 1), np.uint32)
         for shift in range(0, 32, 8):
             word = word | byte(selector >> shift & 0xFF) << shift
         result = word if result is None else np.where(selectors == selector, word, result)
@@ -148,7 +148,7 @@ def permute_bytes(high: Array, low: Array, selectors: Array) -> Array:
 
 
 def fma(a: Array, b: Array, c: Array) -> Array:
-    """For float32 and narrower, whose product is exact as a double. Writing the result rounds it."""
+    """For float32 and narrower, whose product is exact as a double. The write rounds the sum."""
     product = np.multiply(a, b, dtype=np.float64)
     return np.add(product, c, out=product if product.shape == c.shape else None)
 
@@ -171,10 +171,21 @@ def fma_f64(a: Array, b: Array, c: Array, scale: Array | int = 0) -> Array:
     total = product + z
     z_part = total - product
     total_error = (product - (total - z_part)) + (z - z_part)
-    exact = np.ldexp(total + (total_error + product_error), exponent + scale)
+    exact = _scaled_sum(total, total_error + product_error, exponent + scale)
     special = ~np.isfinite(total) | (product == 0)
     plain = np.where(np.isinf(c) & np.isfinite(product), c, a * b + c)
     return np.where(special, np.ldexp(plain, scale), exact)
+
+
+def _scaled_sum(large: Array, small: Array, exponent: Array) -> Array:
+    """(large + small) * 2**exponent, rounded only once even if it is a denormal."""
+    total = large + small
+    result = np.ldexp(total, exponent)
+    lost = small - (total - large)
+    half_a_denormal = np.ldexp(1.0, -1075 - exponent)
+    false_tie = (np.abs(total - np.ldexp(result, -exponent)) == half_a_denormal) & (lost != 0)
+    false_tie &= half_a_denormal != 0
+    return np.where(false_tie, np.ldexp(np.nextafter(total, lost * np.inf), exponent), result)
 
 
 def flush(value: Array) -> Array:

@@ -31,7 +31,7 @@ FLOAT_COMPARISONS: dict[str, Function] = {
     "nge": lambda a, b: ~(a >= b),
     "nlg": lambda a, b: ~((a < b) | (a > b)),
 }
-_FLOATS = {"f16": np.float16, "f32": np.float32, "f64": np.float64}
+_FLOATS: dict[str, type[np.floating]] = {"f16": np.float16, "f32": np.float32, "f64": np.float64}
 _TRANSCENDENTALS: dict[str, n.Unary] = {
     "rcp": np.reciprocal,
     "sqrt": np.sqrt,
@@ -111,7 +111,7 @@ def _float_ops(f: str) -> Iterator[tuple[str, Op]]:
 
 
 def _integer_ops(t: str) -> Iterator[tuple[str, Op]]:
-    for name, comparison in (*_ORDERINGS.items(), ("ne", np.not_equal)):
+    for name, comparison in (_ORDERINGS | {"ne": np.not_equal}).items():
         yield from _comparison(f"{name}_{t}", f"{t} {t}", comparison)
     if t in ("i64", "u64"):
         return

@@ -142,9 +142,10 @@ def _scalar_load(transfer: Transfer, instruction: Instruction) -> Step:
         try:
             data = waves.memory.load(addresses, size, waves.active)
         except OutOfBounds:
-            data = _load_widened(waves, addresses, size)
-            if data is None:
+            widened = _load_widened(waves, addresses, size)
+            if widened is None:
                 raise
+            data = widened
         write(waves, data)
 
     return step
