@@ -1,0 +1,72 @@
+"""Kernel configs as data. They reach kernel source, so they hold only range-checked integers."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from inductor_rocm.cache import fields
+from inductor_rocm.cache.errors import NewerFormat
+from inductor_rocm.heuristics import GemmConfig
+
+_TILES = (16, 32, 64, 128, 256, 512, 1024)
+_ANY_SMALL = range(1025)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Kind:
+    """A config class. A field that is added to one needs a default that keeps the old behaviour."""
+
+    cls: type[GemmConfig]
+    allowed: Mapping[str, range | tuple[int, ...]]  # for fields narrower than _ANY_SMALL
+
+
+# The names are stored, so they never change. A new op adds a row.
+_KINDS = {
+    "gemm": _Kind(
+        GemmConfig,
+        {
+            "block_m": _TILES,
+            "block_n": _TILES,
+            "block_k": _TILES,
+            "num_warps": (1, 2, 4, 8, 16, 32),
+            "num_stages": range(1, 17),
+            "split_k": range(1, 1025),
+            "group_m": range(1, 1025),
+            "matrix_instr_nonkdim": (0, 4, 16, 32),
+        },
+    ),
+}
+_NAMES = {kind.cls: name for name, kind in _KINDS.items()}
+
+
+def encode_config(config: GemmConfig) -> dict[str, Any]:
+    return {"kind": _NAMES[type(config)], **vars(config)}
+
+
+def decode_config(data: object) -> GemmConfig:
+    if not isinstance(data, dict):
+        raise fields.invalid("config", data, "an object, or null for the library")
+    try:
+        return _decode(**data)
+    except TypeError:  # a list or an object cannot be hashed; the checks will name it
+        return _decode.__wrapped__(**data)
+
+
+# A few hundred configs recur in every entry. `typed` keeps `true` from passing as a cached 1.
+@functools.lru_cache(maxsize=4096, typed=True)
+def _decode(**data: object) -> GemmConfig:
+    name = fields.text(data.pop("kind", None), "config.kind")
+    if name not in _KINDS:
+        raise NewerFormat(f"config is of the unknown kind {fields.quote(name)}")
+    kind = _KINDS[name]
+    declared = dataclasses.fields(kind.cls)
+    required = {field.name for field in declared if field.default is dataclasses.MISSING}
+    fields.record(data, "config", required, {field.name for field in declared})
+    values = {
+        field: fields.integer(value, f"config.{field}", kind.allowed.get(field, _ANY_SMALL))
+        for field, value in data.items()
+    }
+    return kind.cls(**values)
