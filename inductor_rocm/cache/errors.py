@@ -1,4 +1,4 @@
-"""The cache's named errors and warnings. Errors that are also a ValueError are the caller's misuse."""
+"""The cache's named errors and warnings. An error that is also a ValueError is misuse."""
 
 from __future__ import annotations
 

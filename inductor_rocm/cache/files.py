@@ -7,6 +7,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+PARTIAL_NAME = r"\.inductor-rocm-[0-9a-f]{16}\.partial"  # of a file that is still being written
+
 _POLL_SECONDS = 0.005
 _CHUNK_BYTES = 2**16
 

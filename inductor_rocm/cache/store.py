@@ -57,7 +57,7 @@ class Store:
         self._generation = self.folder / "inductor-rocm.generation"
 
     def get(self, key: Key) -> Entry | None:
-        entry = self._load(schema.entry_id(key))
+        entry = self.load(schema.entry_id(key))
         # The stored key may hold digests in place of the caller's text.
         return dataclasses.replace(entry, key=key) if entry else None
 
@@ -117,8 +117,23 @@ class Store:
     def entries(self) -> Iterator[tuple[str, Entry]]:
         """Yield each usable entry with its id, and warn of the others as `get` does."""
         for entry_id in self.ids():
-            if entry := self._load(entry_id):
+            if entry := self.load(entry_id):
                 yield entry_id, entry
+
+    def load(self, entry_id: str) -> Entry | None:
+        """Return an entry, or None with a warning if it is unusable."""
+        try:
+            return self.read(entry_id)
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        except OSError as error:
+            message = f"cannot read {self.path(entry_id)} ({error.strerror}). {MOVE_IT}"
+            _warn_once(CacheUnavailableWarning, self.folder, message)
+        except NewerFormat as error:
+            self._warn_newer(entry_id, error)
+        except InvalidData:
+            return self._set_aside(entry_id)
+        return None
 
     def read(self, entry_id: str) -> Entry:
         """Return an entry, or raise a FormatError or an OSError. Changes nothing."""
@@ -150,20 +165,6 @@ class Store:
         Every write is atomic by itself, so one that cannot get this lock goes ahead without it.
         """
         return files.locked(self.folder / "inductor-rocm.lock", _WRITE_LOCK_SECONDS)
-
-    def _load(self, entry_id: str) -> Entry | None:
-        try:
-            return self.read(entry_id)
-        except (FileNotFoundError, NotADirectoryError):
-            pass
-        except OSError as error:
-            message = f"cannot read {self.path(entry_id)} ({error.strerror}). {MOVE_IT}"
-            _warn_once(CacheUnavailableWarning, self.folder, message)
-        except NewerFormat as error:
-            self._warn_newer(entry_id, error)
-        except InvalidData:
-            return self._set_aside(entry_id)
-        return None
 
     def _set_aside(self, entry_id: str) -> Entry | None:
         """Move a corrupt entry away, unless another process has since replaced or moved it."""
