@@ -28,7 +28,7 @@ class Chip:
     lds_per_workgroup: int
     lds_per_cu: int
     flops_per_clock: Mapping[str, int] = field(hash=False)  # dense, per CU, by input dtype
-    matrix_dtypes: frozenset[str]  # the dtypes that run on the matrix unit
+    matrix_dtypes: tuple[str, ...]  # the dtypes that run on the matrix unit
     max_stages: int
     cus_per_processor: int = 1  # RDNA pools two CUs, and HIP counts the pairs
     loads_bypass_registers: bool = False  # global memory is copied straight into LDS
@@ -64,7 +64,7 @@ _CDNA1 = Chip(
     lds_per_workgroup=64 * KIB,
     lds_per_cu=64 * KIB,
     flops_per_clock={"fp16": 1024, "bf16": 512, "fp32": 256},
-    matrix_dtypes=frozenset({"fp16", "bf16", "fp32"}),
+    matrix_dtypes=("fp16", "bf16", "fp32"),
     max_stages=2,  # a third stage doubles the LDS, which leaves room for one workgroup per CU
     matrix_tile=16,  # it wins most published searches, and needs a quarter of the accumulators
 )
@@ -83,7 +83,7 @@ _CDNA3 = replace(
     arch="gfx942",
     family="CDNA3",
     flops_per_clock={"fp16": 2048, "bf16": 2048, "tf32": 1024, "fp32": 256},
-    matrix_dtypes=frozenset({"fp16", "bf16", "tf32", "fp32"}),
+    matrix_dtypes=("fp16", "bf16", "tf32", "fp32"),
 )
 _CDNA4 = replace(
     _CDNA2,
@@ -107,7 +107,7 @@ _RDNA2 = Chip(
     lds_per_workgroup=64 * KIB,
     lds_per_cu=64 * KIB,
     flops_per_clock={"fp16": 256, "bf16": 128, "fp32": 128},
-    matrix_dtypes=frozenset(),
+    matrix_dtypes=(),
     max_stages=1,  # no published tuning result says that more is safe
     cus_per_processor=2,
 )
@@ -116,7 +116,7 @@ _RDNA3 = replace(
     arch="gfx1102",
     family="RDNA3",
     flops_per_clock={"fp16": 512, "bf16": 512, "fp32": 256},
-    matrix_dtypes=frozenset({"fp16", "bf16"}),
+    matrix_dtypes=("fp16", "bf16"),
     max_stages=2,  # as on CDNA, a third stage doubles the LDS
     matrix_operand_copies=2,
 )

@@ -13,9 +13,10 @@ import operator
 from collections import Counter
 from dataclasses import dataclass
 
-from inductor_rocm.errors import InvalidValue, suggest
 from inductor_rocm.heuristics.chips import Chip
 from inductor_rocm.heuristics.targets import Target, find_target
+
+from inductor_rocm.errors import InvalidValue, suggest
 
 ITEM_BYTES = {"fp16": 2, "bf16": 2, "tf32": 4, "fp32": 4}
 

@@ -37,7 +37,7 @@ def nvidia_device_target(
         lds_per_workgroup=shared_per_block,
         lds_per_cu=shared_per_processor,
         flops_per_clock={"fp16": rate, "bf16": rate, "tf32": rate // 2, "fp32": 256},
-        matrix_dtypes=frozenset({"fp16", "bf16", "tf32"} if capability >= (8, 0) else {"fp16"}),
+        matrix_dtypes=("fp16", "bf16", "tf32") if capability >= (8, 0) else ("fp16",),
         max_stages=5,
         loads_bypass_registers=True,
         waves_per_matrix_op=4 if capability[0] in (9, 10) else 1,

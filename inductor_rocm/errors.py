@@ -34,6 +34,10 @@ class KernelDoesNotFit(InductorRocmError):
     """A kernel needs more LDS or threads than the chip allows."""
 
 
+class NoWorkingKernel(InductorRocmError):
+    """Every candidate failed on this GPU, and the options rule out the library."""
+
+
 class CannotEmulate(InductorRocmError):
     """Kernels can be built for this arch, but not run without the chip."""
 
@@ -58,3 +62,10 @@ def suggest(given: object, valid: Iterable[str]) -> str:
         key=lambda word: difflib.SequenceMatcher(None, str(given).lower(), word).ratio(),
     )
     return f"did you mean {by_lower_case[nearest]!r}?"
+
+
+def unwrapped(error: BaseException | None) -> InductorRocmError | None:
+    """Return our error from inside those that `torch.compile` wraps round it, if there is one."""
+    while error is not None and not isinstance(error, InductorRocmError):
+        error = getattr(error, "inner_exception", None)
+    return error

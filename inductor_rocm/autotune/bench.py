@@ -1,0 +1,50 @@
+"""The tuner's only contact with the GPU."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+import torch
+
+from inductor_rocm.autotune import budget
+from inductor_rocm.autotune.candidate import Candidate
+from inductor_rocm.autotune.operands import Operands
+from inductor_rocm.autotune.plan import Plan
+from inductor_rocm.autotune.timing import Stopwatch
+from inductor_rocm.compat import gpu, triton_build
+
+
+class Bench:
+    """Allocates, launches and times on one GPU. Tests put the CPU in its place."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def obstacle(self) -> str | None:
+        """Say why nothing can be timed now, if that is so."""
+        capturing = torch.cuda.is_current_stream_capturing()
+        return "a graph was being captured on the stream" if capturing else None
+
+    def available_bytes(self, limit: int | None) -> int:
+        return budget.available_bytes(self.device, limit)
+
+    @contextlib.contextmanager
+    def session(self) -> Iterator[None]:
+        """Work on real tensors from inside a compile, and then give their memory back."""
+        with (
+            gpu.real_tensors(),
+            torch.cuda.device(self.device),
+            budget.returning_memory(self.device),
+        ):
+            yield
+
+    def operands(self, plan: Plan) -> Operands:
+        return Operands(plan, self.device)
+
+    def load(self, candidate: Candidate, operands: Operands) -> Callable[[], None]:
+        launch = triton_build.build(candidate.spec)[candidate.grid]
+        return lambda: launch(*operands.arguments, *candidate.size_args)
+
+    def stopwatch(self, operands: Operands) -> Stopwatch:
+        return Stopwatch(operands.flush)

@@ -1,0 +1,83 @@
+"""Hold Inductor's run-time tuning of generated kernels to the memory budget.
+
+At a pointwise or reduction kernel's first launch, Inductor times its configs on the live tensors,
+with a copy of each one that the kernel overwrites. That is when memory is fullest.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import statistics
+
+import torch
+
+from inductor_rocm.autotune import budget
+from inductor_rocm.autotune.bench import Bench
+from inductor_rocm.autotune.plan import SLACK_BYTES, padded
+from inductor_rocm.autotune.timing import Stopwatch
+from inductor_rocm.compat import first_launch
+from inductor_rocm.devices import device_target
+
+log = logging.getLogger(__name__)
+
+_ROUNDS = 7
+
+
+def install() -> None:
+    """Take over the timing of marked kernels, including those of graphs that Inductor has cached."""
+    first_launch.install(_time)
+
+
+def within_budget(memory_budget: int | None) -> contextlib.AbstractContextManager[object]:
+    """Mark the kernels that are generated in this block."""
+    return first_launch.marking({"memory_budget": memory_budget})
+
+
+def _time(trial: first_launch.Trial) -> float | None:
+    """Return the seconds that one config takes, or None if there is no room to find out."""
+    bench = Bench(trial.device)
+    target = device_target(trial.device)
+    spare = bench.available_bytes(trial.mark["memory_budget"]) - SLACK_BYTES
+    spare -= sum(padded(_memory_of(tensor).nbytes) for tensor in trial.overwritten.values())
+    if target is None or spare < 0 or bench.obstacle():
+        log.info("%s: not timed, for want of memory or during graph capture", trial.name)
+        return None
+    with bench.session():
+        try:
+            return _time_on_copies(trial, min(spare, budget.flush_bytes(target)))
+        except (RuntimeError, MemoryError) as error:
+            if not budget.is_out_of_memory(error):
+                raise
+    log.info("%s: not timed, as memory ran out", trial.name)
+    return None
+
+
+def _time_on_copies(trial: first_launch.Trial, flush_bytes: int) -> float:
+    # One allocation, so that the allocator's rounding is paid once.
+    originals = {index: _memory_of(tensor) for index, tensor in trial.overwritten.items()}
+    sizes = [*(padded(memory.nbytes) for memory in originals.values()), flush_bytes // 4 * 4]
+    *parts, flush = torch.empty(sum(sizes), dtype=torch.uint8, device=trial.device).split(sizes)
+    copies = {
+        index: part[: memory.nbytes].view(memory.dtype)
+        for (index, memory), part in zip(originals.items(), parts, strict=True)
+    }
+
+    def restore() -> None:  # a kernel's own results might be bad indices for its next run
+        for index, copy in copies.items():
+            copy.copy_(originals[index])
+        trial.reset()
+
+    stopwatch = Stopwatch(flush.view(torch.int32) if flush.numel() else None, prepare=restore)
+    launch = functools.partial(trial.launch, copies)
+    restore()
+    launch()  # the first launch also loads the kernel
+    return statistics.median(stopwatch.round(dict.fromkeys(range(_ROUNDS), launch)).values())
+
+
+def _memory_of(tensor: torch.Tensor) -> torch.Tensor:
+    """All the elements from a tensor's first to its last, as one flat view."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    span = 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
+    return tensor.detach().as_strided((span,), (1,))

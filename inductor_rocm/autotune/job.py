@@ -1,0 +1,259 @@
+"""Tune one problem: plan its memory, build candidates, check them, and time those that pass."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import functools
+import math
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, fields
+
+from inductor_rocm.autotune import budget, verify
+from inductor_rocm.autotune.bench import Bench
+from inductor_rocm.autotune.builder import Builder, BuildFailure
+from inductor_rocm.autotune.candidate import Candidate, gemm_candidate
+from inductor_rocm.autotune.operands import Operands
+from inductor_rocm.autotune.plan import Plan, least_bytes, plan_timing
+from inductor_rocm.autotune.problem import GemmProblem
+from inductor_rocm.autotune.race import race
+from inductor_rocm.cache.entry import Entry, Key, Outcome, Status, Trial
+from inductor_rocm.compat import settings
+from inductor_rocm.heuristics import GemmConfig
+from inductor_rocm.heuristics.targets import Target
+from inductor_rocm.options import Options
+from inductor_rocm.tables import format_bytes
+
+_CANDIDATES = {"quick": 3, "full": 8}
+_NEIGHBOURS = 6
+_MAX_REPLACEMENTS = 8  # if this many candidates fail, the next is unlikely to do better
+_LIBRARY = None  # stands where a config would
+_OUT_OF_TIME = "the time budget ran out"
+
+
+@dataclass(frozen=True)
+class Workshop:
+    """What the jobs of one batch share."""
+
+    options: Options
+    target: Target
+    bench: Bench
+    builder: Builder
+    deadline: float  # on the monotonic clock
+
+    def out_of_time(self) -> bool:
+        return time.monotonic() >= self.deadline
+
+    def seconds_left(self) -> float | None:
+        return None if self.deadline == math.inf else max(self.deadline - time.monotonic(), 0)
+
+
+def plan_within(
+    problem: GemmProblem, target: Target, options: Options, available: int
+) -> Plan | None:
+    room = available - _workspace_bytes(target, options)
+    return plan_timing(problem, target, room, budget.flush_bytes(target))
+
+
+def _workspace_bytes(target: Target, options: Options) -> int:
+    return 0 if options.blas == "none" else budget.library_workspace_bytes(target)
+
+
+class Job:
+    """Builds are started by one call and awaited by the next, so that many jobs' builds overlap."""
+
+    def __init__(self, problem: GemmProblem, faults: Iterable[Trial], shop: Workshop) -> None:
+        self.problem = problem
+        self._shop = shop
+        self._ranked = problem.ranked(shop.target)
+        self._trials = {trial.config: trial for trial in faults if trial.config}
+        self._candidates: dict[GemmConfig, Candidate] = {}
+        self._builds: dict[GemmConfig, concurrent.futures.Future[BuildFailure | None]] = {}
+        self._best: GemmConfig | None = None
+        self._plan: Plan | None = None
+        self._timed = problem  # what the times on record were taken on
+        self._reason = shop.bench.obstacle() or (_OUT_OF_TIME if shop.out_of_time() else "")
+        if not self._reason:
+            self._make_plan(shop.options.memory_budget)
+
+    @property
+    def waiting(self) -> bool:
+        """Whether candidates are building or built, and have yet to be measured."""
+        return bool(self._builds)
+
+    def _make_plan(self, limit: int | None) -> None:
+        shop, previous = self._shop, self._plan
+        available = shop.bench.available_bytes(limit)
+        self._plan = plan_within(self.problem, shop.target, shop.options, available)
+        if self._plan is None:
+            least = least_bytes(self.problem, shop.target)
+            least += _workspace_bytes(shop.target, shop.options)
+            self._stop(
+                f"it needs {format_bytes(least)} of memory, and had {format_bytes(available)}"
+            )
+        elif previous is None or previous.problem != self._plan.problem:
+            # Times of different problems do not compare, so start afresh.
+            self._trials = {key: trial for key, trial in self._trials.items() if trial.is_fault}
+            self._builds, self._best, self._timed = {}, None, self.problem
+            self._submit(self._ranked, _CANDIDATES[shop.options.tune])
+
+    def _submit(self, configs: Iterable[GemmConfig], count: int) -> None:
+        """Start building the first `count` of `configs` that have not been tried."""
+        assert self._plan is not None
+        untried = [c for c in configs if c not in self._trials and c not in self._builds]
+        for config in untried[:count]:
+            self._candidates[config] = candidate = gemm_candidate(
+                self._plan.problem,
+                config,
+                self._shop.target.chip,
+                pointer_ranges=settings.marks_small_tensors(),
+                stands_for=self.problem,
+            )
+            self._builds[config] = self._shop.builder.submit(candidate.spec)
+
+    def widen(self) -> None:
+        """Start on the best-ranked configs that differ from the best so far in one setting."""
+        if (best := self._best) and not self._reason:
+            self._submit((c for c in self._ranked if _are_neighbours(c, best)), _NEIGHBOURS)
+
+    def measure(self) -> None:
+        """Await the builds, then check and time them. Running out of memory leads to a new plan."""
+        while self._builds and self._plan:
+            self._await_builds()
+            if self._shop.out_of_time():
+                self._stop(_OUT_OF_TIME)
+            if not self._builds:
+                return
+            with self._shop.bench.session():
+                fitted = self._try_contest(self._plan)
+            if not fitted:
+                workspace = _workspace_bytes(self._shop.target, self._shop.options)
+                self._make_plan(self._plan.arena_bytes // 2 + workspace)
+            elif not self._best and not self._reason:
+                self._replace(_CANDIDATES["quick"])
+
+    def _await_builds(self) -> None:
+        """Leave only finished, good builds. Each that fails gives its place to the next in rank."""
+        while not self._shop.out_of_time():
+            concurrent.futures.wait(self._builds.values(), self._shop.seconds_left())
+            failures = {c: f.result() for c, f in self._builds.items() if f.done() and f.result()}
+            if not failures:
+                return
+            for config, failure in failures.items():
+                assert failure is not None
+                del self._builds[config]
+                self._record(config, failure.outcome, detail=failure.detail)
+                if failure.outcome is Outcome.NOT_TIMED:
+                    self._reason = failure.detail
+            if not self._best and not self._reason:
+                self._replace(len(failures))
+
+    def _replace(self, count: int) -> None:
+        if sum(trial.is_fault for trial in self._trials.values()) <= _MAX_REPLACEMENTS:
+            self._submit(self._ranked, count)
+
+    def _try_contest(self, plan: Plan) -> bool:
+        try:
+            self._contest(self._shop.bench.operands(plan))
+        except (RuntimeError, MemoryError) as error:
+            if budget.is_out_of_memory(error):
+                return False
+            raise
+        self._builds = {}
+        return True
+
+    def _contest(self, operands: Operands) -> None:
+        """Race the new candidates that are right against the library and the best so far."""
+        shop = self._shop
+        launches: dict[GemmConfig | None, Callable[[], None]] = {}
+        if shop.options.blas != "none" and self._survives(_LIBRARY, operands.library):
+            launches[_LIBRARY] = operands.library
+
+        def enter(config: GemmConfig) -> None:
+            launch = shop.bench.load(self._candidates[config], operands)
+            if fault := verify.wrong_answer(operands, launch, use_library=_LIBRARY in launches):
+                self._record(config, Outcome.WRONG, detail=fault)
+            else:
+                launches[config] = launch
+
+        if self._best:
+            launches[self._best] = shop.bench.load(self._candidates[self._best], operands)
+        for config in self._builds:
+            if shop.out_of_time():
+                self._reason = _OUT_OF_TIME
+                self._record(config, Outcome.NOT_TIMED, detail=_OUT_OF_TIME)
+            else:
+                self._survives(config, functools.partial(enter, config))
+        if launches.keys() - {_LIBRARY}:
+            self._timed = operands.problem
+            stopwatch = shop.bench.stopwatch(operands)
+            times = race(stopwatch, launches, baseline=_LIBRARY, out_of_time=shop.out_of_time)
+            self._judge(times, verify.least_seconds(operands.problem, shop.target))
+            if shop.out_of_time():
+                self._reason = _OUT_OF_TIME
+
+    def _survives(self, config: GemmConfig | None, attempt: Callable[[], None]) -> bool:
+        try:
+            attempt()
+        except Exception as error:
+            if budget.is_out_of_memory(error):
+                raise
+            self._record(config, Outcome.FAILED, detail=f"{type(error).__name__}: {error}")
+            return False
+        return True
+
+    def _judge(self, times: dict[GemmConfig | None, float], least: float) -> None:
+        if times.get(_LIBRARY, least) < least:  # then it is our figures for the card that are off
+            least = times[_LIBRARY] / 2
+        plausible = {}
+        for config, seconds in times.items():
+            if seconds < least:
+                detail = f"the hardware needs at least {least * 1e6:.1f} us"
+                self._record(config, Outcome.TOO_FAST, seconds, detail)
+                continue
+            self._record(config, Outcome.TIMED, seconds)
+            if config:
+                plausible[config] = seconds
+        self._best = min(plausible, key=plausible.__getitem__, default=None)
+
+    def _record(
+        self,
+        config: GemmConfig | None,
+        outcome: Outcome,
+        seconds: float | None = None,
+        detail: str = "",
+    ) -> None:
+        self._trials[config] = Trial(config=config, outcome=outcome, seconds=seconds, detail=detail)
+
+    def _stop(self, reason: str) -> None:
+        self._reason = reason
+        for config in self._builds:
+            self._record(config, Outcome.NOT_TIMED, detail=reason)
+        self._builds = {}
+
+    def entry(self, key: Key, run: str) -> Entry:
+        if self._best:
+            self._record(self._best, Outcome.BEST, self._trials[self._best].seconds)
+        timed = self._timed
+        status, reason = Status.COMPLETE, self._reason
+        if reason:
+            status = Status.CUT_SHORT if self._best else Status.UNTIMED
+        elif timed != self.problem:
+            status, reason = Status.REDUCED, "the whole problem did not fit in memory"
+        return Entry(
+            key=key,
+            effort=self._shop.options.tune,
+            status=status,
+            trials=tuple(self._trials.values()),
+            created=time.time(),
+            reason=reason,
+            timed_problem="" if timed == self.problem else str(timed),
+            work_fraction=timed.flops / self.problem.flops,
+            run=run,
+        )
+
+
+def _are_neighbours(one: GemmConfig, other: GemmConfig) -> bool:
+    pairs = [(getattr(one, field.name), getattr(other, field.name)) for field in fields(one)]
+    changes = [sorted(pair) for pair in pairs if pair[0] != pair[1]]
+    return len(changes) == 1 and changes[0][1] <= 2 * changes[0][0]

@@ -1,0 +1,145 @@
+"""Answer from the cache where it can, and otherwise tune a graph's problems as one batch."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import logging
+import math
+import os
+import time
+from collections.abc import Iterable
+
+import torch
+
+from inductor_rocm.autotune.bench import Bench
+from inductor_rocm.autotune.builder import Builder
+from inductor_rocm.autotune.job import Job, Workshop, plan_within
+from inductor_rocm.autotune.keys import cache_key
+from inductor_rocm.autotune.problem import GemmProblem
+from inductor_rocm.autotune.progress import Progress
+from inductor_rocm.cache.entry import Entry, Key, Status
+from inductor_rocm.cache.store import Store
+from inductor_rocm.compat import settings
+from inductor_rocm.fingerprint import digest
+from inductor_rocm.heuristics.targets import Target
+from inductor_rocm.options import Options
+
+log = logging.getLogger(__name__)
+
+_LOCK_PATIENCE_SECONDS = 600.0  # after this we take the lock's holder to be stuck, and tune too
+_LOCK_GRACE_SECONDS = 2.0  # another rank with the same time budget is about to write its result
+_MERIT = (Status.UNTIMED, Status.CUT_SHORT, Status.REDUCED, Status.COMPLETE)
+
+
+class Tuner:
+    """Serves one graph, and spends at most `options.time_budget` on it."""
+
+    def __init__(self, options: Options, store: Store) -> None:
+        self._options, self._store = options, store
+        self._seconds_left = math.inf if options.time_budget is None else options.time_budget
+        self._results: dict[Key, Entry] = {}
+
+    @property
+    def provisional(self) -> bool:
+        """Whether some result falls short of what was asked for."""
+        return not all(map(self._is_thorough, self._results.values()))
+
+    def result(
+        self,
+        problem: GemmProblem,
+        device: torch.device,
+        target: Target,
+        upcoming: Iterable[GemmProblem] = (),
+    ) -> Entry:
+        """Return what is known of `problem`. If it has to be tuned, so are the `upcoming` ones."""
+        bench = Bench(device)
+        key = cache_key(problem, target, self._options)
+        if entry := self._results.get(key) or self._cached(key, problem, target, bench):
+            self._results[key] = entry
+            return entry
+
+        deadline = time.monotonic() + self._seconds_left
+        with contextlib.ExitStack() as locks:
+            # Ranks wait only while they hold no lock, so they cannot deadlock whatever their graphs.
+            patience = min(self._seconds_left + _LOCK_GRACE_SECONDS, _LOCK_PATIENCE_SECONDS)
+            locks.enter_context(self._store.lock(key, timeout=patience))
+            if entry := self._cached(key, problem, target, bench):
+                self._results[key] = entry
+            else:
+                batch = {key: problem}
+                for other in dict.fromkeys(upcoming):
+                    other_key = cache_key(other, target, self._options)
+                    if other_key in batch or other_key in self._results:
+                        continue
+                    is_ours = locks.enter_context(self._store.lock(other_key, timeout=0))
+                    if is_ours and not self._cached(other_key, other, target, bench):
+                        batch[other_key] = other
+                with Builder(_build_processes()) as builder:
+                    self._tune(batch, Workshop(self._options, target, bench, builder, deadline))
+        self._seconds_left = max(deadline - time.monotonic(), 0)
+        return self._results[key]
+
+    def _stored(self, key: Key, problem: GemmProblem, target: Target) -> Entry | None:
+        """The cache's entry, unless its best config is not one that we would offer this chip."""
+        entry = self._store.get(key)
+        if entry and entry.best and entry.best.config not in problem.ranked(target):
+            return None
+        return entry
+
+    def _cached(self, key: Key, problem: GemmProblem, target: Target, bench: Bench) -> Entry | None:
+        """The stored entry, unless this run should try for a better one."""
+        entry = self._stored(key, problem, target)
+        if entry is None or (entry.run and entry.run == _distributed_run()):
+            return entry  # ranks must agree, however little the first of them could afford
+        if not self._is_thorough(entry):
+            return None
+        if entry.status is Status.REDUCED:
+            available = bench.available_bytes(self._options.memory_budget)
+            plan = plan_within(problem, target, self._options, available)
+            if plan and plan.problem == problem:
+                return None
+        return entry
+
+    def _is_thorough(self, entry: Entry) -> bool:
+        searched_enough = entry.effort == "full" or self._options.tune != "full"
+        return searched_enough and entry.status in (Status.COMPLETE, Status.REDUCED)
+
+    def _tune(self, batch: dict[Key, GemmProblem], shop: Workshop) -> None:
+        earlier = {key: self._stored(key, problem, shop.target) for key, problem in batch.items()}
+        jobs = {}
+        for key, problem in batch.items():
+            trials = entry.trials if (entry := earlier[key]) else ()
+            jobs[key] = Job(problem, [trial for trial in trials if trial.is_fault], shop)
+
+        with Progress(len(jobs)) as progress:
+            for may_widen in (self._options.tune == "full", False):
+                for key, job in list(jobs.items()):
+                    progress.show(len(batch) - len(jobs), job.problem)
+                    job.measure()
+                    if may_widen:
+                        job.widen()
+                    if not job.waiting:
+                        self._keep(jobs.pop(key).entry(key, _distributed_run()), earlier[key])
+
+    def _keep(self, entry: Entry, earlier: Entry | None) -> None:
+        if entry.reason:
+            log.info("%s: %s, because %s", entry.key.problem, entry.status.value, entry.reason)
+        if earlier and _MERIT.index(earlier.status) > _MERIT.index(entry.status):
+            tried = {trial.config for trial in earlier.trials}
+            faults = [t for t in entry.trials if t.is_fault and t.config not in tried]
+            entry = dataclasses.replace(earlier, trials=(*earlier.trials, *faults), run=entry.run)
+        self._results[entry.key] = entry
+        self._store.put(entry)
+
+
+def _distributed_run() -> str:
+    """Name the `torchrun` launch that this process belongs to. Its ranks on a host share a parent."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return ""
+    return digest(os.environ["TORCHELASTIC_RUN_ID"], os.uname().nodename, os.getppid())
+
+
+def _build_processes() -> int:
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", "1")
+    return max(settings.compile_processes() // (int(ranks) if ranks.isdigit() else 1), 1)

@@ -1,0 +1,137 @@
+"""The entry point that `torch.compile(backend="inductor_rocm")` calls with each graph."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from inductor_rocm import fingerprint
+from inductor_rocm.autotune import generated
+from inductor_rocm.autotune.tuner import Tuner
+from inductor_rocm.cache.store import Store
+from inductor_rocm.compat import compile as inductor
+from inductor_rocm.compat import settings
+from inductor_rocm.dependencies import require_triton
+from inductor_rocm.devices import device_target
+from inductor_rocm.errors import ArchMismatch
+from inductor_rocm.heuristics.targets import Target
+from inductor_rocm.lowering.gemm import gemm_lowerings
+from inductor_rocm.lowering.selection import DeviceSelector, RankedSelector, Selector
+from inductor_rocm.offline.device import require_compiler, virtual_device
+from inductor_rocm.options import Options, parse_options
+
+
+class _Backend:
+    __name__ = "inductor_rocm"
+
+    def __call__(
+        self,
+        module: torch.fx.GraphModule,
+        example_inputs: Sequence[Any],
+        *,
+        mode: str | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> Callable[..., Any]:
+        return compile_with(parse_options(options, mode), module, example_inputs)
+
+    def reset(self) -> None:
+        inductor.reset_graph_capture()
+
+
+compile_graph = _Backend()
+
+
+def compile_with(
+    options: Options,
+    module: torch.fx.GraphModule,
+    inputs: Sequence[Any],
+    observer: inductor.Observer | None = None,
+) -> Callable[..., Any]:
+    """Compile for the GPU that the tensors are on, or for `options.arch` if they are on the CPU."""
+    targets = _gpu_targets(inductor.graph_devices(module, inputs), options.arch)
+    if targets:
+        place = _on_gpu(options, targets)
+    elif options.arch:
+        place = _on_virtual_device(options.arch)
+    else:
+        stock_patches = {**settings.stock_mode(options.mode), **options.inductor}
+        return inductor.compile_stock(module, inputs, stock_patches)
+
+    @contextlib.contextmanager
+    def extension() -> Iterator[inductor.GraphExtension]:
+        with place.scope():
+            selector = place.selector()
+            yield inductor.GraphExtension(gemm_lowerings(selector), lambda: selector.provisional)
+
+    return inductor.compile_extended(
+        module,
+        inputs,
+        patches={**settings.our_mode(options.mode), **options.inductor, **place.patches},
+        cache_tag=fingerprint.digest(
+            dataclasses.replace(options, inductor={}),  # Inductor hashes its own options
+            place.state,
+            fingerprint.source_digest(),
+            fingerprint.codegen_environment(),
+        ),
+        extension=extension,
+        observer=observer,
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Place:
+    """Where a graph will run."""
+
+    scope: Callable[[], contextlib.AbstractContextManager[object]]  # entered round each lowering
+    selector: Callable[[], Selector]
+    patches: Mapping[str, Any]  # to Inductor's configuration
+    state: object  # what the selector's answers depend on, besides the options
+
+
+def _on_gpu(options: Options, targets: list[Target]) -> _Place:
+    require_triton()
+    store = Store()
+    generated.install()
+    return _Place(
+        scope=lambda: generated.within_budget(options.memory_budget),
+        selector=lambda: DeviceSelector(options, Tuner(options, store)),
+        patches={},
+        state=(targets, store.generation(), settings.blas_switches()),
+    )
+
+
+def _on_virtual_device(target: Target) -> _Place:
+    require_compiler(target)
+    return _Place(
+        scope=lambda: virtual_device(target),
+        selector=lambda: RankedSelector(target),
+        patches=settings.virtual_device(),
+        state=None,
+    )
+
+
+def _gpu_targets(devices: set[torch.device], arch: Target | None) -> list[Target]:
+    """Return the targets of a graph's GPUs, having checked that `arch` agrees with them."""
+    targets = []
+    for device in sorted(devices, key=str):
+        if device.type == "cpu":
+            continue
+        target = device_target(device) if device.type == "cuda" else None
+        if arch and device.type == "meta":
+            raise ArchMismatch(
+                "meta tensors hold no data to run a kernel on. To see the kernels for "
+                f"{arch.arch}, call `inductor_rocm.explain`."
+            )
+        if arch and (target is None or target.arch != arch.arch):
+            actual = f"{device} ({target.product}, {target.arch})" if target else str(device)
+            raise ArchMismatch(
+                f"arch is {arch.arch}, but the tensors are on {actual}. Leave out `arch` (and "
+                "INDUCTOR_ROCM_ARCH) to compile for that device, or use CPU tensors to emulate."
+            )
+        if target:
+            targets.append(target)
+    return targets

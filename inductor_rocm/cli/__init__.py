@@ -1,0 +1,37 @@
+"""The `inductor-rocm` command. Exit status: 0 fine, 1 failed, 2 misused."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from inductor_rocm.cli import demo, explain
+from inductor_rocm.errors import unwrapped
+
+# Each has `register(commands)`, which adds its parser with a `run` default. None imports torch
+# before it runs.
+_COMMANDS = (demo, explain)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="inductor-rocm", description="A torch.compile backend for AMD GPUs."
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for command in _COMMANDS:
+        command.register(commands)
+    args = parser.parse_args(argv)
+    try:
+        status = args.run(args)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as in `inductor-rocm ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except Exception as error:
+        if (ours := unwrapped(error)) is None:
+            raise
+        print(f"inductor-rocm: {ours}", file=sys.stderr)
+        return 2 if isinstance(ours, ValueError) else 1
+    return status

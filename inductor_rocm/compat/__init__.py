@@ -1,0 +1,1 @@
+"""Every private import from torch or Triton, every patch, and every version difference."""

@@ -1,0 +1,108 @@
+"""Run Inductor with our extensions in force, and leave every other compile as it was."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._functorch import config as functorch_config
+from torch._inductor.codecache import FxGraphCache
+from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+from torch._inductor.virtualized import V
+from torch.utils._pytree import tree_leaves
+
+from inductor_rocm.compat import hooks, settings
+from inductor_rocm.compat.choices import Choices
+from inductor_rocm.compat.compiled import CompiledGraph, describe
+
+Observer = Callable[[CompiledGraph], None]
+
+
+@dataclass(frozen=True)
+class GraphExtension:
+    """Our part in lowering one graph. A training step has two: forward and backward."""
+
+    lowerings: Mapping[Any, hooks.Lowering]
+    # Asked afterwards. If a later run might choose better, Inductor must not cache this graph.
+    is_provisional: Callable[[], bool]
+
+
+def compile_stock(
+    module: torch.fx.GraphModule, inputs: Sequence[Any], patches: dict[str, Any]
+) -> Callable[..., Any]:
+    return compile_fx(module, inputs, config_patches=patches)  # type: ignore[return-value]
+
+
+def compile_extended(
+    module: torch.fx.GraphModule,
+    inputs: Sequence[Any],
+    *,
+    patches: dict[str, Any],
+    cache_tag: str,
+    extension: Callable[[], contextlib.AbstractContextManager[GraphExtension]],
+    observer: Observer | None,
+) -> Callable[..., Any]:
+    """Compile with a fresh `extension()` round each graph.
+
+    `cache_tag` must cover all that decides what the extension does. It goes into the keys of
+    Inductor's and AOTAutograd's caches, so that no graph is shared with stock or another target.
+    An `observer` must see every graph, so with one nothing is cached and nothing is put off.
+    """
+    tag = f"{torch.compiler.config.cache_key_tag}|inductor_rocm:{cache_tag}"
+
+    # The backward graph is compiled at its first use, long after `compile_fx` has returned and
+    # perhaps on another thread. So the scope is entered here, not round `compile_fx`.
+    def inner_compile(*args: Any, **kwargs: Any) -> Any:
+        choices = Choices()
+        with (
+            _tagged(tag),
+            extension() as active,
+            V.set_choices_handler(choices),
+            hooks.lowerings_in_force(active.lowerings),
+            hooks.watching_codegen() as graphs,
+        ):
+            output = compile_fx_inner(*args, **kwargs)
+            if observer and graphs:
+                observer(describe(graphs))
+        if active.is_provisional():
+            _evict(output)
+        return output
+
+    autograd_patches = {}
+    if observer:
+        autograd_patches = {
+            "force_non_lazy_backward_lowering": True,
+            "enable_autograd_cache": False,
+        }
+        patches = patches | settings.recording()
+    with _tagged(tag), functorch_config.patch(autograd_patches):
+        compiled = compile_fx(module, inputs, inner_compile=inner_compile, config_patches=patches)
+    return compiled  # type: ignore[return-value]
+
+
+def _tagged(tag: str) -> contextlib.AbstractContextManager[None]:
+    return torch.compiler.config.patch(cache_key_tag=tag)  # type: ignore[attr-defined]
+
+
+def _evict(output: Any) -> None:
+    """Remove a graph from Inductor's local cache. AOTAutograd's entry for it then misses too."""
+    if key := getattr(output, "_fx_graph_cache_key", None):
+        shutil.rmtree(FxGraphCache._get_tmp_dir_for_key(key), ignore_errors=True)
+
+
+def graph_devices(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> set[torch.device]:
+    """Every device that a graph touches, including those of tensors that it only creates."""
+    values = [node.meta.get("example_value", node.meta.get("val")) for node in module.graph.nodes]
+    leaves = tree_leaves([inputs, values])
+    return {leaf.device for leaf in leaves if isinstance(leaf, torch.Tensor)}
+
+
+def reset_graph_capture() -> None:
+    """Free captured graphs and their memory pool, as stock does on `torch.compiler.reset()`."""
+    if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
+        trees.reset_cudagraph_trees()

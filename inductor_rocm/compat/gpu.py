@@ -1,0 +1,28 @@
+"""The few things about a GPU that `torch.cuda` does not offer publicly. It is ROCm's API too."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch._dispatch.python import no_python_dispatcher
+from torch.utils._python_dispatch import _disable_current_modes
+
+
+def spin(cycles: int) -> None:
+    """Queue a kernel that keeps the current stream busy and touches no memory."""
+    torch.cuda._sleep(cycles)
+
+
+@contextlib.contextmanager
+def real_tensors() -> Iterator[None]:
+    """Step out of a compile's fake tensors, and out of the user's autocast and grad modes."""
+    with (
+        _disable_current_modes(),
+        no_python_dispatcher(),
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableAutocast(),
+        torch.no_grad(),
+    ):
+        yield

@@ -1,0 +1,75 @@
+"""Hooks into Inductor's process-wide tables.
+
+Each is installed once and passes straight through unless the calling thread is inside one of our
+compiles. Swapping entries in and out would expose them to a stock compile on another thread.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+from torch._inductor.graph import GraphLowering
+from torch._inductor.lowering import lowerings
+
+T = TypeVar("T")
+
+# Called with Inductor's own lowering of the op, and then the op's arguments.
+Lowering = Callable[..., Any]
+
+_lowerings: ContextVar[Mapping[Any, Lowering] | None] = ContextVar("lowerings", default=None)
+_graphs: ContextVar[list[Any] | None] = ContextVar("graphs", default=None)
+
+
+@contextlib.contextmanager
+def holding(variable: ContextVar[T], value: T) -> Iterator[T]:
+    token = variable.set(value)
+    try:
+        yield value
+    finally:
+        variable.reset(token)
+
+
+def lowerings_in_force(ours: Mapping[Any, Lowering]) -> contextlib.AbstractContextManager[Any]:
+    for op in ours:
+        if not isinstance(lowerings[op], _Dispatch):
+            lowerings[op] = _Dispatch(op, lowerings[op])
+    return holding(_lowerings, ours)
+
+
+class _Dispatch:
+    def __init__(self, op: Any, stock: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, stock)
+        self._op, self._stock = op, stock
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        ours = _lowerings.get()
+        if ours is None or self._op not in ours:
+            return self._stock(*args, **kwargs)
+        return ours[self._op](self._stock, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def watching_codegen() -> Iterator[list[Any]]:
+    """Collect the graphs that Inductor generates code for. The outermost comes last."""
+    _install_codegen_hook()
+    graphs: list[Any] = []
+    with holding(_graphs, graphs):
+        yield graphs
+
+
+@functools.cache
+def _install_codegen_hook() -> None:
+    stock = GraphLowering.codegen
+
+    @functools.wraps(stock)
+    def codegen(self: GraphLowering) -> Any:
+        result = stock(self)
+        if (graphs := _graphs.get()) is not None:
+            graphs.append(self)
+        return result
+
+    GraphLowering.codegen = codegen  # type: ignore[method-assign]

@@ -1,0 +1,110 @@
+"""Inductor's configuration: its option names, and what our modes and scopes set in it."""
+
+from __future__ import annotations
+
+import types
+import typing
+from typing import Any
+
+import torch
+from torch._inductor import config, list_mode_options, list_options
+from torch._inductor.codegen import triton_utils
+
+# Stock max-autotune sets these. We tune inside our own lowerings instead, within a budget.
+_STOCK_TUNING = ("max_autotune", "coordinate_descent_tuning")
+
+
+def inductor_option_names() -> list[str]:
+    return list_options()
+
+
+def wrong_type(name: str, value: Any) -> str | None:
+    """Return the type that an Inductor option wants, if `value` is not of it."""
+    expected = config.get_type(name)  # type: ignore[attr-defined]
+    if typing.get_origin(expected) is typing.Literal:
+        choices = typing.get_args(expected)
+        return None if value in choices else f"one of {', '.join(map(repr, choices))}"
+    is_union = typing.get_origin(expected) in (typing.Union, types.UnionType)
+    kinds = typing.get_args(expected) if is_union else (expected,)
+    if not all(kind in (bool, int, float, str, types.NoneType) for kind in kinds):
+        return None  # passes, callables and containers are Inductor's to judge
+    if isinstance(value, kinds) or (float in kinds and isinstance(value, int)):
+        return None
+    return " or ".join(kind.__name__ for kind in kinds)
+
+
+def stock_mode(mode: str) -> dict[str, Any]:
+    """What a mode means to stock Inductor."""
+    return dict(list_mode_options(mode))
+
+
+def our_mode(mode: str) -> dict[str, Any]:
+    """What a mode means to us: the same, less the tuning that runs outside any memory budget."""
+    patches = {name: value for name, value in stock_mode(mode).items() if name not in _STOCK_TUNING}
+    return {**patches, "shape_padding": False}  # it times full-size copies of the operands
+
+
+def virtual_device() -> dict[str, Any]:
+    """What the virtual device needs. These override the user's options."""
+    return _existing(
+        {
+            "cpu_backend": "triton",
+            "cpp_wrapper": False,
+            "triton.cudagraphs": False,
+            "layout_optimization": False,  # ROCm's default, which Inductor fixes at import
+            # Nothing is timed, so a result that an earlier run or a GPU stored must not count.
+            "autotune_local_cache": False,
+            "autotune_remote_cache": False,
+            "triton.autotune_at_compile_time": False,
+            "triton.multi_kernel": 0,
+            "benchmark_fusion": False,
+            "benchmark_combo_kernel": False,
+            "max_autotune": False,
+            "max_autotune_gemm": False,
+            "coordinate_descent_tuning": False,
+            "shape_padding": False,
+            **_dynamic_launcher(),
+        }
+    )
+
+
+def recording() -> dict[str, Any]:
+    """What a report needs: a graph that is really lowered, and kernels that keep their assembly."""
+    return _existing(
+        {"fx_graph_cache": False, "fx_graph_remote_cache": False, **_dynamic_launcher()}
+    )
+
+
+def _dynamic_launcher() -> dict[str, Any]:
+    return {"use_static_cuda_launcher": False, "use_static_triton_launcher": False}
+
+
+def _existing(patches: dict[str, Any]) -> dict[str, Any]:
+    known = set(list_options())
+    return {name: value for name, value in patches.items() if name in known}
+
+
+def tf32_allowed() -> bool:
+    """Follow `torch.set_float32_matmul_precision` and the newer `fp32_precision` alike."""
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def blas_switches() -> dict[str, str]:
+    """PyTorch's settings that change which kernel the vendor library runs."""
+    matmul = torch.backends.cuda.matmul
+    return {
+        "blas_library": torch.backends.cuda.preferred_blas_library().name.lower(),
+        "fp16_accumulation": str(matmul.allow_fp16_accumulation),
+        "fp16_reduced_precision_reduction": str(matmul.allow_fp16_reduced_precision_reduction),
+        "bf16_reduced_precision_reduction": str(matmul.allow_bf16_reduced_precision_reduction),
+    }
+
+
+def compile_processes() -> int:
+    """How many compilers the user lets Inductor run at once."""
+    return config.compile_threads or config.decide_compile_threads()
+
+
+def marks_small_tensors() -> bool:
+    """Whether Inductor tells AMD's compiler which tensors are under 2 GiB."""
+    return hasattr(triton_utils, "_is_tensor_within_2gb")

@@ -1,0 +1,76 @@
+"""Build a Triton kernel from source text for a named chip. Needs neither torch nor a GPU."""
+
+from __future__ import annotations
+
+import hashlib
+import linecache
+import sys
+import types
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class KernelSpec:
+    """All that Triton needs to build a kernel. It is plain data, so a worker can be sent it."""
+
+    source: str  # defines `kernel`
+    signature: dict[str, str]
+    aligned: list[str]  # the pointers that are multiples of 16
+    within_2gib: list[str]  # the pointers that AMD's buffer instructions may address
+    options: dict[str, int]
+    backend: str
+    arch: str
+    wave_size: int
+
+
+def build(spec: KernelSpec) -> Any:
+    """Return Triton's compiled kernel. Its disk cache makes a second build, anywhere, quick."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    attributes: dict[tuple[int], list[list[Any]]] = {}
+    for index, name in enumerate(spec.signature):
+        if name in spec.aligned:
+            attributes.setdefault((index,), []).append(["tt.divisibility", 16])
+        if name in spec.within_2gib:
+            attributes.setdefault((index,), []).append(["tt.pointer_range", 32])
+    arch = spec.arch if spec.backend == "hip" else int(spec.arch.removeprefix("sm_"))
+    return triton.compile(
+        ASTSource(_define(spec.source), spec.signature, {}, attributes),
+        target=GPUTarget(spec.backend, arch, spec.wave_size),
+        options={**spec.options, "sanitize_overflow": False},
+    )
+
+
+def _define(source: str) -> Any:
+    """Run `source` and return its `kernel`. Triton reads the text back through `linecache`."""
+    module = types.ModuleType(f"inductor_rocm_{hashlib.sha256(source.encode()).hexdigest()[:16]}")
+    filename = f"<{module.__name__}>"
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    sys.modules[module.__name__] = module
+    try:
+        exec(compile(source, filename, "exec"), vars(module))
+    finally:
+        del sys.modules[module.__name__], linecache.cache[filename]
+    return module.kernel
+
+
+def warm_up() -> None:
+    """Pay Triton's start-up costs: importing it, and hashing its own files for its cache keys."""
+    from triton.runtime.cache import triton_key
+
+    triton_key()
+
+
+def cache_directory() -> str:
+    import triton
+
+    return triton.knobs.cache.dir
+
+
+def version() -> str:
+    import triton
+
+    return triton.__version__

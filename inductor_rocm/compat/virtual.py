@@ -1,0 +1,176 @@
+"""Make Inductor treat CPU tensors as those of an AMD GPU.
+
+Two things are replaced. While a graph is lowered, the CPU reports the target's properties and
+`torch.version.hip` is set. And the generated module names our loader in place of Inductor's, so it
+is complete in itself: it can be cached, reloaded and run with none of these patches in force.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import importlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._inductor.codecache import CacheBase, PyCodeCache
+from torch._inductor.codegen import common
+from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+from torch._inductor.runtime import triton_helpers
+from torch._inductor.runtime.hints import DeviceProperties
+from torch.utils import _triton
+
+from inductor_rocm.heuristics.chips import MAX_WORKGROUP_THREADS
+from inductor_rocm.heuristics.targets import Target
+
+_ROCM_VERSION = "7.2.0"
+_lock = threading.RLock()
+
+# These read `torch.version.hip` as they are imported. If the first import came while it is faked,
+# stock compiles would get ROCm's choices from then on. Not all exist in every version.
+_READ_ROCM_AT_IMPORT = (
+    "torch._inductor.kernel",
+    "torch._inductor.template_heuristics",
+    "torch._inductor.heuristics.template",
+    "torch._inductor.heuristics.triton_codegen",
+    "torch._inductor.runtime.triton_heuristics",
+)
+
+
+@contextlib.contextmanager
+def virtual_device(target: Target, loader: str) -> Iterator[None]:
+    """Lower CPU graphs for `target`. `loader` names the module whose `Loader` builds the kernels."""
+    stock_properties = DeviceProperties.create
+
+    def properties(device: torch.device) -> DeviceProperties:
+        return _properties(target) if device.type == "cpu" else stock_properties(device)
+
+    with _as_rocm(), contextlib.ExitStack() as stack:
+        common.init_backend_registration()
+        wrapper = _wrapper_class(target, loader)
+        codegen = dataclasses.replace(common.device_codegens["cpu"], wrapper_codegen=wrapper)
+        for patch in (
+            mock.patch.dict(common.device_codegens, cpu=codegen),
+            mock.patch.object(DeviceProperties, "create", staticmethod(properties)),
+            # The real one asks Triton's driver, and would remember the answer for stock compiles.
+            mock.patch.object(_triton, "triton_hash_with_backend", lambda: target.arch),
+        ):
+            stack.enter_context(patch)
+        yield
+
+
+@contextlib.contextmanager
+def _as_rocm() -> Iterator[None]:
+    with _lock:
+        _prepare()
+        with (
+            mock.patch.object(torch.version, "hip", torch.version.hip or _ROCM_VERSION),
+            mock.patch.object(triton_helpers, "set_driver_to_cpu", lambda: None),
+            mock.patch.object(triton_helpers, "set_driver_to_gpu", lambda: None),
+        ):
+            yield
+
+
+def _prepare() -> None:
+    """Let Inductor settle all that it remembers about the real machine."""
+    CacheBase.get_system()
+    for name in _READ_ROCM_AT_IMPORT:
+        with contextlib.suppress(ModuleNotFoundError):
+            importlib.import_module(name)
+    try:
+        from torch._inductor.heuristics.registry import _lookup, register_codegen_heuristic
+        from torch._inductor.heuristics.triton_codegen import pointwise, reduction
+    except ImportError:  # older versions test `torch.version.hip` each time instead
+        return
+    # Only a ROCm build registers these. No stock kernel elsewhere has the device type "hip".
+    if _lookup("pointwise", "hip", None) is not pointwise.ROCmPointwiseHeuristic:
+        register_codegen_heuristic("pointwise", "hip")(pointwise.ROCmPointwiseHeuristic)
+        register_codegen_heuristic("reduction", "hip")(reduction.ROCmReductionHeuristic)
+
+
+def _properties(target: Target) -> DeviceProperties:
+    chip = target.chip
+    simds = chip.simds_per_cu * chip.cus_per_processor
+    return DeviceProperties(
+        type="hip",
+        index=0,
+        multi_processor_count=target.cus // chip.cus_per_processor,
+        cc=chip.arch,  # type: ignore[arg-type]
+        major=int(chip.arch[3:-2]),
+        regs_per_multiprocessor=simds * chip.vgprs_per_simd * chip.wave_size,
+        max_threads_per_multi_processor=simds * chip.max_waves_per_simd * chip.wave_size,
+        max_threads_per_block=MAX_WORKGROUP_THREADS,
+        warp_size=chip.wave_size,
+    )
+
+
+def _wrapper_class(target: Target, loader: str) -> type[PythonWrapperCodegen]:
+    class VirtualWrapper(PythonWrapperCodegen):
+        @staticmethod
+        def create(is_subgraph: bool, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+            if is_subgraph:
+                return PythonWrapperCodegen.create(is_subgraph, *args, **kwargs)
+            return VirtualWrapper()
+
+        def write_header(self) -> None:
+            super().write_header()
+            self.header.splice(
+                f"""
+                import {loader}
+                async_compile = {loader}.Loader({target.arch!r})
+                empty_strided_cpu = {loader}.poisoned_empty
+                """
+            )
+
+    return VirtualWrapper
+
+
+@dataclasses.dataclass(frozen=True)
+class BuiltKernel:
+    """One of Inductor's kernels, built for an AMD chip."""
+
+    autotuner: Any  # Inductor's record of the source and its candidate configs
+    result: Any  # the config that was built, and Triton's binary
+
+    @property
+    def assembly(self) -> str:
+        return self.result.kernel.asm["amdgcn"]
+
+    @property
+    def lds_bytes(self) -> int:
+        return self.result.kernel.metadata.shared
+
+    @property
+    def threads(self) -> int:
+        metadata = self.result.kernel.metadata
+        return metadata.num_warps * metadata.warp_size
+
+    def launcher(self, launch: Callable[..., None]) -> Callable[..., None]:
+        """Return Inductor's launcher, calling `launch(grid, arguments)` in place of the driver.
+
+        Each argument is its name, its Triton type and its value. Constants are left out.
+        """
+        binary = self.result.kernel
+        signature = [(name, binary.src.signature[name]) for name in binary.src.fn.arg_names]
+
+        def run(x: int, y: int, z: int, *rest: Any) -> None:
+            values = rest[6:]  # after the stream, the handle, two of metadata and two hooks
+            pairs = zip(signature, values, strict=True)
+            launch((x, y, z), [(*arg, value) for arg, value in pairs if arg[1] != "constexpr"])
+
+        binary._run = run
+        binary._init_handles = lambda: None
+        return self.result.make_launcher()
+
+
+def build_configs(name: str, source: str) -> Iterator[BuiltKernel]:
+    """Build a generated kernel with each of Inductor's configs for it, its favourite first."""
+    with _as_rocm():
+        autotuner = getattr(PyCodeCache.load(source), name)
+    for config in autotuner.configs:
+        with _as_rocm():
+            result = autotuner._precompile_config(config)
+        yield BuiltKernel(autotuner, result)

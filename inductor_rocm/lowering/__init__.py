@@ -1,0 +1,1 @@
+"""From an op in the graph to the kernel that computes it."""

@@ -1,0 +1,53 @@
+"""What it costs to run a product's elementwise consumers as a kernel of their own."""
+
+from __future__ import annotations
+
+import torch
+
+from inductor_rocm.autotune.problem import GemmProblem
+from inductor_rocm.heuristics.targets import Target
+
+aten = torch.ops.aten
+
+_LAUNCH_SECONDS = 1e-6  # the gap between two kernels that are already queued
+_RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
+_CASTS = (torch.ops.prims.convert_element_type.default,)
+
+
+def library_surcharge(node: torch.fx.Node, problem: GemmProblem, target: Target) -> float:
+    """Return the seconds that the library loses on `node` because it cannot fuse an epilogue.
+
+    Its output is written and then read again. That counts only where fusing surely removes a
+    kernel. A residual sum that feeds a norm, for one, rides along in the norm's kernel for nothing.
+    """
+    if not _ends_in_own_kernel(node):
+        return 0.0
+    output_bytes = problem.batch_count * problem.m.value * problem.n.value * problem.item_bytes
+    # An output that fits the caches is read back from them, at next to no cost.
+    uncached = max(output_bytes - target.l2_bytes - target.infinity_cache_bytes, 0)
+    return _LAUNCH_SECONDS + (output_bytes + uncached) / (target.bandwidth_gbs * 1e9)
+
+
+def _ends_in_own_kernel(product: torch.fx.Node) -> bool:
+    """Whether only elementwise ops use `product`, and their results all have to be stored."""
+    pending, seen = [(product, False)], set()
+    while pending:
+        node, computed = pending.pop()
+        for user in node.users:
+            if user.target in _RESHAPES or _is_elementwise(user):
+                state = (user, computed or user.target not in _RESHAPES)
+                if state not in seen:
+                    seen.add(state)
+                    pending.append(state)
+            elif not computed or not _needs_memory(user):
+                return False
+    return bool(seen)
+
+
+def _is_elementwise(node: torch.fx.Node) -> bool:
+    return node.target in _CASTS or torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
+def _needs_memory(node: torch.fx.Node) -> bool:
+    products = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution)
+    return node.op == "output" or getattr(node.target, "overloadpacket", None) in products

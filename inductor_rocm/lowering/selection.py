@@ -1,0 +1,120 @@
+"""Which kernel computes a product: by rank on the virtual device, and by the clock on a GPU."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable
+from typing import Protocol
+
+import torch
+
+from inductor_rocm.autotune.problem import GemmProblem
+from inductor_rocm.autotune.tuner import Tuner
+from inductor_rocm.cache.entry import Entry, Status
+from inductor_rocm.devices import device_target
+from inductor_rocm.errors import NoWorkingKernel
+from inductor_rocm.heuristics import GemmConfig
+from inductor_rocm.heuristics.targets import Target
+from inductor_rocm.options import Options
+
+log = logging.getLogger(__name__)
+
+
+class Selector(Protocol):
+    """Serves one graph."""
+
+    @property
+    def provisional(self) -> bool:
+        """Whether some choice was made without the timing that was asked for."""
+
+    def target(self, device: torch.device) -> Target | None:
+        """The target for tensors on `device`, or None if we do not compile for it."""
+
+    def select(
+        self,
+        problem: GemmProblem,
+        device: torch.device,
+        *,
+        library_surcharge: float,
+        upcoming: Iterable[GemmProblem],
+    ) -> GemmConfig | str:
+        """Return our template's config, or the reason to call the library."""
+
+
+class RankedSelector:
+    """Takes the top-ranked config. The emulator's times would say nothing about a chip's."""
+
+    provisional = False
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+
+    def target(self, device: torch.device) -> Target:
+        return self._target
+
+    def select(self, problem: GemmProblem, device: torch.device, **_: object) -> GemmConfig:
+        return problem.ranked(self._target)[0]
+
+
+class DeviceSelector:
+    """Replaces the library only with a kernel that was faster on this GPU, and right."""
+
+    def __init__(self, options: Options, tuner: Tuner) -> None:
+        self._options, self._tuner = options, tuner
+
+    @property
+    def provisional(self) -> bool:
+        return self._tuner.provisional
+
+    def target(self, device: torch.device) -> Target | None:
+        return device_target(device) if device.type == "cuda" else None
+
+    def select(
+        self,
+        problem: GemmProblem,
+        device: torch.device,
+        *,
+        library_surcharge: float,
+        upcoming: Iterable[GemmProblem],
+    ) -> GemmConfig | str:
+        target = self.target(device)
+        assert target is not None
+        if self._options.tune == "off":
+            return "tuning is off" if self._options.library_allowed else problem.ranked(target)[0]
+
+        entry = self._tuner.result(problem, device, target, upcoming)
+        choice: GemmConfig | str
+        if self._options.library_allowed:
+            winner = entry.winner(library_surcharge)
+            choice = winner.config if winner and winner.config else _why_library(entry)
+        else:
+            choice = _without_library(entry, problem, target)
+        log.info("%s: %s", problem, choice)
+        return choice
+
+
+def _why_library(entry: Entry) -> str:
+    best, library = entry.best, entry.library
+    if best and best.seconds and library and library.seconds:
+        times = (
+            f"{library.seconds * 1e6:.1f} us against {best.seconds * 1e6:.1f} us for {best.config}"
+        )
+        return f"the library took {times}" + (
+            " on a smaller problem" if entry.timed_problem else ""
+        )
+    if entry.status in (Status.UNTIMED, Status.CUT_SHORT):
+        return f"not timed: {entry.reason}"
+    return "none of our candidates passed; `inductor-rocm cache show` says why"
+
+
+def _without_library(entry: Entry, problem: GemmProblem, target: Target) -> GemmConfig:
+    if entry.best and entry.best.config:
+        return entry.best.config
+    faults = {trial.config: trial for trial in entry.trials if trial.config and trial.is_fault}
+    if entry.status in (Status.UNTIMED, Status.CUT_SHORT):
+        return next(config for config in problem.ranked(target) if config not in faults)
+    details = "; ".join(f"{t.config}: {t.outcome.value} ({t.detail})" for t in faults.values())
+    raise NoWorkingKernel(
+        f"no candidate for {problem} passed on {target.product}: {details}. Leave `kernels` and "
+        "`blas` at 'auto', so that the library can serve."
+    )

@@ -1,0 +1,1 @@
+"""The virtual device: CPU tensors, AMD code, and the emulator to run it."""

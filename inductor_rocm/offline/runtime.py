@@ -1,0 +1,116 @@
+"""What a graph that was compiled for the virtual device imports in order to run."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from inductor_rocm import emulator
+from inductor_rocm.compat import virtual
+from inductor_rocm.errors import CannotEmulate, KernelDoesNotFit
+from inductor_rocm.heuristics.chips import MAX_WORKGROUP_THREADS
+from inductor_rocm.heuristics.targets import find_target
+
+CHECK_BARRIERS_VARIABLE = "INDUCTOR_ROCM_CHECK_BARRIERS"
+
+# Poisoning touches every page. Larger buffers are left alone, so that a test of huge offsets
+# commits only the memory that it uses.
+_POISON_LIMIT_BYTES = 2**30
+_FLOAT_ARGUMENTS = {"fp16": torch.float16, "bf16": torch.bfloat16}
+_FLOAT_ARGUMENTS |= {"fp32": torch.float32, "fp64": torch.float64}
+
+
+def poisoned_empty(size: Sequence[int], stride: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """Allocate a graph's buffer, so that an element which no kernel writes reads as NaN or -1."""
+    tensor = torch.empty_strided(size, stride, dtype=dtype, device="cpu")
+    storage = tensor.untyped_storage()
+    if storage.nbytes() <= _POISON_LIMIT_BYTES:
+        _bytes_of(storage).fill(0xFF)
+    return tensor
+
+
+class Loader:
+    """Takes the place of Inductor's `AsyncCompile` in the generated module."""
+
+    def __init__(self, arch: str) -> None:
+        self._chip = find_target(arch).chip
+
+    def triton(self, name: str, source: str, device_str: str = "cpu") -> EmulatedKernel:
+        """Build the first of the kernel's configs that the chip can launch. Nothing is timed."""
+        for built in virtual.build_configs(name, source):
+            fits_lds = built.lds_bytes <= self._chip.lds_per_workgroup
+            if fits_lds and built.threads <= MAX_WORKGROUP_THREADS:
+                return EmulatedKernel(self._chip.arch, built)
+        raise KernelDoesNotFit(
+            f"{name} needs {built.lds_bytes} bytes of LDS and {built.threads} threads, and "
+            f"{self._chip.arch} allows {self._chip.lds_per_workgroup} and {MAX_WORKGROUP_THREADS}. "
+            "The option epilogue_fusion=False makes a template's kernel smaller."
+        )
+
+    def wait(self, scope: dict[str, Any]) -> None:
+        """Each kernel is built when it is defined, so there is nothing to wait for."""
+
+
+class EmulatedKernel:
+    """A kernel's AMD code, launched on the emulator."""
+
+    def __init__(self, arch: str, built: virtual.BuiltKernel) -> None:
+        self.arch = arch
+        self.built = built
+        self._launcher = built.launcher(self._launch)
+
+    def run(self, *args: Any, stream: int, **kwargs: Any) -> None:
+        self._launcher(*args, **kwargs, stream=stream)
+
+    @functools.cached_property
+    def _program(self) -> emulator.Program:
+        if not emulator.supports(self.arch):
+            raise CannotEmulate(
+                f"the emulator cannot run {self.arch}. `inductor_rocm.explain` builds its kernels "
+                "without running them."
+            )
+        return emulator.Program.parse(self.built.assembly)
+
+    def _launch(self, grid: tuple[int, int, int], arguments: list[tuple[str, str, Any]]) -> None:
+        if 0 in grid:
+            return
+        buffers: dict[int, emulator.Buffer] = {}
+        args = [_argument(*argument, buffers) for argument in arguments]
+        emulator.launch(
+            self._program,
+            grid=grid,
+            block=(self.built.threads, 1, 1),
+            args=[*args, None, None],  # Triton appends two scratch pointers, which go unused
+            lds_bytes=self.built.lds_bytes,
+            check_barriers=os.environ.get(CHECK_BARRIERS_VARIABLE, "0") not in ("", "0"),
+        )
+
+
+def _argument(name: str, kind: str, value: Any, buffers: dict[int, emulator.Buffer]) -> Any:
+    if kind in _FLOAT_ARGUMENTS:
+        scalar = torch.tensor([float(value)], dtype=_FLOAT_ARGUMENTS[kind], device="cpu")
+        return scalar.view(torch.uint8).numpy().tobytes()
+    if not kind.startswith("*"):
+        return int(value)
+    if value is None:
+        return None
+    # A kernel may reach all of a view's storage, and views of one storage must share a buffer.
+    storage = value.untyped_storage()
+    if storage.data_ptr() not in buffers:
+        buffers[storage.data_ptr()] = emulator.Buffer(name, _bytes_of(storage))
+    offset = value.storage_offset() * value.element_size()
+    return emulator.Pointer(buffers[storage.data_ptr()], offset)
+
+
+def _bytes_of(storage: torch.UntypedStorage) -> np.ndarray:
+    """View a storage without `Tensor.numpy`, which would forbid resizing it ever after."""
+    if not storage.nbytes():
+        return np.empty(0, np.uint8)
+    memory = (ctypes.c_uint8 * storage.nbytes()).from_address(storage.data_ptr())
+    return np.frombuffer(memory, np.uint8)

@@ -1,0 +1,91 @@
+"""From compiled graphs to a report."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from inductor_rocm.compat.compiled import CompiledGraph, TritonKernel
+from inductor_rocm.heuristics.chips import Chip
+from inductor_rocm.heuristics.targets import Target
+from inductor_rocm.report.model import Kernel, LibraryCall, Report
+
+# By a word in the op's name. The first that matches counts.
+_REASONS = {
+    "attention": "there is no attention template",
+    "convolution": "there is no convolution template",
+    "embedding_bag": "there is no embedding bag template",
+    "randint": "it draws the seeds for the graph's random numbers",
+    "mm": "the GEMM template does not cover this kind of product",
+}
+
+
+def build_report(target: Target, graphs: Sequence[CompiledGraph], resident_bytes: int) -> Report:
+    """`graphs` are in the order of the forward pass, each as often as it runs."""
+    distinct = list({id(graph): graph for graph in graphs}.values())
+    return Report(
+        arch=target.arch,
+        product=target.product,
+        kernels=[_measure(kernel, target.chip) for graph in distinct for kernel in graph.kernels()],
+        library_calls=[
+            LibraryCall(op=op, reason=reason or _usual_reason(op))
+            for graph in graphs
+            for op, reason in graph.library_calls
+        ],
+        peak_bytes=resident_bytes + _peak_bytes(graphs),
+        memory_bytes=target.memory_bytes,
+    )
+
+
+def _usual_reason(op: str) -> str:
+    if not op.startswith(("aten.", "prims.")):
+        return "it is not an ATen op, so it runs its own implementation"
+    matches = (why for word, why in _REASONS.items() if re.search(rf"[._]{word}(_|$)", op))
+    return next(matches, "Inductor generates no code for it")
+
+
+def _measure(kernel: TritonKernel, chip: Chip) -> Kernel:
+    binary = kernel.binary
+    if chip.backend == "hip":
+        assembly = binary.asm["amdgcn"]
+        vgprs, spills = _metadata(assembly, "vgpr_count"), _metadata(assembly, "vgpr_spill_count")
+    else:  # PTX has no registers yet; the driver counted them as it loaded the kernel
+        assembly, vgprs, spills = binary.asm["ptx"], binary.n_regs, binary.n_spills
+    lds_bytes, num_warps = binary.metadata.shared, binary.metadata.num_warps
+    return Kernel(
+        name=kernel.name,
+        language="triton",
+        template=kernel.template,
+        config=kernel.config,
+        vgprs=vgprs,
+        spills=spills,
+        lds_bytes=lds_bytes,
+        waves_per_simd=chip.waves_per_simd(vgprs=vgprs, lds_bytes=lds_bytes, num_warps=num_warps),
+        source=kernel.source,
+        assembly=assembly,
+    )
+
+
+def _metadata(assembly: str, field: str) -> int:
+    (value,) = re.findall(rf"^\s+\.{field}:\s+(\d+)$", assembly, re.MULTILINE)
+    return int(value)
+
+
+def _peak_bytes(graphs: Sequence[CompiledGraph]) -> int:
+    """Follow the memory held between graphs. A backward graph is listed just after its forward."""
+    peak = held = passed_on = 0
+    backwards = []
+    for graph, following in zip(graphs, [*graphs[1:], None], strict=False):
+        if graph.is_backward:
+            continue
+        peak = max(peak, held + passed_on + graph.peak_bytes)
+        if following and following.is_backward:  # its outputs are saved for that
+            backwards.append((following, graph.output_bytes))
+            held, passed_on = held + graph.output_bytes, 0
+        else:
+            passed_on = graph.output_bytes
+    for backward, saved_bytes in reversed(backwards):
+        held -= saved_bytes  # from here on they count in the backward graph's own peak
+        peak = max(peak, held + backward.peak_bytes)
+        held += backward.output_bytes
+    return peak

@@ -1,0 +1,121 @@
+"""Build a model's kernels for an AMD chip without running any."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from inductor_rocm.dependencies import require_torch
+from inductor_rocm.errors import CannotExplain, InvalidValue, unwrapped
+from inductor_rocm.heuristics.targets import Target
+from inductor_rocm.options import Options, parse_options
+from inductor_rocm.report.model import Report
+
+if TYPE_CHECKING:
+    import torch
+
+    from inductor_rocm.compat.compiled import CompiledGraph
+
+
+def explain(
+    model: Callable[..., Any],
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    backward: bool = False,
+    arch: str | None = None,
+    **options: Any,
+) -> Report:
+    """Report what `model(*args, **kwargs)` compiles to.
+
+    Only the tensors' shapes matter, so `meta` tensors serve for a model of any size. The model and
+    its arguments are left as they were. `backward=True` covers a training step. `arch` may be left
+    out if the tensors are on an AMD GPU. `options` are those of the backend.
+    """
+    require_torch()
+    import torch
+
+    from inductor_rocm.compat import tracing
+    from inductor_rocm.offline.device import require_compiler
+    from inductor_rocm.report.build import build_report
+
+    if not callable(model):
+        raise InvalidValue(f"model must be a module or a function, not {type(model).__name__}")
+    parsed = parse_options({**options, "arch": arch})
+    args = tuple(args) if isinstance(args, tuple | list) else (args,)
+    fakes = tracing.Fakes()
+    try:
+        model, args, kwargs = fakes.copy((tracing.uncompiled(model), args, dict(kwargs or {})))
+    except (TypeError, RuntimeError) as error:
+        raise CannotExplain(
+            f"explain traces a copy of the model and its arguments, and copying failed: {error}. "
+            "Give that object a `__deepcopy__`, or explain a submodule."
+        ) from error
+    target = parsed.arch or _amd_target(fakes.devices)
+    require_compiler(target)
+
+    backend = _BuildOnly(dataclasses.replace(parsed, arch=target))
+    try:
+        with tracing.leaving_no_trace(), fakes.mode, torch.set_grad_enabled(backward):
+            torch.compile(model, backend=backend, dynamic=False)(*args, **kwargs)
+    except tracing.NEEDS_DATA as error:
+        raise CannotExplain(
+            f"the model reads a tensor's values ({error}), and explain runs nothing. Explain the "
+            "part of the model that comes after that, or rewrite it with `torch.where`."
+        ) from error
+    except Exception as error:
+        raise unwrapped(error) or error from None
+    if backward and not any(graph.is_backward for graph in backend.executed):
+        raise CannotExplain(
+            "backward=True, but no weight or input of the model requires a gradient."
+        )
+    return build_report(target, backend.executed, fakes.nbytes + backend.captured_bytes)
+
+
+def _amd_target(devices: set[torch.device]) -> Target:
+    from inductor_rocm.devices import device_target
+
+    for device in sorted(devices, key=str):
+        target = device_target(device) if device.type == "cuda" else None
+        if target and target.chip.backend == "hip":
+            return target
+    raise InvalidValue(
+        "the tensors are not on an AMD GPU, so name the chip to build for: arch='gfx1100', "
+        "or `--arch gfx1100` on the command line."
+    )
+
+
+class _BuildOnly:
+    """A backend that compiles each graph, and then only carries shapes through it."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self.executed: list[CompiledGraph] = []
+        self._captured: dict[int, int] = {}
+
+    @property
+    def captured_bytes(self) -> int:
+        """The memory of real tensors that the model reached through a closure or a global."""
+        return sum(self._captured.values())
+
+    def __call__(self, module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        from inductor_rocm.backend import compile_with
+        from inductor_rocm.compat import tracing
+
+        for tensor in tracing.real_tensors(inputs):
+            if tensor.device.type != "cpu":
+                raise CannotExplain(
+                    f"the function reaches a {tensor.device} tensor through a closure or a global. "
+                    "Pass it, or the module that holds it, as an argument instead."
+                )
+            storage = tensor.untyped_storage()
+            self._captured[storage.data_ptr()] = storage.nbytes()
+        graphs: list[CompiledGraph] = []
+        with tracing.outside_fake_mode():
+            compile_with(self._options, module, inputs, graphs.append)
+
+        def carry_shapes(*args: Any) -> Any:
+            self.executed += graphs
+            return module(*args)
+
+        return carry_shapes

@@ -1,0 +1,1 @@
+"""A small model and an accuracy check, shared by the demo and the tests."""
