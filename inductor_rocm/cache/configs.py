@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -59,6 +60,8 @@ def decode_config(data: object) -> GemmConfig:
 @functools.lru_cache(maxsize=4096, typed=True)
 def _decode(**data: object) -> GemmConfig:
     name = fields.text(data.pop("kind", None), "config.kind")
+    if not re.fullmatch("[a-z][a-z0-9_]*", name):
+        raise fields.invalid("config.kind", name, 'a lower-case name such as "gemm"')
     if name not in _KINDS:
         raise NewerFormat(f"config is of the unknown kind {fields.quote(name)}")
     kind = _KINDS[name]

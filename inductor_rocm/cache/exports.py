@@ -65,6 +65,8 @@ def _nests_too_deep(text: str) -> bool:
     unescaped = text.encode().replace(b"\\\\", b"").replace(b'\\"', b"")
     structure = unescaped.translate(_BRACKETS, _NOT_STRUCTURE).replace(b'""', b"")
     brackets = b"".join(structure.split(b'"')[::2])  # those outside strings
+    if b"(" * (MAX_DEPTH + 1) in brackets:  # spares the plainest case the passes below
+        return True
     for _ in range(MAX_DEPTH):
         brackets = brackets.replace(b"()", b"")  # peels off the innermost level
     return b"()" in brackets or b"(" * (MAX_DEPTH + 1) in brackets
