@@ -25,6 +25,7 @@ class Statement(NamedTuple):
 
     line: int
     text: str
+    index_mode: str = ""  # what an `s_set_gpr_idx_on` before it has switched on
 
 
 @dataclass
@@ -60,7 +61,10 @@ class Assembly:
                 self.labels[label[1]] = len(self.statements)
             line = line[label.end() :].lstrip()
         if line and not line.startswith("."):
-            self.statements.append(Statement(number, line))
+            mode = self.statements[-1].index_mode if self.statements else ""
+            if line.startswith("s_set_gpr_idx_o"):
+                mode = line.partition("gpr_idx(")[2].rstrip(")")
+            self.statements.append(Statement(number, line, mode))
 
     def _add_data(self, line: str) -> None:
         if label := _LABEL.match(line):
@@ -82,21 +86,23 @@ class Assembly:
         elif directive == ".p2align":
             self.constants += bytes(-len(self.constants) % (1 << int(values[0], 0)))
 
-    def linked_text(self, index: int) -> str:
+    def linked(self, index: int) -> Statement:
         """A statement with its pc-relative symbols replaced by numbers.
 
         `s_getpc_b64` always answers `CODE_ADDRESS`, so that is what they are made relative to.
         """
-        text = self.statements[index].text
+        statement = self.statements[index]
+        text = statement.text
         if match := _RELOCATION.search(text):
             addend = int(match[3] or 0) - self._bytes_since_getpc(index)
             high = match[2] == "hi"
         elif match := _LONG_BRANCH.search(text):
             addend, high = 0, match[2] == ">>32"
         else:
-            return text
+            return statement
         distance = self._address(match[1]) + addend - CODE_ADDRESS
-        return text.replace(match[0], hex((distance >> 32 if high else distance) % 2**32))
+        number = hex((distance >> 32 if high else distance) % 2**32)
+        return statement._replace(text=text.replace(match[0], number))
 
     def _address(self, symbol: str) -> int:
         if symbol in self.labels:
@@ -108,7 +114,7 @@ class Assembly:
     def _bytes_since_getpc(self, index: int) -> int:
         """The part of a relocation's addend that only makes up for where its literal is encoded."""
         distance = 4
-        for _, text in reversed(self.statements[:index]):
+        for _, text, _ in reversed(self.statements[:index]):
             if text.startswith("s_getpc_b64"):
                 break
             distance += 8 if "@rel32" in text else 4

@@ -34,6 +34,7 @@ class Descriptor:
     static_lds_bytes: int
     scratch_bytes: int
     max_threads: int
+    vgprs: int
     directives: dict[str, int]  # without their `.amdhsa_` prefix
 
     @property
@@ -63,6 +64,7 @@ class Descriptor:
                 static_lds_bytes=int(notes["group_segment_fixed_size"]),
                 scratch_bytes=int(notes["private_segment_fixed_size"]),
                 max_threads=int(notes["max_flat_workgroup_size"]),
+                vgprs=int(notes.get("vgpr_count", 0)) - int(notes.get("agpr_count", 0)),
                 directives={name: int(value) for name, value in directives},
             )
         except KeyError as missing:

@@ -227,6 +227,14 @@ class Segment(Memory):
         chosen = offsets.reshape(-1) if mask is None else offsets[mask]
         yield Span(_cells(self.data, size), chosen, mask)
 
+    def load(self, addresses: Array, size: int, mask: Array | None) -> Array:
+        """Aligned loads by all lanes, which are most of a matmul, have a faster way."""
+        if mask is not None or 16 % size or np.bitwise_or.reduce(addresses, axis=None) % size:
+            return super().load(addresses, size, mask)
+        (span,) = self.resolve(addresses, size, mask)
+        rows = np.right_shift(span.offsets, size.bit_length() - 1, out=span.offsets)
+        return self.data.reshape(-1, size).take(rows, axis=0).reshape(*addresses.shape, size)
+
     def barrier(self, waves: Array) -> None:
         """Notes that `waves`, which make up whole workgroups, have passed a barrier."""
 

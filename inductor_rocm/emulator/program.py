@@ -34,6 +34,7 @@ class Program:
         self.entry = assembly.labels[descriptor.name]
         code = "\n".join(statement.text for statement in assembly.statements)
         vgprs = max(_registers_named(code, "v"), 3)  # thread ids may arrive in v0 to v2
+        vgprs = max(vgprs, descriptor.vgprs)  # an indexed array may have some that are never named
         self.vector_registers = vgprs + _registers_named(code, "a")
         self._context = isa.Context(descriptor.target, descriptor.wave_size, vgprs, assembly.labels)
         self._leaders = set(assembly.labels.values())
@@ -57,7 +58,7 @@ class Program:
         return self.descriptor.wave_size
 
     def location(self, pc: int) -> Location:
-        line, text = self.assembly.statements[pc]
+        line, text, _ = self.assembly.statements[pc]
         return Location(self.name, line, text)
 
     def unsupported(self) -> list[UnsupportedInstruction]:
@@ -85,7 +86,7 @@ class Program:
         if not 0 <= pc < len(self.assembly.statements):
             raise InvalidProgram(f"kernel {self.name} left its code without reaching s_endpgm")
         try:
-            decoded = isa.decode(self.assembly.linked_text(pc), pc, self._context)
+            decoded = isa.decode(self.assembly.linked(pc), pc, self._context)
         except UnsupportedInstruction as error:
             error.location = self.location(pc)
             raise

@@ -95,7 +95,7 @@ class Waves:
 
     def spread(self, values: Array) -> Array:
         """`values` with an element for each lane, even if they came from a scalar or constant."""
-        return values if values.shape == self.shape else np.broadcast_to(values, self.shape)
+        return values if values.shape == self.shape else np.full(self.shape, values, values.dtype)
 
     def of_active(self, scalars: Array) -> Array:
         """The elements of a scalar register that belong to active waves."""

@@ -63,6 +63,7 @@ def test_error_gives_the_line_of_the_assembly():
         ("global_load_b32 v10, v[20:21], off", "in no buffer"),  # an address never written
         ("s_load_b64 s[4:5], s[30:31], 0x80", "offset 128 of buffer 'data'"),
         ("global_store_b32 v0, v0, s[0:1]", "read-only"),
+        ("s_movk_i32 m0, 500\nv_movrels_b32 v10, v1", "past the kernel's last register"),
         ("ds_load_b32 v10, v30 offset:4", "offset 128 of LDS, which has 128"),
         ("v_mov_b32 v1, -4\nds_store_b32 v1, v0", "of LDS"),
         ("scratch_store_b64 off, v[0:1], off offset:12", "offset 12 of scratch, which has 16"),

@@ -43,6 +43,9 @@ def bits(value):
         ("v_dot4_i32_iu8 v10, v1, v2, 1 neg_lo:[1,0,0]", (0xFF02, 0xFF03), 1 + 6 - 255),
         ("v_add_co_u32 v3, s4, v1, 1\nv_add_co_ci_u32 v10, null, 0, 7, s4", (ALL,), 8),
         ("v_swap_b32 v1, v2\nv_sub_nc_u32 v10, v1, v2", (1, 9), 8),
+        ("v_mov_b32 v10, 0\nv_sat_pk_u8_i16 v10, v1", (0x0123FFFF,), 0xFF00),
+        ("s_mov_b32 m0, 2\nv_movrels_b32 v10, v1", (5, 6, 7), 7),
+        ("s_mov_b32 m0, 9\nv_movreld_b32 v1, v2", (5, 6), 6),
         # Floats
         ("v_fma_f32 v10, v1, v1, -1.0", (f32(1 + 2**-12),), bits(2**-11 + 2**-24)),
         ("v_add_f32 v10, -|v1|, 1.0 mul:2", (f32(-4),), bits(-6)),
@@ -89,6 +92,14 @@ def test_vector_instruction(body, inputs, expected):
             0xFF01FFFF,
         ),
         ("v_mov_b32 v10, -1\nv_add_f16 v10, v1, v1", (f16(1, 2),), f16(2, 0)),
+        ("v_dot2_i32_i16 v10, v1, v2, 1", (0xFFFF0002, 0x00050003), 1 + 6 - 5),
+        ("v_mov_b32 v10, 0\nv_ashr_pk_i8_i32 v10, v1, v2, 4", (-(2**20), 0x50), 0x0580),
+        (
+            "s_set_gpr_idx_on 2, gpr_idx(SRC0)\nv_mov_b32 v4, v1\ns_set_gpr_idx_off\n"
+            "v_mov_b32 v10, v4",
+            (5, 6, 7),
+            7,
+        ),
         ("v_bitop3_b32 v10, v1, v2, v3 bitop3:0x1b", (0xF0, 0xCC, 0xAA), 0xFFFFFF1B),
         ("v_pk_add_f32 v[10:11], v[2:3], v[2:3] op_sel:[1,0]", (0, f32(1), f32(4)), bits(5)),
     ],
@@ -199,6 +210,20 @@ def test_constant_data_is_found_relative_to_the_program_counter():
         .text
     """
     assert evaluate("gfx942", body)[0] == 30
+
+
+def test_long_branches_go_through_a_register():
+    body = """
+        v_mov_b32 v10, 1
+        s_getpc_b64 s[4:5]
+        .Lpost_getpc0:
+        s_add_u32 s4, s4, (.Lfar-.Lpost_getpc0)&4294967295
+        s_addc_u32 s5, s5, (.Lfar-.Lpost_getpc0)>>32
+        s_setpc_b64 s[4:5]
+        v_mov_b32 v10, 2
+        .Lfar:
+    """
+    assert evaluate("gfx942", body)[0] == 1
 
 
 def test_fp64_fma_rounds_once():

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from ..assembly import Statement
 from ..errors import UnsupportedInstruction
-from . import alu, control, lanes, lds, matrix, packed, scalar, vector, vmem
+from . import alu, control, indexing, lanes, lds, matrix, packed, scalar, vector, vmem
 from .control import ENDED, Jump
 from .instruction import Context, Decoder, Instruction, Step
 
@@ -18,6 +19,7 @@ __all__ = ["ENDED", "Context", "Decoded", "Jump", "Step", "decode"]
 _DECODERS: dict[str, Decoder] = {
     **{name: op.decode for name, op in (scalar.OPS | vector.OPS).items()},
     **control.DECODERS,
+    **indexing.DECODERS,
     **lanes.DECODERS,
     **lds.DECODERS,
     **matrix.DECODERS,
@@ -35,8 +37,9 @@ class Decoded(NamedTuple):
     barrier: bool = False
 
 
-def decode(text: str, pc: int, context: Context) -> Decoded:
+def decode(statement: Statement, pc: int, context: Context) -> Decoded:
     """Decodes the statement at `pc`, or raises `UnsupportedInstruction`."""
+    text = statement.text
     mnemonic = text.split(None, 1)[0]
     if mnemonic in control.NO_EFFECT:
         return Decoded(mnemonic)
@@ -44,6 +47,8 @@ def decode(text: str, pc: int, context: Context) -> Decoded:
         return _decode_dual(text, pc, context)
     instruction = Instruction.parse(text, pc, context)
     opcode = instruction.opcode
+    if statement.index_mode and opcode.startswith("v_"):
+        opcode = indexing.opcode_in_index_mode(opcode, statement.index_mode)
     if opcode in _DECODERS:
         decoded = Decoded(opcode, step=_DECODERS[opcode](instruction))
     elif opcode in control.JUMPS:

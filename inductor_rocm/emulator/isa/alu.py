@@ -171,7 +171,8 @@ def _writer(instruction: Instruction, result: Port, sources: int) -> Writer:
         return lane_mask_writer(result.operand)
     if "dst_sel" in instruction.modifiers:
         return sdwa.field_writer(instruction, result.operand, result.format)
-    zeroes = instruction.context.target.zeroes_high_half and sources < 3
+    is_old = sources < 3 or "_legacy_" in instruction.opcode
+    zeroes = instruction.context.target.zeroes_high_half and is_old
     # The signed saturating forms came with op_sel, and like all such keep the other half.
     keeps = instruction.opcode in ("v_add_i16", "v_sub_i16")
     return writer(result.operand, result.format, zero_high_half=zeroes and not keeps)

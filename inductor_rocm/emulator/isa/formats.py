@@ -83,7 +83,7 @@ FORMATS = {
     "f16x2": Format(32, np.uint32, "f16"),
     "bf16x2": Format(32, np.uint32, "bf16"),
 }
-U16, U32, I32, U64, I64 = (FORMATS[name] for name in ("u16", "u32", "i32", "u64", "i64"))
+U16, I16, U32, U64, I64 = (FORMATS[name] for name in ("u16", "i16", "u32", "u64", "i64"))
 F16, BF16, F32 = (FORMATS[name] for name in ("f16", "bf16", "f32"))
 
 

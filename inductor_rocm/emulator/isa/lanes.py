@@ -9,7 +9,7 @@ import numpy as np
 
 from ..errors import UnsupportedInstruction
 from ..memory import Array
-from ..waves import M0, Waves
+from ..waves import Waves
 from .formats import U32
 from .instruction import Decoder, Instruction, Step
 from .numerics import wide
@@ -163,25 +163,6 @@ def _swizzle(instruction: Instruction) -> Step:
     return lambda waves: write(waves, _gather_enabled(waves, read(waves), lanes))
 
 
-def _move_relative(to_indexed: bool, instruction: Instruction) -> Step:
-    """Indexes a run of registers by M0, which is how small private arrays avoid scratch."""
-    result, source = instruction.expect(2)
-    read, write = reader(source, U32), writer(result, U32)
-
-    def step(waves: Waves) -> None:
-        base = result if to_indexed else source
-        registers = np.minimum(base.index + wide(waves.sgpr[M0, :, 0]), len(waves.vgpr) - 1)
-        indexed = registers, np.arange(waves.count)
-        if to_indexed:
-            values = waves.vgpr[indexed]
-            waves.write_lanes(values, read(waves))
-            waves.vgpr[indexed] = values
-        else:
-            write(waves, waves.vgpr[indexed])
-
-    return step
-
-
 DECODERS: dict[str, Decoder] = {
     "v_readfirstlane_b32": _read_first_lane,
     "v_readlane_b32": _read_lane,
@@ -193,8 +174,6 @@ DECODERS: dict[str, Decoder] = {
     "v_permlane64_b32": _swap_halves,
     "v_permlane16_swap_b32": functools.partial(_swap_rows, 16),
     "v_permlane32_swap_b32": functools.partial(_swap_rows, 32),
-    "v_movrels_b32": functools.partial(_move_relative, False),
-    "v_movreld_b32": functools.partial(_move_relative, True),
     "ds_bpermute_b32": functools.partial(_permute, True),
     "ds_permute_b32": functools.partial(_permute, False),
     "ds_swizzle_b32": _swizzle,

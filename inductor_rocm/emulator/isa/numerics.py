@@ -21,10 +21,6 @@ def identity(value: Array) -> Array:
 # Integers
 
 
-def signed(value: Array) -> Array:
-    return value.view(f"i{value.itemsize}")
-
-
 def wide(value: Array) -> Array:
     """A 32-bit integer as a 64-bit one of the same signedness."""
     return value.astype(f"{value.dtype.kind}8")
@@ -247,6 +243,10 @@ def div_scale(value: Array, denominator: Array, numerator: Array) -> tuple[Array
     power, gap = _DIVISION[value.itemsize]
     info = np.finfo(value.dtype)
     top, bottom = np.frexp(numerator)[1], np.frexp(denominator)[1]
+    undefined = (numerator == 0) | (denominator == 0)
+    value = np.where(undefined, np.nan, value) if undefined.any() else value.copy()
+    if max(np.abs(top).max(), np.abs(bottom).max()) < gap // 2:
+        return value, np.zeros((1, 1), bool)  # the usual case, in which none of those below applies
     huge_quotient = top - bottom >= gap
     tiny_quotient = np.abs(numerator / denominator) < info.tiny
     huge_denominator = np.abs(denominator) > 1 / info.tiny
@@ -260,9 +260,7 @@ def div_scale(value: Array, denominator: Array, numerator: Array) -> tuple[Array
         (top <= info.minexp + info.nmant + 1, power),
     )
     exponent = np.select([case for case, _ in cases], [result for _, result in cases])
-    undefined = (numerator == 0) | (denominator == 0)
-    scaled = np.where(undefined, np.nan, np.ldexp(value, exponent.astype(np.int32)))
-    return scaled, (huge_quotient | tiny_quotient) & ~undefined
+    return np.ldexp(value, exponent.astype(np.int32)), (huge_quotient | tiny_quotient) & ~undefined
 
 
 def div_fmas(a: Array, b: Array, quotient: Array, rescale: Array) -> Array:

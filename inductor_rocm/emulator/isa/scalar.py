@@ -114,6 +114,7 @@ def _bitwise(bits: int) -> Iterator[tuple[str, Op]]:
         f"s_brev_{b}": Op(f"{u} <- {u}", n.reverse_bits),
         f"s_bcnt0_i32_{b}": _tested(f"u32 <- {u}", lambda a: n.count_ones(~a)),
         f"s_bcnt1_i32_{b}": _tested(f"u32 <- {u}", n.count_ones),
+        f"s_ff0_i32_{b}": Op(f"i32 <- {u}", lambda a: n.trailing_zeros(~a)),
         f"s_ff1_i32_{b} s_ctz_i32_{b}": Op(f"i32 <- {u}", n.trailing_zeros),
         f"s_flbit_i32_{b} s_clz_i32_{u}": Op(f"i32 <- {u}", n.leading_zeros),
         f"s_bitset0_{b}": Op(f"{u} <- {u}@dst u32", lambda a, index: a & ~_bit(a, index)),

@@ -10,7 +10,7 @@ import numpy as np
 from ..memory import Array
 from . import numerics as n
 from .alu import Function, Op, table
-from .formats import BF16, F16, FORMATS, U16, Format, join_halves, split_halves
+from .formats import BF16, F16, FORMATS, I16, U16, Format, join_halves, split_halves
 
 _ORDERINGS: dict[str, Function] = {
     "eq": np.equal,
@@ -190,6 +190,14 @@ def _dot2(element: Format) -> Function:
     return run
 
 
+def _integer_dot2(element: Format) -> Function:
+    def run(a: Array, b: Array, c: Array) -> Array:
+        pairs = zip(split_halves(a, element), split_halves(b, element), strict=True)
+        return c + sum(x.astype(c.dtype) * y for x, y in pairs)
+
+    return run
+
+
 def dot4(a_signed: bool, b_signed: bool) -> Op:
     """The dot product of four bytes with four bytes, plus a word."""
 
@@ -223,6 +231,15 @@ def _unfused_mad(a: Array, b: Array, c: Array) -> Array:
 
 def _pack_saturated(low: int, high: int) -> Function:
     return lambda a, b: join_halves(np.clip(a, low, high), np.clip(b, low, high), U16)
+
+
+def _saturated_bytes(a: Array, b: Array, low: int) -> Array:
+    """Two bytes, each limited to the 256 values from `low`."""
+    return np.clip(a, low, low + 255) & 0xFF | (np.clip(b, low, low + 255) & 0xFF) << 8
+
+
+def _shift_to_bytes(low: int) -> Function:
+    return lambda a, b, by: _saturated_bytes(n.shift_right(a, by), n.shift_right(b, by), low)
 
 
 _ONE, _TWO, _THREE = "u32 <- u32", "u32 <- u32 u32", "u32 <- u32 u32 u32"
@@ -282,6 +299,8 @@ OPS = table(
         "v_ffbl_b32 v_ctz_i32_b32": Op("i32 <- u32", n.trailing_zeros),
         "v_ffbh_i32 v_cls_i32": Op("i32 <- i32", n.leading_sign_bits),
         # Floats of one size only
+        "v_fma_legacy_f16": Op("f16 <- f16 f16 f16", n.fma),
+        "v_div_fixup_legacy_f16": Op("f16 <- f16 f16 f16", n.div_fixup),
         "v_rcp_iflag_f32": Op("f32 <- f32", n.approximation(np.reciprocal)),
         "v_mad_f32 v_madak_f32 v_madmk_f32": Op("f32 <- f32 f32 f32", _unfused_mad),
         "v_mac_f32": Op("f32 <- f32 f32 f32@dst", _unfused_mad),
@@ -303,7 +322,13 @@ OPS = table(
         ),
         "v_cvt_pk_u16_u32": Op(_TWO, _pack_saturated(0, 0xFFFF)),
         "v_cvt_pk_i16_i32": Op("u32 <- i32 i32", _pack_saturated(-0x8000, 0x7FFF)),
+        "v_sat_pk_u8_i16": Op("u16 <- u32", lambda a: _saturated_bytes(*split_halves(a, I16), 0)),
+        "v_ashr_pk_u8_i32": Op("u16 <- i32 i32 u32", _shift_to_bytes(0)),
+        "v_ashr_pk_i8_i32": Op("u16 <- i32 i32 u32", _shift_to_bytes(-128)),
         # Dot products
+        "v_dot2_u32_u16": Op(_THREE, _integer_dot2(U16), saturates=True),
+        "v_dot2_i32_i16": Op("i32 <- u32 u32 i32", _integer_dot2(I16), saturates=True),
+        "v_dot2c_i32_i16": Op("i32 <- u32 u32 i32@dst", _integer_dot2(I16)),
         "v_dot2_f32_f16": Op("f32 <- f16x2 f16x2 f32", _dot2(F16)),
         "v_dot2_f32_bf16": Op("f32 <- bf16x2 bf16x2 f32", _dot2(BF16)),
         "v_dot2_f16_f16": Op("f16 <- f16x2 f16x2 f16", _dot2(F16)),
