@@ -13,10 +13,9 @@ import operator
 from collections import Counter
 from dataclasses import dataclass
 
+from inductor_rocm.errors import InvalidValue, suggest
 from inductor_rocm.heuristics.chips import Chip
 from inductor_rocm.heuristics.targets import Target, find_target
-
-from inductor_rocm.errors import InvalidValue, suggest
 
 ITEM_BYTES = {"fp16": 2, "bf16": 2, "tf32": 4, "fp32": 4}
 
@@ -25,6 +24,7 @@ _WARPS = (1, 2, 4, 8)
 
 _BASE_VGPRS = 32  # indices and the epilogue's temporaries
 _MAX_ACCUMULATORS = 128  # per lane; with more, the epilogue spills even where the loop does not
+_MAX_STAGING_SHARE = 0.25  # of the registers; the compiler unrolls a deeper step, and spills
 _ACCUMULATOR_BYTES = 4
 _FRAGMENT_DEPTH = 32  # the compiler keeps about this much of K in registers at a time
 
@@ -135,13 +135,14 @@ def _assess(chip: Chip, dtype: str, config: GemmConfig) -> _Candidate | None:
     area = config.block_m * config.block_n
     if area < 16 * 16 * config.num_warps:  # a wave would have no part of the tile
         return None
-    if area / threads > _MAX_ACCUMULATORS / chip.matrix_operand_copies:
+    accumulators = area / threads * (2 if dtype == "fp32" else 1)  # fp32 sums each step apart
+    if accumulators > _MAX_ACCUMULATORS / chip.matrix_operand_copies:
         return None
     row_bytes = config.block_k * ITEM_BYTES[dtype]
     step_bytes = (config.block_m + config.block_n) * row_bytes
     read_bytes = _rows_read_from_lds(chip, dtype, config) * row_bytes
 
-    vgprs = _BASE_VGPRS + area / threads
+    vgprs = _BASE_VGPRS + accumulators
     vgprs += step_bytes / 16 / threads  # an address for each 16-byte load
     cooperate = _waves_cooperate(chip, dtype, config)
     if not cooperate:
@@ -149,7 +150,10 @@ def _assess(chip: Chip, dtype: str, config: GemmConfig) -> _Candidate | None:
         vgprs += live * read_bytes / 4 / threads
     buffers = config.num_stages
     if not chip.loads_bypass_registers:  # the newest stage waits in registers
-        vgprs += step_bytes / 4 / threads
+        staging = step_bytes / 4 / threads
+        if staging > chip.max_vgprs * _MAX_STAGING_SHARE:
+            return None
+        vgprs += staging
         buffers = max(buffers - 1, 1)
     lds_bytes = step_bytes * buffers
     if vgprs > chip.max_vgprs or lds_bytes > chip.lds_per_workgroup:

@@ -11,9 +11,8 @@ import re
 import warnings
 from dataclasses import dataclass, replace
 
-from inductor_rocm.heuristics.chips import CHIPS, FAMILY_STAND_INS, Chip
-
 from inductor_rocm.errors import UnknownArch, UnlistedArchWarning, suggest
+from inductor_rocm.heuristics.chips import CHIPS, FAMILY_STAND_INS, Chip
 
 MIB = 2**20
 GIB = 2**30

@@ -50,13 +50,14 @@ def compile_with(
     module: torch.fx.GraphModule,
     inputs: Sequence[Any],
     observer: inductor.Observer | None = None,
+    store: Store | None = None,
 ) -> Callable[..., Any]:
     """Compile for the GPU that the tensors are on, or for `options.arch` if they are on the CPU."""
-    targets = _gpu_targets(inductor.graph_devices(module, inputs), options.arch)
+    targets = gpu_targets(inductor.graph_devices(module, inputs), options.arch)
     if targets:
-        place = _on_gpu(options, targets)
+        place = _on_gpu(options, targets, store or Store())
     elif options.arch:
-        place = _on_virtual_device(options.arch)
+        place = _on_virtual_device(options)
     else:
         stock_patches = {**settings.stock_mode(options.mode), **options.inductor}
         return inductor.compile_stock(module, inputs, stock_patches)
@@ -92,9 +93,8 @@ class _Place:
     state: object  # what the selector's answers depend on, besides the options
 
 
-def _on_gpu(options: Options, targets: list[Target]) -> _Place:
+def _on_gpu(options: Options, targets: list[Target], store: Store) -> _Place:
     require_triton()
-    store = Store()
     generated.install()
     return _Place(
         scope=lambda: generated.within_budget(options.memory_budget),
@@ -104,7 +104,9 @@ def _on_gpu(options: Options, targets: list[Target]) -> _Place:
     )
 
 
-def _on_virtual_device(target: Target) -> _Place:
+def _on_virtual_device(options: Options) -> _Place:
+    target = options.arch
+    assert target is not None
     require_compiler(target)
     return _Place(
         scope=lambda: virtual_device(target),
@@ -114,7 +116,7 @@ def _on_virtual_device(target: Target) -> _Place:
     )
 
 
-def _gpu_targets(devices: set[torch.device], arch: Target | None) -> list[Target]:
+def gpu_targets(devices: set[torch.device], arch: Target | None) -> list[Target]:
     """Return the targets of a graph's GPUs, having checked that `arch` agrees with them."""
     targets = []
     for device in sorted(devices, key=str):

@@ -34,6 +34,10 @@ class KernelDoesNotFit(InductorRocmError):
     """A kernel needs more LDS or threads than the chip allows."""
 
 
+class NoGpu(InductorRocmError):
+    """The task needs a supported GPU, and there is none."""
+
+
 class NoWorkingKernel(InductorRocmError):
     """Every candidate failed on this GPU, and the options rule out the library."""
 

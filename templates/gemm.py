@@ -15,10 +15,10 @@ def constants(
     config: GemmConfig,
     *,
     batched: bool,
-    precision: str,
+    dtype: str,
     divides: Callable[[int, str], bool],
 ) -> dict[str, Any]:
-    """Return the compile-time constants. `divides(64, "k")` says if K is always a multiple of 64."""
+    """Return the compile-time constants. `divides(64, "k")` says if 64 always divides K."""
     return {
         "TEMPLATE": repr(NAME),
         "BLOCK_M": config.block_m,
@@ -29,7 +29,8 @@ def constants(
         "EVEN_N": divides(config.block_n, "n"),
         "EVEN_K": divides(config.block_k, "k"),
         "BATCHED": batched,
-        "PRECISION": repr(precision),
+        "PRECISION": repr("tf32" if dtype == "tf32" else "ieee"),
+        "SUM_BY_STEP": dtype == "fp32",
     }
 
 

@@ -1,4 +1,4 @@
-"""Build candidates in parallel, each in a process that may abort or hang without taking us along."""
+"""Build candidates in parallel, in processes that may abort or hang without taking us along."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class BuildFailure:
 
 
 class Builder:
-    """Runs up to `processes` builds at once. Leaving the `with` block abandons those that remain."""
+    """Runs up to `processes` builds at once. Leaving the `with` block abandons the rest."""
 
     def __init__(self, processes: int) -> None:
         self._threads = ThreadPoolExecutor(processes, thread_name_prefix="inductor_rocm_build")

@@ -43,8 +43,8 @@ def gemm_candidate(
 ) -> Candidate:
     """Render `config` for `problem`.
 
-    `pointer_ranges` says if Inductor marks tensors under 2 GiB. A problem that `stands_for` a larger
-    one is addressed as that one will be, since 64-bit offsets cost time.
+    `pointer_ranges` says if Inductor marks tensors under 2 GiB. A problem that `stands_for` a
+    larger one is addressed as that one will be, since 64-bit offsets cost time.
     """
     tensors = problem.tensors()
     spans = {name: span(*tensor) for name, tensor in (stands_for or problem).tensors().items()}
@@ -52,7 +52,7 @@ def gemm_candidate(
     constants = gemm.constants(
         config,
         batched=problem.batch is not None,
-        precision=problem.precision,
+        dtype=problem.dtype,
         divides=lambda block, axis: getattr(problem, axis).is_multiple_of(block),
     )
     hooks = _Hooks(problem)
@@ -105,7 +105,7 @@ def _template() -> jinja2.Template:
 
 
 class _Hooks:
-    """What the template asks of Inductor. Each dynamic size becomes an argument, as it does there."""
+    """What the template asks of Inductor. Each dynamic size becomes an argument, as there."""
 
     def __init__(self, problem: GemmProblem) -> None:
         self._tensors = problem.tensors()

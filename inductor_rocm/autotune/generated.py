@@ -26,7 +26,7 @@ _ROUNDS = 7
 
 
 def install() -> None:
-    """Take over the timing of marked kernels, including those of graphs that Inductor has cached."""
+    """Take over the timing of marked kernels, even in graphs that Inductor has cached."""
     first_launch.install(_time)
 
 

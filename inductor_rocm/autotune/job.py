@@ -66,7 +66,7 @@ class Job:
         self.problem = problem
         self._shop = shop
         self._ranked = problem.ranked(shop.target)
-        self._trials = {trial.config: trial for trial in faults if trial.config}
+        self._trials: dict[GemmConfig | None, Trial] = {t.config: t for t in faults if t.config}
         self._candidates: dict[GemmConfig, Candidate] = {}
         self._builds: dict[GemmConfig, concurrent.futures.Future[BuildFailure | None]] = {}
         self._best: GemmConfig | None = None

@@ -71,7 +71,7 @@ def _operand_bytes(problem: GemmProblem) -> int:
 
 
 def _ever_smaller(problem: GemmProblem, target: Target) -> Iterator[GemmProblem]:
-    """The problem, then with the gaps in its operands closed, then with one axis halved at a time."""
+    """The problem, then with its operands' gaps closed, then with one axis halved at a time."""
     yield problem
     problem = _packed(problem)
     enough_tiles = min(_tiles(problem), _FILLING_TILES_PER_CU * target.cus)

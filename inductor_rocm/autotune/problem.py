@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from inductor_rocm.heuristics.gemm import ITEM_BYTES, GemmConfig, rank_gemm
 from inductor_rocm.heuristics.targets import Target
@@ -74,17 +74,17 @@ class GemmProblem:
         return ITEM_BYTES[self.dtype]
 
     @property
-    def precision(self) -> str:
-        """Triton's name for how fp32 operands are multiplied."""
-        return "tf32" if self.dtype == "tf32" else "ieee"
-
-    @property
     def batch_count(self) -> int:
         return self.batch.value if self.batch else 1
 
     @property
     def flops(self) -> int:
         return 2 * self.batch_count * self.m.value * self.n.value * self.k.value
+
+    def for_target(self, target: Target) -> GemmProblem:
+        """tf32 is a licence to round, which a chip without such instructions does not use."""
+        unused = self.dtype == "tf32" and "tf32" not in target.chip.matrix_dtypes
+        return replace(self, dtype="fp32") if unused else self
 
     def ranked(self, target: Target) -> list[GemmConfig]:
         m, n, k = self.m.value, self.n.value, self.k.value

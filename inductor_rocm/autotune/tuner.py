@@ -29,7 +29,6 @@ log = logging.getLogger(__name__)
 
 _LOCK_PATIENCE_SECONDS = 600.0  # after this we take the lock's holder to be stuck, and tune too
 _LOCK_GRACE_SECONDS = 2.0  # another rank with the same time budget is about to write its result
-_MERIT = (Status.UNTIMED, Status.CUT_SHORT, Status.REDUCED, Status.COMPLETE)
 
 
 class Tuner:
@@ -61,7 +60,7 @@ class Tuner:
 
         deadline = time.monotonic() + self._seconds_left
         with contextlib.ExitStack() as locks:
-            # Ranks wait only while they hold no lock, so they cannot deadlock whatever their graphs.
+            # A rank waits only while it holds no lock, so ranks cannot deadlock.
             patience = min(self._seconds_left + _LOCK_GRACE_SECONDS, _LOCK_PATIENCE_SECONDS)
             locks.enter_context(self._store.lock(key, timeout=patience))
             if entry := self._cached(key, problem, target, bench):
@@ -125,7 +124,7 @@ class Tuner:
     def _keep(self, entry: Entry, earlier: Entry | None) -> None:
         if entry.reason:
             log.info("%s: %s, because %s", entry.key.problem, entry.status.value, entry.reason)
-        if earlier and _MERIT.index(earlier.status) > _MERIT.index(entry.status):
+        if earlier and earlier.status.merit > entry.status.merit:
             tried = {trial.config for trial in earlier.trials}
             faults = [t for t in entry.trials if t.is_fault and t.config not in tried]
             entry = dataclasses.replace(earlier, trials=(*earlier.trials, *faults), run=entry.run)
@@ -134,7 +133,7 @@ class Tuner:
 
 
 def _distributed_run() -> str:
-    """Name the `torchrun` launch that this process belongs to. Its ranks on a host share a parent."""
+    """Name this process's `torchrun` launch. Its ranks on a host share a parent."""
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return ""
     return digest(os.environ["TORCHELASTIC_RUN_ID"], os.uname().nodename, os.getppid())

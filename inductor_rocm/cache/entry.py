@@ -31,6 +31,11 @@ class Status(str, Enum):
     CUT_SHORT = "cut-short"  # the time budget ended before every candidate was timed
     UNTIMED = "untimed"
 
+    @property
+    def merit(self) -> int:
+        """Greater is better."""
+        return -list(Status).index(self)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Key:

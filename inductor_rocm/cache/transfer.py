@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from inductor_rocm.cache import exports, files, schema
-from inductor_rocm.cache.entry import Entry, Outcome, Status
+from inductor_rocm.cache.entry import Entry, Outcome
 from inductor_rocm.cache.errors import (
     CacheIOError,
     FormatError,
@@ -22,8 +22,6 @@ from inductor_rocm.cache.store import MOVE_IT, Store
 from inductor_rocm.errors import InvalidValue
 
 STANDARD_STREAM = "-"
-
-_WORST_FIRST = (Status.UNTIMED, Status.CUT_SHORT, Status.REDUCED, Status.COMPLETE)
 
 
 @dataclass
@@ -119,7 +117,7 @@ def _is_as_good(old: Entry, new: Entry) -> bool:
 
 
 def _merit(entry: Entry) -> tuple[int, bool, float]:
-    return _WORST_FIRST.index(entry.status), entry.effort == "full", entry.work_fraction
+    return entry.status.merit, entry.effort == "full", entry.work_fraction
 
 
 def _require_export(path: Path) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import ast
+import codecs
 import inspect
 import sys
 import types
@@ -54,7 +55,8 @@ def load_model(name: str) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str
     result = factory()
     if not (isinstance(result, tuple | list) and len(result) in (2, 3) and callable(result[0])):
         raise InvalidValue(f"{name} returned a {type(result).__name__}. It must be {MODEL_HELP}.")
-    model, args, kwargs = (*result, None)[:3]
+    model, args, *rest = result
+    kwargs = rest[0] if rest else None
     if not isinstance(kwargs, Mapping | None):
         raise InvalidValue(f"{name} returned a {type(kwargs).__name__} for kwargs. Return a dict.")
     return model, tuple(args) if isinstance(args, tuple | list) else (args,), dict(kwargs or {})
@@ -70,7 +72,9 @@ def _takes_no_arguments(function: Callable[..., Any]) -> bool:
 
 def _run_file(path: Path) -> dict[str, Any]:
     try:
-        code = compile(path.read_bytes(), str(path), "exec")
+        data = path.read_bytes()
+        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # from PowerShell
+        code = compile(data.decode("utf-16") if is_utf16 else data, str(path), "exec")
     except OSError as error:
         raise InvalidValue(f"cannot read {path}: {error.strerror}. Check the path.") from None
     except (SyntaxError, ValueError) as error:

@@ -34,8 +34,8 @@ class GraphExtension:
 
 def compile_stock(
     module: torch.fx.GraphModule, inputs: Sequence[Any], patches: dict[str, Any]
-) -> Callable[..., Any]:
-    return compile_fx(module, inputs, config_patches=patches)  # type: ignore[return-value]
+) -> Any:
+    return compile_fx(module, inputs, config_patches=patches)
 
 
 def compile_extended(
@@ -46,7 +46,7 @@ def compile_extended(
     cache_tag: str,
     extension: Callable[[], contextlib.AbstractContextManager[GraphExtension]],
     observer: Observer | None,
-) -> Callable[..., Any]:
+) -> Any:
     """Compile with a fresh `extension()` round each graph.
 
     `cache_tag` must cover all that decides what the extension does. It goes into the keys of
@@ -58,7 +58,7 @@ def compile_extended(
     # The backward graph is compiled at its first use, long after `compile_fx` has returned and
     # perhaps on another thread. So the scope is entered here, not round `compile_fx`.
     def inner_compile(*args: Any, **kwargs: Any) -> Any:
-        choices = Choices()
+        choices: Any = Choices()
         with (
             _tagged(tag),
             extension() as active,
@@ -81,8 +81,7 @@ def compile_extended(
         }
         patches = patches | settings.recording()
     with _tagged(tag), functorch_config.patch(autograd_patches):
-        compiled = compile_fx(module, inputs, inner_compile=inner_compile, config_patches=patches)
-    return compiled  # type: ignore[return-value]
+        return compile_fx(module, inputs, inner_compile=inner_compile, config_patches=patches)
 
 
 def _tagged(tag: str) -> contextlib.AbstractContextManager[None]:

@@ -74,13 +74,17 @@ def describe(graphs: Sequence[Any]) -> CompiledGraph:
     scheduler = graph.scheduler
     with V.set_graph_handler(graph):
         outputs = OrderedSet(graph.get_output_names())
-        peak, _ = memory.prepare_planning_info(
+        _, freeable = memory.prepare_planning_info(
             scheduler.nodes,
             scheduler.name_to_buf,
             scheduler.name_to_fused_node,
             OrderedSet(graph.graph_inputs),
             outputs,
         )
+        for name in graph.removed_buffers & scheduler.name_to_buf.keys():  # fused away
+            sizes = scheduler.name_to_buf[name].mpi_buffer
+            sizes.size_alloc = sizes.size_free = 0
+        peak, _ = memory.estimate_peak_memory(scheduler.nodes, freeable, outputs)
     buffers = [scheduler.name_to_buf[name] for name in outputs if name in scheduler.name_to_buf]
     return CompiledGraph(
         is_backward=graph.is_backward,

@@ -22,7 +22,7 @@ _LIBRARY_REASON = "inductor_rocm_library_reason"
 
 def hint(size: Expr) -> int:
     """The value that a size had when the graph was traced. Asking adds no guard."""
-    sizevars = V.graph.sizevars
+    sizevars: Any = V.graph.sizevars
     estimate = getattr(sizevars, "optimization_hint", None) or sizevars.size_hint
     return int(estimate(sympy.sympify(size), fallback=_UNKNOWN_SIZE))
 
@@ -65,7 +65,7 @@ def scaled(node: Node, factor: float) -> Node:
 
 
 def scale_and_add(alpha: float, beta: float) -> Callable[..., Any]:
-    """Return the epilogue `alpha * accumulator + beta * bias`, all in fp32. The bias is optional."""
+    """Return the epilogue `alpha * accumulator + beta * bias`, in fp32. The bias is optional."""
 
     def times(value: Any, factor: float) -> Any:
         return value if factor == 1 else V.ops.mul(value, V.ops.constant(factor, torch.float32))
@@ -87,7 +87,7 @@ def later_fx_nodes() -> list[torch.fx.Node]:
 
 
 def as_traced(node: Any, broadcast_to: Sequence[Expr] | None = None) -> Node:
-    """Describe an FX node's value as it lay in memory when traced. This is for asking about only."""
+    """Describe an FX node's value as it lay in memory when traced. It cannot be computed with."""
     value = node.meta["val"]
     size, stride = (
         convert_shape_to_inductor(value.size()),
@@ -160,8 +160,7 @@ def template_call(
         prefix_args=len(epilogue_operands),
         epilogue_fn=epilogue,
         # torch 2.11 takes the AMD options from the constants, and later versions only from here.
-        triton_meta={"backend_options": dict(compiler_options)} if compiler_options else None,  # type: ignore[typeddict-item]
-        **constants,
-        **compiler_options,
+        triton_meta={"backend_options": dict(compiler_options)} if compiler_options else None,
+        **{**constants, **compiler_options},
     )
     return choice.output_node()

@@ -7,7 +7,7 @@ import typing
 from typing import Any
 
 import torch
-from torch._inductor import config, list_mode_options, list_options
+from torch._inductor import config, list_mode_options
 from torch._inductor.codegen import triton_utils
 
 # Stock max-autotune sets these. We tune inside our own lowerings instead, within a budget.
@@ -15,7 +15,7 @@ _STOCK_TUNING = ("max_autotune", "coordinate_descent_tuning")
 
 
 def inductor_option_names() -> list[str]:
-    return list_options()
+    return list(config._config)  # type: ignore[attr-defined]  # list_options() leaves out aliases
 
 
 def wrong_type(name: str, value: Any) -> str | None:
@@ -80,7 +80,7 @@ def _dynamic_launcher() -> dict[str, Any]:
 
 
 def _existing(patches: dict[str, Any]) -> dict[str, Any]:
-    known = set(list_options())
+    known = set(inductor_option_names())
     return {name: value for name, value in patches.items() if name in known}
 
 
@@ -93,7 +93,7 @@ def blas_switches() -> dict[str, str]:
     """PyTorch's settings that change which kernel the vendor library runs."""
     matmul = torch.backends.cuda.matmul
     return {
-        "blas_library": torch.backends.cuda.preferred_blas_library().name.lower(),
+        "blas_library": str(torch.backends.cuda.preferred_blas_library()).split(".")[-1].lower(),
         "fp16_accumulation": str(matmul.allow_fp16_accumulation),
         "fp16_reduced_precision_reduction": str(matmul.allow_fp16_reduced_precision_reduction),
         "bf16_reduced_precision_reduction": str(matmul.allow_bf16_reduced_precision_reduction),

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Iterable, Iterator
-from types import CodeType
-from typing import Any, TypeVar
+import inspect
+from collections.abc import Iterable, Iterator, Mapping
+from types import CellType, CodeType, FunctionType
+from typing import Any
 from unittest import mock
 
 import torch
@@ -14,8 +15,6 @@ from torch._dynamo import config, convert_frame, pgo
 from torch._dynamo.eval_frame import OptimizedModule, innermost_fn, reset_code
 from torch._subclasses import fake_tensor
 from torch.overrides import TorchFunctionMode
-
-T = TypeVar("T")
 
 # What a fake tensor raises when it is asked for a value that only a run could give.
 NEEDS_DATA = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
@@ -47,13 +46,15 @@ class Fakes(TorchFunctionMode):
         """The memory behind the tensors copied. Views and tied weights count once."""
         return sum(self._storage_bytes.values())
 
-    def copy(self, value: T) -> T:
+    def copy_call(self, model: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
         def parameter(original: torch.nn.Parameter, memo: dict[int, Any]) -> torch.nn.Parameter:
             return torch.nn.Parameter(self._fake(original.detach()), original.requires_grad)
 
+        memo: dict[int, Any] = {}  # shared, so that what was one object stays one
         # A parameter's own `__deepcopy__` clones its data, and does not pass through this mode.
         with self, mock.patch.object(torch.nn.Parameter, "__deepcopy__", parameter):
-            return copy.deepcopy(value)
+            copier = _copy_function if isinstance(model, FunctionType) else copy.deepcopy
+            return copier(model, memo), copy.deepcopy(args, memo), copy.deepcopy(kwargs, memo)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.Tensor.__deepcopy__:
@@ -69,6 +70,34 @@ class Fakes(TorchFunctionMode):
             fake = torch.empty(length, dtype=tensor.dtype, device="cpu")
             fake = fake.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
             return fake.detach().requires_grad_(tensor.requires_grad)
+
+
+def _copy_function(function: FunctionType, memo: dict[int, Any]) -> FunctionType:
+    """Rebuild a function round copies of the modules and tensors that it names."""
+
+    def copied(values: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            name: copy.deepcopy(value, memo)
+            for name, value in values.items()
+            if isinstance(value, torch.nn.Module | torch.Tensor)
+        }
+
+    named = inspect.getclosurevars(function)
+    in_globals, in_cells = copied(named.globals), copied(named.nonlocals)
+    if not in_globals and not in_cells:
+        return function
+    code = function.__code__
+    cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+    rebuilt = FunctionType(
+        code,
+        function.__globals__ | in_globals if in_globals else function.__globals__,
+        argdefs=function.__defaults__,
+        closure=tuple(
+            CellType(in_cells[name]) if name in in_cells else cell for name, cell in cells
+        ),
+    )
+    rebuilt.__kwdefaults__ = function.__kwdefaults__
+    return rebuilt
 
 
 @contextlib.contextmanager

@@ -42,7 +42,7 @@ _READ_ROCM_AT_IMPORT = (
 
 @contextlib.contextmanager
 def virtual_device(target: Target, loader: str) -> Iterator[None]:
-    """Lower CPU graphs for `target`. `loader` names the module whose `Loader` builds the kernels."""
+    """Lower CPU graphs for `target`. `loader` names the module whose `Loader` builds kernels."""
     stock_properties = DeviceProperties.create
 
     def properties(device: torch.device) -> DeviceProperties:
@@ -110,7 +110,7 @@ def _properties(target: Target) -> DeviceProperties:
 def _wrapper_class(target: Target, loader: str) -> type[PythonWrapperCodegen]:
     class VirtualWrapper(PythonWrapperCodegen):
         @staticmethod
-        def create(is_subgraph: bool, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        def create(is_subgraph: bool, *args: Any, **kwargs: Any) -> Any:
             if is_subgraph:
                 return PythonWrapperCodegen.create(is_subgraph, *args, **kwargs)
             return VirtualWrapper()

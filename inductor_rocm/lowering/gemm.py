@@ -89,7 +89,7 @@ def _lower(
         constants=gemm.constants(
             config,
             batched=bool(batch),
-            precision=problem.precision,
+            dtype=problem.dtype,
             divides=lambda block, axis: ir.is_multiple_of(sizes[axis], block),
         ),
         compiler_options=config.compiler_options(),
@@ -128,10 +128,8 @@ def _upcoming(target: Target, device: torch.device) -> Iterator[GemmProblem]:
 def _problem(target: Target, a: ir.Node, b: ir.Node, bias: ir.Node | None) -> GemmProblem:
     *batch, m, k = map(_dim, a.get_size())
     dtype = _DTYPES[a.get_dtype()]
-    if dtype == "fp32" and settings.tf32_allowed() and "tf32" in target.chip.matrix_dtypes:
-        dtype = "tf32"
     return GemmProblem(
-        dtype=dtype,
+        dtype="tf32" if dtype == "fp32" and settings.tf32_allowed() else dtype,
         batch=batch[0] if batch else None,
         m=m,
         n=_dim(b.get_size()[-1]),
@@ -139,7 +137,7 @@ def _problem(target: Target, a: ir.Node, b: ir.Node, bias: ir.Node | None) -> Ge
         a=_operand(a),
         b=_operand(b),
         bias=None if bias is None else _operand(bias),
-    )
+    ).for_target(target)
 
 
 def _operand(node: ir.Node) -> Operand:

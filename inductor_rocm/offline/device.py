@@ -32,7 +32,7 @@ def require_compiler(target: Target) -> None:
     require_triton()
     if target.arch not in CHIPS and not _compiler_knows(target.arch, target.chip.wave_size):
         raise UnknownArch(
-            f"the installed Triton cannot build for {target.arch}. Check the name, or upgrade Triton."
+            f"the installed Triton cannot build for {target.arch}. Check the name, or upgrade it."
         )
 
 

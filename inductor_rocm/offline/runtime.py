@@ -81,7 +81,7 @@ class EmulatedKernel:
         if 0 in grid:
             return
         buffers: dict[int, emulator.Buffer] = {}
-        args = [_argument(*argument, buffers) for argument in arguments]
+        args = [kernel_argument(*argument, buffers) for argument in arguments]
         emulator.launch(
             self._program,
             grid=grid,
@@ -92,7 +92,8 @@ class EmulatedKernel:
         )
 
 
-def _argument(name: str, kind: str, value: Any, buffers: dict[int, emulator.Buffer]) -> Any:
+def kernel_argument(name: str, kind: str, value: Any, buffers: dict[int, emulator.Buffer]) -> Any:
+    """Convert an argument of Triton type `kind`. `buffers` is shared by those of one launch."""
     if kind in _FLOAT_ARGUMENTS:
         scalar = torch.tensor([float(value)], dtype=_FLOAT_ARGUMENTS[kind], device="cpu")
         return scalar.view(torch.uint8).numpy().tobytes()
@@ -113,4 +114,4 @@ def _bytes_of(storage: torch.UntypedStorage) -> np.ndarray:
     if not storage.nbytes():
         return np.empty(0, np.uint8)
     memory = (ctypes.c_uint8 * storage.nbytes()).from_address(storage.data_ptr())
-    return np.frombuffer(memory, np.uint8)
+    return np.ctypeslib.as_array(memory)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,11 @@ if TYPE_CHECKING:
     import torch
 
     from inductor_rocm.compat.compiled import CompiledGraph
+
+_OUT_OF_REACH = (
+    "explain traces on the CPU, but the model names a device, or reaches a tensor on one through a "
+    "container or another function. Take the device from an input, and pass tensors as arguments."
+)
 
 
 def explain(
@@ -45,7 +51,7 @@ def explain(
     args = tuple(args) if isinstance(args, tuple | list) else (args,)
     fakes = tracing.Fakes()
     try:
-        model, args, kwargs = fakes.copy((tracing.uncompiled(model), args, dict(kwargs or {})))
+        model, args, kwargs = fakes.copy_call(tracing.uncompiled(model), args, dict(kwargs or {}))
     except (TypeError, RuntimeError) as error:
         raise CannotExplain(
             f"explain traces a copy of the model and its arguments, and copying failed: {error}. "
@@ -64,7 +70,11 @@ def explain(
             "part of the model that comes after that, or rewrite it with `torch.where`."
         ) from error
     except Exception as error:
-        raise unwrapped(error) or error from None
+        if ours := unwrapped(error):
+            raise ours from None
+        if re.search("same device|Device Propagation", str(error)):
+            raise CannotExplain(_OUT_OF_REACH) from error
+        raise
     if backward and not any(graph.is_backward for graph in backend.executed):
         raise CannotExplain(
             "backward=True, but no weight or input of the model requires a gradient."
@@ -95,7 +105,7 @@ class _BuildOnly:
 
     @property
     def captured_bytes(self) -> int:
-        """The memory of real tensors that the model reached through a closure or a global."""
+        """The memory of real tensors that the model reached other than through its arguments."""
         return sum(self._captured.values())
 
     def __call__(self, module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -104,10 +114,7 @@ class _BuildOnly:
 
         for tensor in tracing.real_tensors(inputs):
             if tensor.device.type != "cpu":
-                raise CannotExplain(
-                    f"the function reaches a {tensor.device} tensor through a closure or a global. "
-                    "Pass it, or the module that holds it, as an argument instead."
-                )
+                raise CannotExplain(_OUT_OF_REACH)
             storage = tensor.untyped_storage()
             self._captured[storage.data_ptr()] = storage.nbytes()
         graphs: list[CompiledGraph] = []

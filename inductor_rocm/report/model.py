@@ -54,7 +54,7 @@ class Report:
         return None if self.memory_bytes is None else self.peak_bytes <= self.memory_bytes
 
     def to_dict(self, *, code: bool = False) -> dict[str, Any]:
-        """The report as JSON types. Each kernel's source and assembly are left out without `code`."""
+        """The report as JSON types. `code` adds each kernel's source and assembly."""
         data = {**dataclasses.asdict(self), "fits": self.fits}
         if not code:
             for kernel in data["kernels"]:

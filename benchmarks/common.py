@@ -1,0 +1,45 @@
+"""What the GPU benchmarks share."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import statistics
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+
+import torch
+import triton
+
+from inductor_rocm.autotune.budget import flush_bytes
+from inductor_rocm.autotune.timing import Stopwatch
+from inductor_rocm.devices import device_target
+
+
+def describe_machine() -> str:
+    if not torch.cuda.is_available():
+        sys.exit("This benchmark times kernels, so it needs a GPU.")
+    cores = len(os.sched_getaffinity(0))
+    versions = f"torch {torch.__version__}, Triton {triton.__version__}"
+    return f"{torch.cuda.get_device_name()}, {cores} host cores, {versions}"
+
+
+@contextlib.contextmanager
+def empty_tuning_cache() -> Iterator[None]:
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["INDUCTOR_ROCM_CACHE_DIR"] = folder
+        yield
+
+
+def gpu_seconds(calls: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """Median GPU time of each call, with cold caches. They take turns, in a rotating order."""
+    target = device_target(torch.device("cuda"))
+    assert target is not None
+    stopwatch = Stopwatch(torch.zeros(flush_bytes(target) // 4, device="cuda"))
+    names = list(calls)
+    samples = []
+    for _ in range(rounds):
+        samples.append(stopwatch.round({name: calls[name] for name in names}))
+        names.append(names.pop(0))
+    return {name: statistics.median(sample[name] for sample in samples) for name in calls}

@@ -1,0 +1,177 @@
+"""Compile through the backend's device path on a machine that only claims to have AMD GPUs.
+
+It runs as a process of its own, because Inductor reads the platform as it is imported. Tensors are
+fake, so kernels are built but never launched. It prints what happened on each GPU as JSON.
+"""
+
+import json
+import re
+import sys
+import types
+import warnings
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+# As HIP describes them: the arch with its features, the name, and workgroup processors on RDNA.
+GPUS = [
+    ("gfx1101", "AMD Radeon RX 7700 XT", 27, 32),
+    ("gfx942:sramecc+:xnack-", "AMD Instinct MI300X", 304, 64),
+    ("gfx1030", "AMD Radeon RX 6800", 30, 32),
+    ("gfx1032", "AMD Radeon RX 6600", 14, 32),
+    ("gfx906:sramecc+:xnack-", "AMD Radeon VII", 60, 64),
+]
+current = 0
+loaded = []
+
+
+def properties(device=None):
+    index = getattr(device, "index", device)
+    arch, name, processors, wave_size = GPUS[current if index is None else index]
+    number = arch.partition(":")[0].removeprefix("gfx")
+    return types.SimpleNamespace(
+        gcnArchName=arch,
+        name=name,
+        multi_processor_count=processors,
+        warp_size=wave_size,
+        major=int(number[:-2]),
+        minor=int(number[-2]),
+        total_memory=12 * 2**30,
+        is_integrated=0,
+        L2_cache_size=4 * 2**20,
+        regs_per_multiprocessor=65536,
+        max_threads_per_multi_processor=2048,
+        max_threads_per_block=1024,
+        shared_memory_per_block=65536,
+        shared_memory_per_multiprocessor=65536,
+    )
+
+
+class Driver:
+    """Enough of Triton's driver for a kernel to be loaded."""
+
+    utils = types.SimpleNamespace(
+        get_device_properties=lambda device: {"max_shared_mem": 65536},
+        load_binary=lambda name, binary, shared, device: (None, None, 0, 0, 1024),
+    )
+
+    def launcher_cls(self, source, metadata):
+        loaded.append(metadata)
+        return print
+
+    def get_current_device(self):
+        return current
+
+    def get_current_target(self):
+        return GPUTarget("hip", properties().gcnArchName.partition(":")[0], properties().warp_size)
+
+
+def pretend():
+    assert "torch._inductor.config" not in sys.modules
+    torch.version.hip, torch.version.cuda = "7.2.0", None
+    answers = {
+        "_lazy_init": None,
+        "device_count": len(GPUS),
+        "is_current_stream_capturing": False,
+        "mem_get_info": (2**20, 12 * 2**30),  # too little to time anything in
+        "memory_stats": {},
+        "get_per_process_memory_fraction": 1.0,
+    }
+    for name, answer in answers.items():
+        setattr(torch.cuda, name, lambda *args, answer=answer: answer)
+    torch.cuda.current_device = lambda: current
+    torch.cuda.get_device_properties = properties
+    torch.cuda.get_device_capability = lambda d=None: (properties(d).major, properties(d).minor)
+    triton.runtime.driver.set_active(Driver())
+
+    from torch._dynamo.device_interface import CudaInterface
+    from torch._inductor import scheduler
+    from torch._inductor.fx_passes import joint_graph
+    from torch._inductor.runtime import triton_helpers
+
+    CudaInterface.get_device_properties = staticmethod(properties)
+    CudaInterface.Worker.get_device_properties = staticmethod(properties)
+    for name in ("current_device", "exchange_device", "maybe_exchange_device"):
+        setattr(CudaInterface, name, staticmethod(lambda *args: current))
+    scheduler.has_triton = lambda: True
+    triton_helpers.set_driver_to_gpu = lambda: None
+    joint_graph.lazy_init = lambda *args, **kwargs: None  # it traces with real GPU tensors
+
+
+def compile_on(index, **options):
+    global current
+    from torch._subclasses import FakeTensorMode
+    from torch.fx.experimental.proxy_tensor import make_fx
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    from inductor_rocm.backend import compile_with
+    from inductor_rocm.devices import device_target
+    from inductor_rocm.errors import InductorRocmError
+    from inductor_rocm.options import parse_options
+    from inductor_rocm.report.build import build_report
+
+    current, graphs = index, []
+    loaded.clear()
+    with FakeTensorMode(shape_env=ShapeEnv()):
+        inputs = [torch.empty(2048, 2048, device=f"cuda:{index}", dtype=torch.half) for _ in "ab"]
+        module = make_fx(lambda a, b: (torch.relu(torch.mm(a, b)),))(*inputs)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            compile_with(parse_options(options), module, inputs, graphs.append)
+        except InductorRocmError as error:
+            return {"error": f"{type(error).__name__}: {error}"}
+    result = {
+        "warnings": [str(w.message) for w in caught if "inductor_rocm" in w.category.__module__],
+        "loaded": sorted({metadata.target.arch for metadata in loaded}),
+    }
+    if target := device_target(inputs[0].device):
+        report = build_report(target, graphs, 0)
+        instructions = "".join(kernel.assembly for kernel in report.kernels)
+        result |= report.to_dict() | {"cus": target.cus}
+        result["matrix"] = sorted(set(re.findall(r"v_(?:wmma|mfma)\w+", instructions)))
+    return result
+
+
+def build_candidates(index):
+    """Build what the tuner would time, in its own worker processes."""
+    from inductor_rocm.ahead import dense_problem
+    from inductor_rocm.autotune.builder import Builder
+    from inductor_rocm.autotune.candidate import gemm_candidate
+    from inductor_rocm.devices import device_target
+
+    target = device_target(torch.device("cuda", index))
+    problem = dense_problem((2048, 2048, 2048), "fp16", "rr", bias=False)
+    with Builder(2) as builder:
+        builds = [
+            builder.submit(gemm_candidate(problem, config, target.chip, pointer_ranges=True).spec)
+            for config in problem.ranked(target)[:3]
+        ]
+        return [str(build.result()) for build in builds]
+
+
+def main():
+    pretend()
+    from inductor_rocm.cache.store import Store
+    from inductor_rocm.compat import settings
+
+    ours = {"kernels": "triton", "tune": "off"}
+    results = {
+        "radeon": compile_on(0, **ours),
+        "instinct": compile_on(1, arch="MI325X", **ours),
+        "rdna2": compile_on(2, **ours),
+        "unlisted": compile_on(3, **ours),
+        "unlisted again": compile_on(3, **ours),
+        "unknown family": compile_on(4, **ours, **settings.recording()),
+        "contradiction": compile_on(0, arch="gfx1100"),
+        "tuning off": compile_on(0, tune="off"),
+        "no memory": compile_on(1),
+        "candidates": build_candidates(0),
+        "keys": [vars(entry.key) for _, entry in Store().entries()],
+    }
+    print(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main()

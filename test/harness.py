@@ -1,0 +1,149 @@
+"""What the backend's tests share. They run on the GPU if there is one, and otherwise emulated."""
+
+import contextlib
+import copy
+import dataclasses
+import os
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from inductor_rocm import emulator
+from inductor_rocm.backend import compile_graph
+from inductor_rocm.compat.compiled import template_name
+from inductor_rocm.offline.runtime import EmulatedKernel
+from inductor_rocm.processes import python_environment
+from inductor_rocm.testing.accuracy import accuracy
+
+ROOT = Path(__file__).parent.parent
+ON_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if ON_GPU else "cpu"
+FAMILIES = ("gfx1100", "gfx1151", "gfx1201", "gfx90a", "gfx942", "gfx950")
+
+needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+
+if "inductor_rocm" not in torch.compiler.list_backends():  # a checkout has no entry point
+    torch._dynamo.register_backend(compile_graph, name="inductor_rocm")
+
+
+def on(*archs, sweep=()):
+    """Parametrize `arch`: these chips emulated, or None for the GPU."""
+    wider = [pytest.param(arch, marks=pytest.mark.sweep) for arch in sweep]
+    return pytest.mark.parametrize(
+        "arch", [pytest.param(None, id="gpu")] if ON_GPU else [*archs, *wider]
+    )
+
+
+def ours(model, arch, *, dynamic=None, fullgraph=True, **options):
+    """Compile so that our template computes every product, whatever the library's speed."""
+    options = {"arch": arch, "kernels": "triton", "tune": "off", **options}
+    return torch.compile(
+        model, backend="inductor_rocm", dynamic=dynamic, fullgraph=fullgraph, options=options
+    )
+
+
+def randn(*size, dtype=torch.float16):
+    return torch.randn(size, device=DEVICE).to(dtype)
+
+
+@dataclasses.dataclass
+class Launch:
+    name: str
+    template: str | None
+    constants: dict
+    arch: str | None = None  # these two are known only when emulated
+    matrix_instructions: int | None = None
+
+
+class Launches(list):
+    @property
+    def gemms(self):
+        return [launch for launch in self if launch.template == "gemm"]
+
+
+@contextlib.contextmanager
+def recording_launches():
+    launches = Launches()
+    run_on_gpu, run_emulated, execute = CachingAutotuner.run, EmulatedKernel.run, emulator.launch
+
+    def record(autotuner, arch=None):
+        meta = autotuner.inductor_meta
+        name, constants = meta["kernel_name"], meta.get("config_args", {})
+        launches.append(Launch(name, template_name(autotuner), constants, arch))
+
+    def on_gpu(self, *args, **kwargs):
+        record(self)
+        return run_on_gpu(self, *args, **kwargs)
+
+    def emulated(self, *args, **kwargs):
+        record(self.built.autotuner, self.arch)
+
+        def counted(*args, **kwargs):
+            launches[-1].matrix_instructions = execute(*args, **kwargs).matrix_instructions
+
+        with mock.patch.object(emulator, "launch", counted):
+            return run_emulated(self, *args, **kwargs)
+
+    with (
+        mock.patch.object(CachingAutotuner, "run", on_gpu),
+        mock.patch.object(EmulatedKernel, "run", emulated),
+    ):
+        yield launches
+
+
+def in_float64(value):
+    if isinstance(value, torch.nn.Module):
+        return copy.deepcopy(value).double()
+
+    def widen(tensor):
+        if not tensor.is_floating_point():
+            return tensor
+        return tensor.detach().double().requires_grad_(tensor.requires_grad)
+
+    return tree_map_only(torch.Tensor, widen, value)
+
+
+def assert_accurate(result, eager, reference):
+    """Our error against float64 is at most twice eager's, plus the dtype's rounding."""
+    triples = list(zip(*map(tree_leaves, (result, eager, reference)), strict=True))
+    assert triples
+    for index, triple in enumerate(triples):
+        check = accuracy(*(tensor.detach() for tensor in triple))
+        assert check.ok, f"output {index}: {check}"
+
+
+def assert_matches_eager(compiled, model, *args):
+    assert_accurate(compiled(*args), model(*args), in_float64(model)(*in_float64(args)))
+
+
+def training_step(forward, parameters, x, gradient):
+    """Return the output, and the gradients of the input and of every parameter."""
+    output = forward(x)
+    return [output, *torch.autograd.grad(output, [x, *parameters], gradient.to(output.dtype))]
+
+
+def assert_trains_like_eager(compiled, model, x):
+    x = x.requires_grad_()
+    wide = in_float64(model)
+    gradient = torch.randn_like(model(x))
+    assert_accurate(
+        training_step(compiled, model.parameters(), x, gradient),
+        training_step(model, model.parameters(), x, gradient),
+        training_step(wide, wide.parameters(), in_float64(x), gradient),
+    )
+
+
+def python(*args, env=None, check=True, **kwargs):
+    """Run a fresh interpreter that can import the package and these helpers."""
+    environment = python_environment() | {k: os.fspath(v) for k, v in (env or {}).items()}
+    done = subprocess.run(
+        [sys.executable, *map(str, args)], env=environment, capture_output=True, text=True, **kwargs
+    )
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done

@@ -1,0 +1,210 @@
+"""`inductor_rocm.explain`, and the commands."""
+
+import json
+import re
+
+import pytest
+import torch
+from harness import ON_GPU, ROOT, python
+from torch import nn
+
+import inductor_rocm
+from inductor_rocm import cli, errors
+from inductor_rocm.heuristics.chips import CHIPS
+
+
+def linear(features=256, dtype=torch.float16, device="meta", rows=128):
+    model = nn.Sequential(nn.Linear(features, features), nn.ReLU()).to(device, dtype)
+    return model, (torch.zeros(rows, features, dtype=dtype, device=device),)
+
+
+@pytest.mark.parametrize("arch", CHIPS)
+def test_every_chip_builds_and_nothing_runs(arch, launches):
+    report = inductor_rocm.explain(*linear(), arch=arch)
+    (kernel,) = report.kernels
+    assert (kernel.language, kernel.template, kernel.spills) == ("triton", "gemm", 0)
+    assert f"amdgcn-amd-amdhsa--{arch}" in kernel.assembly.replace("-unknown-", "--")
+    assert "tl.dot" in kernel.source
+    assert 0 < kernel.lds_bytes <= CHIPS[arch].lds_per_workgroup
+    # LLVM knows the registers but not the LDS, so its occupancy is an upper bound.
+    by_registers = int(re.search(r"; Occupancy: (\d+)", kernel.assembly)[1])
+    assert 1 <= kernel.waves_per_simd <= by_registers
+    assert CHIPS[arch].waves_per_simd(vgprs=kernel.vgprs, lds_bytes=0, num_warps=1) == by_registers
+    instruction = {"CDNA": r"v_mfma_f32_16x16x\d+_?f16", "RDNA": "v_wmma_f32_16x16x16_f16"}
+    is_there = re.search(instruction[CHIPS[arch].family[:4]], kernel.assembly)
+    assert bool(is_there) == ("fp16" in CHIPS[arch].matrix_dtypes)
+    assert not launches
+    assert not report.library_calls
+
+
+def test_the_configs_matrix_tile_reaches_the_compiler():
+    (kernel,) = inductor_rocm.explain(*linear(4096, rows=4096), arch="gfx942").kernels
+    assert kernel.config["block_m"] >= 128  # where Triton's own choice would be 32x32
+    assert set(re.findall(r"v_mfma_f32_(\d+x\d+)", kernel.assembly)) == {"16x16"}
+
+
+def test_library_calls_have_reasons():
+    def model(x, image, weight):
+        attended = nn.functional.scaled_dot_product_attention(image, image, image)
+        return x @ x, torch.linalg.cholesky_ex(x).L, nn.functional.conv2d(attended, weight)
+
+    args = torch.eye(8).double(), torch.zeros(1, 4, 16, 16), torch.zeros(4, 4, 3, 3)
+    report = inductor_rocm.explain(model, args, arch="gfx1100")
+    reasons = {call.op.removeprefix("aten."): call.reason for call in report.library_calls}
+    assert reasons == {
+        "mm": "the GEMM template takes fp16, bf16 and fp32, not torch.float64",
+        "linalg_cholesky_ex": "Inductor generates no code for it",
+        "convolution": "there is no convolution template",
+        "_scaled_dot_product_flash_attention_for_cpu": "there is no attention template",
+    }
+    assert all(reason in str(report) for reason in reasons.values())
+
+
+def test_the_peak_counts_weights_inputs_and_results_against_the_card():
+    features, rows = 2**16, 2**10
+    with torch.device("meta"):
+        args = linear(features, rows=rows)
+    weights, activations = (features + 1) * features * 2, rows * features * 2
+    small, large = (inductor_rocm.explain(*args, arch=card) for card in ("RX 7600", "RX 7600 XT"))
+    assert small.peak_bytes == large.peak_bytes == weights + 2 * activations
+    assert (small.fits, large.fits) == (False, True)
+    assert "does not fit the 8.0 GiB of the RX 7600" in str(small)
+
+    training = inductor_rocm.explain(*args, backward=True, arch="gfx1151")
+    assert 2 * weights < training.peak_bytes < 2 * weights + 6 * activations
+    assert training.fits is None
+    assert [kernel.template for kernel in training.kernels].count("gemm") == 2
+
+
+def test_graph_breaks_keywords_and_tied_weights():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.Linear(64, 64, bias=False), nn.Linear(64, 64, bias=False)
+            self.second.weight = self.first.weight
+
+        def forward(self, x, *, scale):
+            x = self.first(x)
+            torch._dynamo.graph_break()
+            return self.second(x) * scale
+
+    report = inductor_rocm.explain(Model(), torch.zeros(32, 64), {"scale": 2}, arch="gfx942")
+    assert [kernel.template for kernel in report.kernels] == ["gemm", "gemm"]
+    assert report.peak_bytes == 4 * (64 * 64 + 3 * 32 * 64)
+
+
+def test_the_model_and_dynamo_are_left_as_they_were(launches):
+    model = nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16), nn.Dropout())
+    before, random_state = (
+        {k: v.clone() for k, v in model.state_dict().items()},
+        torch.get_rng_state(),
+    )
+    compiled = torch.compile(model, backend="eager")
+    assert inductor_rocm.explain(
+        compiled, (torch.ones(4, 16),), backward=True, arch="gfx942"
+    ).kernels
+    torch.testing.assert_close(dict(model.state_dict()), before, rtol=0, atol=0)
+    assert torch.equal(torch.get_rng_state(), random_state)
+
+    sizes = []
+    torch.compile(model, backend=lambda graph, inputs: sizes.extend(inputs) or graph)(
+        torch.ones(6, 16)
+    )
+    assert not any(isinstance(value, torch.SymInt) for value in sizes)
+
+
+SCALE = torch.ones(256, dtype=torch.float16, device="meta")
+
+
+def test_a_function_may_name_modules_and_tensors():
+    model, args = linear()
+    report = inductor_rocm.explain(lambda x: model(x) * SCALE, args, arch="gfx942")
+    assert [kernel.template for kernel in report.kernels] == ["gemm"]
+    assert report.peak_bytes == 2 * (257 * 256 + 256 + 2 * 128 * 256)
+
+
+def test_what_cannot_be_explained_says_why():
+    x, hidden = torch.zeros(8, 8), [torch.zeros(8, 8, device="meta")]
+    with pytest.raises(errors.InvalidValue, match="name the chip"):
+        inductor_rocm.explain(torch.relu, (x,))
+    with pytest.raises(errors.CannotExplain, match="reads a tensor's values"):
+        inductor_rocm.explain(lambda x: x if x.sum() > 0 else -x, (x,), arch="gfx1100")
+    for function in (lambda x: hidden[0] @ hidden[0], lambda x: x @ hidden[0]):
+        with pytest.raises(errors.CannotExplain, match="pass tensors as arguments"):
+            inductor_rocm.explain(function, (x,), arch="gfx1100")
+    with pytest.raises(errors.CannotExplain, match="requires a gradient"):
+        inductor_rocm.explain(torch.relu, (x,), backward=True, arch="gfx1100")
+
+
+_WITH_PEAK_MEMORY = """
+import re, sys
+from inductor_rocm.cli import main
+status = main(sys.argv[1:])
+print(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1], file=sys.stderr)
+sys.exit(status)
+"""
+
+
+@pytest.mark.skipif(ON_GPU, reason="a GPU's runtime takes gigabytes of host memory by itself")
+def test_a_llama_8b_layer_needs_little_host_memory():
+    model = f"{ROOT}/examples/llama_layer.py:prefill"
+    done = python("-c", _WITH_PEAK_MEMORY, "explain", model, "--arch", "RX 7800 XT", "--json")
+    report = json.loads(done.stdout)
+    assert sum(kernel["template"] == "gemm" for kernel in report["kernels"]) >= 4
+    assert not any("mm" in call["op"] for call in report["library_calls"])
+    assert report["peak_bytes"] > 2 * 218_000_000
+    assert report["fits"]
+    assert int(done.stderr.split()[-1]) * 1024 < 2 * 2**30
+
+
+MODEL_FILE = """
+import torch
+print("loading, café")
+def build():
+    return torch.nn.Linear(32, 32), torch.zeros(20, 32)
+def wrong():
+    return torch.nn.Linear(32, 32)
+def needy(size):
+    pass
+"""
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_the_command_prints_only_json(encoding, tmp_path, capsys):
+    path = tmp_path / "my model.py"
+    path.write_text(MODEL_FILE, encoding=encoding, newline="\r\n")
+    arguments = ["--arch", "mi300x", "--json", "--code", "-o", "epilogue_fusion=false"]
+    assert cli.main(["explain", f"{path}:build", *arguments]) == 0
+    (kernel,) = json.loads(capsys.readouterr().out)["kernels"]
+    assert "v_mfma" in kernel["assembly"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["model.py"], "file.py:function"),
+        (["absent.py:build"], "cannot read absent.py"),
+        (["weights.py:build"], "not Python source"),
+        (["model.py:biuld"], "did you mean 'build'?"),
+        (["model.py:wrong"], "returned a Linear"),
+        (["model.py:needy"], "needs arguments"),
+        (["model.py:build"], "--arch gfx1100"),
+        (["model.py:build", "--arch", "gfx94"], "did you mean 'gfx942'?"),
+        (["model.py:build", "-o", "tun=off"], "did you mean 'tune'?"),
+    ],
+)
+def test_misuse_exits_with_2(arguments, words, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "model.py").write_text(MODEL_FILE, encoding="utf-8")
+    (tmp_path / "weights.py").write_bytes(b"\x80\x02\x00PK")
+    assert cli.main(["explain", *arguments]) == 2
+    assert words in capsys.readouterr().err
+
+
+def test_the_demo(launches, capsys):
+    assert cli.main(["demo", "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert result["ok"]
+    assert result["emulated"] != ON_GPU
+    assert {kernel["name"] for kernel in result["kernels"]} == {launch.name for launch in launches}
+    assert len(launches.gemms) + len(result["library_calls"]) == 12

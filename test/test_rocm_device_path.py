@@ -1,0 +1,74 @@
+"""The branches that only ROCm takes, compiled under `fake_rocm.py`."""
+
+import json
+
+import pytest
+import torch
+from harness import ROOT, python
+
+pytestmark = pytest.mark.skipif(
+    not torch.backends.cuda.is_built(), reason="needs a GPU build of torch"
+)
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fake_rocm")
+    env = {
+        "CUDA_VISIBLE_DEVICES": "",
+        "INDUCTOR_ROCM_CACHE_DIR": folder / "tuning",
+        "TORCHINDUCTOR_CACHE_DIR": folder / "inductor",
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",
+    }
+    return json.loads(python(ROOT / "test" / "fake_rocm.py", env=env).stdout)
+
+
+@pytest.mark.parametrize(
+    ("case", "arch", "cus", "matrix"),
+    [
+        ("radeon", "gfx1101", 54, ["v_wmma_f32_16x16x16_f16"]),
+        ("instinct", "gfx942", 304, ["v_mfma_f32_16x16x16_f16"]),
+        ("rdna2", "gfx1030", 60, []),
+    ],
+)
+def test_each_tensors_own_device_is_the_target(results, case, arch, cus, matrix):
+    result = results[case]
+    assert (result["arch"], result["loaded"], result["cus"]) == (arch, [arch], cus)
+    assert result["matrix"] == matrix
+    assert [(k["template"], k["spills"]) for k in result["kernels"]] == [("gemm", 0)]
+    assert result["library_calls"] == result["warnings"] == []
+
+
+def test_an_unlisted_chip_warns_once(results):
+    (warning,) = results["unlisted"]["warnings"]
+    assert "gfx1032" in warning
+    assert results["unlisted again"]["warnings"] == []
+    assert results["unlisted"]["loaded"] == ["gfx1032"]
+    assert results["unlisted"]["kernels"][0]["template"] == "gemm"
+
+
+def test_an_unknown_family_goes_to_stock(results):
+    (warning,) = results["unknown family"]["warnings"]
+    assert "stock Inductor" in warning
+    assert results["unknown family"]["loaded"] == ["gfx906"]
+
+
+def test_an_arch_that_contradicts_the_device(results):
+    assert results["contradiction"]["error"].startswith("ArchMismatch: arch is gfx1100")
+    assert "RX 7700 XT" in results["contradiction"]["error"]
+
+
+@pytest.mark.parametrize(
+    ("case", "words"), [("tuning off", "tuning is off"), ("no memory", "of memory")]
+)
+def test_the_library_stays_unless_it_was_beaten(results, case, words):
+    (call,) = results[case]["library_calls"]
+    assert call["op"] == "aten.mm"
+    assert words in call["reason"]
+    assert [kernel["template"] for kernel in results[case]["kernels"]] == [None]
+
+
+def test_the_tuner_builds_and_keys_for_rocm(results):
+    assert results["candidates"] == ["None"] * 3
+    (key,) = results["keys"]
+    assert (key["arch"], key["cus"], key["runtime"]) == ("gfx942", 304, "rocm 7.2.0")

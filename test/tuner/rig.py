@@ -1,0 +1,169 @@
+"""Run the real tuner, with faults planted in it.
+
+On a GPU only the faults are added. Without one, the emulator and the CPU stand in for the GPU and
+its library, and a kernel's time is its count of instructions.
+"""
+
+import contextlib
+import dataclasses
+
+import torch
+from harness import DEVICE, ON_GPU
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from inductor_rocm import backend, emulator
+from inductor_rocm.autotune import job, tuner
+from inductor_rocm.autotune.bench import Bench
+from inductor_rocm.autotune.candidate import gemm_candidate
+from inductor_rocm.cache.store import Store
+from inductor_rocm.compat import gpu, triton_build
+from inductor_rocm.devices import device_target
+from inductor_rocm.heuristics.targets import find_target
+from inductor_rocm.lowering.selection import DeviceSelector
+from inductor_rocm.offline.runtime import kernel_argument
+from inductor_rocm.options import parse_options
+
+ARCH = None if ON_GPU else "gfx942"
+TARGET = device_target(torch.device("cuda")) if ON_GPU else find_target(ARCH)
+TORCH_DEVICE = torch.empty(0, device=DEVICE).device
+
+# Each is a change to a candidate's source.
+FAULTS = {
+    "skips most of K": ("range(K // BLOCK_K)", "range(0)"),
+    "gives NaN": ("tl.zeros((BLOCK_M, BLOCK_N),", "tl.full((BLOCK_M, BLOCK_N), float('nan'),"),
+    "misses one element": ("(idx_n < N)", "(idx_n < N) & (idx_m + idx_n < M + N - 2)"),
+    "does not compile": ("tl.zeros", "tl.no_such_function"),
+    "aborts": ("import triton\n", "import os; os.write(2, b'LLVM ERROR: planted'); os.abort()\n"),
+    "hangs": ("import triton\n", "import time; time.sleep(600)\n"),
+}
+
+
+class Rig:
+    """The settings of the planted faults, and a record of what the tuner did."""
+
+    def __init__(self, monkeypatch):
+        self.faults = {}  # by a config's place in the ranking
+        self.claimed_seconds = {}  # by place in the ranking, or "library"
+        self.free_bytes = 2**30
+        self.failing_allocations = range(0)
+        self.allocations = self.rounds = 0
+        self.plans, self.built = [], []
+
+        monkeypatch.setattr(tuner, "Bench", lambda device: PlantedBench(device, self))
+        monkeypatch.setattr(job, "gemm_candidate", self._candidate)
+        if not ON_GPU:
+            on_virtual_device = backend._on_virtual_device
+
+            def tuned(options):
+                store = Store()
+                return dataclasses.replace(
+                    on_virtual_device(options),
+                    selector=lambda: CpuSelector(options, tuner.Tuner(options, store)),
+                    state=store.generation(),
+                )
+
+            monkeypatch.setattr(backend, "_on_virtual_device", tuned)
+
+    def _candidate(self, problem, config, chip, **kwargs):
+        candidate = gemm_candidate(problem, config, chip, **kwargs)
+        place = kwargs["stands_for"].ranked(TARGET).index(config)
+        self.built.append(place)
+        if place not in self.faults:
+            return candidate
+        old, new = FAULTS[self.faults[place]]
+        assert old in candidate.spec.source
+        spec = dataclasses.replace(
+            candidate.spec, source=candidate.spec.source.replace(old, new, 1)
+        )
+        return dataclasses.replace(candidate, spec=spec)
+
+    def tune(self, problem, upcoming=(), **options):
+        self.tuner = tuner.Tuner(parse_options(options), Store())
+        return self.tuner.result(problem, TORCH_DEVICE, TARGET, upcoming)
+
+    def compile(self, model, **options):
+        torch.compiler.reset()
+        return torch.compile(model, backend="inductor_rocm", options={"arch": ARCH, **options})
+
+
+class CpuSelector(DeviceSelector):
+    def target(self, device):
+        return TARGET
+
+
+class FailingAllocations(TorchDispatchMode):
+    def __init__(self, rig):
+        super().__init__()
+        self.rig = rig
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if any(
+            result.alias_info is None and "Tensor" in str(result.type)
+            for result in op._schema.returns
+        ):
+            self.rig.allocations += 1
+            if self.rig.allocations - 1 in self.rig.failing_allocations:
+                raise torch.OutOfMemoryError(f"planted in {op}")
+        return op(*args, **(kwargs or {}))
+
+
+class PlantedBench(Bench):
+    def __init__(self, device, rig):
+        super().__init__(device)
+        self.rig = rig
+
+    def obstacle(self):
+        return super().obstacle() if ON_GPU else None
+
+    def available_bytes(self, limit):
+        limit = self.rig.free_bytes if limit is None else min(limit, self.rig.free_bytes)
+        return super().available_bytes(limit) if ON_GPU else limit
+
+    @contextlib.contextmanager
+    def session(self):
+        with super().session() if ON_GPU else gpu.real_tensors(), FailingAllocations(self.rig):
+            yield
+
+    def operands(self, plan):
+        self.rig.plans.append(plan)
+        return super().operands(plan if ON_GPU else dataclasses.replace(plan, flush_bytes=0))
+
+    def load(self, candidate, operands):
+        return super().load(candidate, operands) if ON_GPU else EmulatedLaunch(candidate, operands)
+
+    def stopwatch(self, operands):
+        ranked = operands.problem.ranked(TARGET)
+        return PlantedStopwatch(self.rig, ranked, super().stopwatch(operands) if ON_GPU else None)
+
+
+class EmulatedLaunch:
+    def __init__(self, candidate, operands):
+        self.candidate, self.operands = candidate, operands
+        self.binary = triton_build.build(candidate.spec)
+
+    def __call__(self):
+        spec, buffers = self.candidate.spec, {}
+        values = (*self.operands.arguments, *self.candidate.size_args)
+        pairs = zip(spec.signature.items(), values, strict=True)
+        stats = emulator.launch(
+            emulator.Program.parse(self.binary.asm["amdgcn"]),
+            grid=self.candidate.grid,
+            block=(self.candidate.config.num_warps * spec.wave_size, 1, 1),
+            args=[*(kernel_argument(*arg, value, buffers) for arg, value in pairs), None, None],
+            lds_bytes=self.binary.metadata.shared,
+        )
+        self.seconds = stats.wave_instructions * 1e-9
+
+
+class PlantedStopwatch:
+    def __init__(self, rig, ranked, real):
+        self.rig, self.ranked, self.real = rig, ranked, real
+
+    def round(self, launches):
+        self.rig.rounds += 1
+        if self.real:
+            times = self.real.round(launches)
+        else:
+            times = {key: getattr(launch, "seconds", 1.0) for key, launch in launches.items()}
+        places = {key: "library" if key is None else self.ranked.index(key) for key in times}
+        return {key: self.rig.claimed_seconds.get(places[key], times[key]) for key in times}
