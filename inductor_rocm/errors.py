@@ -71,5 +71,5 @@ def suggest(given: object, valid: Iterable[str]) -> str:
 def unwrapped(error: BaseException | None) -> InductorRocmError | None:
     """Return our error from inside those that `torch.compile` wraps round it, if there is one."""
     while error is not None and not isinstance(error, InductorRocmError):
-        error = getattr(error, "inner_exception", None)
+        error = getattr(error, "inner_exception", None) or error.__context__
     return error

@@ -57,6 +57,7 @@ class Launch:
     name: str
     template: str | None
     constants: dict
+    misaligned: bool
     arch: str | None = None  # these two are known only when emulated
     matrix_instructions: int | None = None
 
@@ -72,17 +73,18 @@ def recording_launches():
     launches = Launches()
     run_on_gpu, run_emulated, execute = CachingAutotuner.run, EmulatedKernel.run, emulator.launch
 
-    def record(autotuner, arch=None):
+    def record(autotuner, args, arch=None):
         meta = autotuner.inductor_meta
         name, constants = meta["kernel_name"], meta.get("config_args", {})
-        launches.append(Launch(name, template_name(autotuner), constants, arch))
+        misaligned = any(torch.is_tensor(arg) and arg.data_ptr() % 16 for arg in args)
+        launches.append(Launch(name, template_name(autotuner), constants, misaligned, arch))
 
     def on_gpu(self, *args, **kwargs):
-        record(self)
+        record(self, args)
         return run_on_gpu(self, *args, **kwargs)
 
     def emulated(self, *args, **kwargs):
-        record(self.built.autotuner, self.arch)
+        record(self.built.autotuner, args, self.arch)
 
         def counted(*args, **kwargs):
             launches[-1].matrix_instructions = execute(*args, **kwargs).matrix_instructions

@@ -25,6 +25,7 @@ def test_every_chip_builds_and_nothing_runs(arch, launches):
     assert (kernel.language, kernel.template, kernel.spills) == ("triton", "gemm", 0)
     assert f"amdgcn-amd-amdhsa--{arch}" in kernel.assembly.replace("-unknown-", "--")
     assert "tl.dot" in kernel.source
+    assert re.search(r"(global|buffer)_load_(b128|dwordx4)", kernel.assembly)  # as on a real GPU
     assert 0 < kernel.lds_bytes <= CHIPS[arch].lds_per_workgroup
     # LLVM knows the registers but not the LDS, so its occupancy is an upper bound.
     by_registers = int(re.search(r"; Occupancy: (\d+)", kernel.assembly)[1])

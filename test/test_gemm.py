@@ -77,6 +77,15 @@ def test_views_of_one_buffer(arch, launches):
     assert len(launches.gemms) == 2
 
 
+@on("gfx942")
+def test_a_graph_built_for_aligned_inputs_takes_misaligned_ones(arch, launches):
+    compiled, memory, b = ours(torch.mm, arch), randn(24 * 64 + 1), randn(64, 32)
+    assert_matches_eager(compiled, torch.mm, memory[:-1].view(24, 64), b)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_matches_eager(compiled, torch.mm, memory[1:].view(24, 64), b)
+    assert [gemm.misaligned for gemm in launches.gemms] == [False, False]
+
+
 @on("gfx1100")
 @pytest.mark.parametrize(("m", "n", "k"), [(0, 8, 8), (8, 0, 8), (8, 24, 0)])
 def test_empty_sizes(arch, m, n, k, launches):

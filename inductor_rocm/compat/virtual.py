@@ -11,11 +11,12 @@ import contextlib
 import dataclasses
 import importlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
 import torch
+from torch._inductor import compile_fx, config, graph, utils
 from torch._inductor.codecache import CacheBase, PyCodeCache
 from torch._inductor.codegen import common
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
@@ -57,6 +58,8 @@ def virtual_device(target: Target, loader: str) -> Iterator[None]:
             mock.patch.object(DeviceProperties, "create", staticmethod(properties)),
             # The real one asks Triton's driver, and would remember the answer for stock compiles.
             mock.patch.object(_triton, "triton_hash_with_backend", lambda: target.arch),
+            mock.patch.object(graph, "should_assume_input_aligned", _assume_aligned),
+            mock.patch.object(compile_fx, "get_input_idxs_to_check", _inputs_to_realign),
         ):
             stack.enter_context(patch)
         yield
@@ -89,6 +92,18 @@ def _prepare() -> None:
     if _lookup("pointwise", "hip", None) is not pointwise.ROCmPointwiseHeuristic:
         register_codegen_heuristic("pointwise", "hip")(pointwise.ROCmPointwiseHeuristic)
         register_codegen_heuristic("reduction", "hip")(reduction.ROCmReductionHeuristic)
+
+
+def _assume_aligned(example: torch.Tensor) -> bool:
+    """As on a GPU. Inductor takes no CPU input to be aligned, which would rule out wide loads."""
+    return config.assume_aligned_inputs or utils.tensor_is_aligned(example)
+
+
+def _inputs_to_realign(inputs: Sequence[Any], static_input_idxs: Sequence[int]) -> list[int]:
+    """The inputs that are checked at each call, and copied if they are not aligned after all."""
+    with utils.maybe_get_suppress_shape_guards_ctx():
+        tensors = [(i, value) for i, value in enumerate(inputs) if isinstance(value, torch.Tensor)]
+        return [index for index, tensor in tensors if _assume_aligned(tensor)]
 
 
 def _properties(target: Target) -> DeviceProperties:
@@ -170,7 +185,7 @@ def build_configs(name: str, source: str) -> Iterator[BuiltKernel]:
     """Build a generated kernel with each of Inductor's configs for it, its favourite first."""
     with _as_rocm():
         autotuner = getattr(PyCodeCache.load(source), name)
-    for config in autotuner.configs:
+    for candidate in autotuner.configs:
         with _as_rocm():
-            result = autotuner._precompile_config(config)
+            result = autotuner._precompile_config(candidate)
         yield BuiltKernel(autotuner, result)

@@ -9,6 +9,16 @@ import torch
 from harness import DEVICE, randn, recording_launches
 from rig import Rig
 
+
+class Mlp(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = torch.nn.Linear(32, 48), torch.nn.Linear(48, 24)
+
+    def forward(self, x):
+        return self.second(self.first(x).relu())
+
+
 torch.distributed.init_process_group("gloo")
 rank = torch.distributed.get_rank()
 rig = Rig(pytest.MonkeyPatch())
@@ -16,8 +26,7 @@ rig = Rig(pytest.MonkeyPatch())
 rig.claimed_seconds = {0: 2e-5, 1: 2e-5, 2: 2e-5, "library": 9e-5} | {rank: 1e-5}
 
 torch.manual_seed(0)
-layers = torch.nn.Linear(32, 48), torch.nn.ReLU(), torch.nn.Linear(48, 24)
-model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers).to(DEVICE))
+model = torch.nn.parallel.DistributedDataParallel(Mlp().to(DEVICE))
 compiled, optimizer = rig.compile(model), torch.optim.SGD(model.parameters(), lr=0.5)
 torch.manual_seed(rank)
 x, losses = randn(20, 32, dtype=torch.float32), []
