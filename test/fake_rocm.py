@@ -20,7 +20,7 @@ GPUS = [
     ("gfx942:sramecc+:xnack-", "AMD Instinct MI300X", 304, 64),
     ("gfx1030", "AMD Radeon RX 6800", 30, 32),
     ("gfx1032", "AMD Radeon RX 6600", 14, 32),
-    ("gfx906:sramecc+:xnack-", "AMD Radeon VII", 60, 64),
+    ("gfx1010:xnack-", "AMD Radeon RX 5700 XT", 20, 32),
 ]
 current = 0
 loaded = []

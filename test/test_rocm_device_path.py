@@ -50,7 +50,7 @@ def test_an_unlisted_chip_warns_once(results):
 def test_an_unknown_family_goes_to_stock(results):
     (warning,) = results["unknown family"]["warnings"]
     assert "stock Inductor" in warning
-    assert results["unknown family"]["loaded"] == ["gfx906"]
+    assert results["unknown family"]["loaded"] == ["gfx1010"]
 
 
 def test_an_arch_that_contradicts_the_device(results):

@@ -40,7 +40,7 @@ def _time(trial: first_launch.Trial) -> float | None:
     bench = Bench(trial.device)
     target = device_target(trial.device)
     spare = bench.available_bytes(trial.mark["memory_budget"]) - SLACK_BYTES
-    spare -= sum(padded(_memory_of(tensor).nbytes) for tensor in trial.overwritten.values())
+    spare -= sum(padded(memory.nbytes) for memory in _distinct_memory(trial).values())
     if target is None or spare < 0 or bench.obstacle():
         log.info("%s: not timed, for want of memory or during graph capture", trial.name)
         return None
@@ -56,28 +56,35 @@ def _time(trial: first_launch.Trial) -> float | None:
 
 def _time_on_copies(trial: first_launch.Trial, flush_bytes: int) -> float:
     # One allocation, so that the allocator's rounding is paid once.
-    originals = {index: _memory_of(tensor) for index, tensor in trial.overwritten.items()}
+    originals = _distinct_memory(trial)
     sizes = [*(padded(memory.nbytes) for memory in originals.values()), flush_bytes // 4 * 4]
     *parts, flush = torch.empty(sum(sizes), dtype=torch.uint8, device=trial.device).split(sizes)
     copies = {
-        index: part[: memory.nbytes].view(memory.dtype)
-        for (index, memory), part in zip(originals.items(), parts, strict=True)
+        address: part[: memory.nbytes]
+        for (address, memory), part in zip(originals.items(), parts, strict=True)
     }
 
     def restore() -> None:  # a kernel's own results might be bad indices for its next run
-        for index, copy in copies.items():
-            copy.copy_(originals[index])
+        for address, copy in copies.items():
+            copy.copy_(originals[address])
         trial.reset()
 
     stopwatch = Stopwatch(flush.view(torch.int32) if flush.numel() else None, prepare=restore)
-    launch = functools.partial(trial.launch, copies)
+    stand_ins = {index: copies[tensor.data_ptr()] for index, tensor in trial.overwritten.items()}
+    launch = functools.partial(trial.launch, stand_ins)
     restore()
     launch()  # the first launch also loads the kernel
     return statistics.median(stopwatch.round(dict.fromkeys(range(_ROUNDS), launch)).values())
 
 
-def _memory_of(tensor: torch.Tensor) -> torch.Tensor:
-    """All the elements from a tensor's first to its last, as one flat view."""
+def _distinct_memory(trial: first_launch.Trial) -> dict[int, torch.Tensor]:
+    """What has to be copied, by address. An in-place kernel is passed one tensor twice."""
+    spans = sorted(map(_bytes_of, trial.overwritten.values()), key=len)
+    return {span.data_ptr(): span for span in spans}
+
+
+def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    """All the memory from a tensor's first element to its last."""
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     span = 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
-    return tensor.detach().as_strided((span,), (1,))
+    return tensor.detach().as_strided((span,), (1,)).view(torch.uint8)

@@ -8,12 +8,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch._inductor import ir, memory
+from torch._inductor import ir
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._inductor.virtualized import V
-from torch.utils._ordered_set import OrderedSet
 
-from inductor_rocm.compat.ir import library_reason
+from inductor_rocm.compat.ir import hint, library_reason
 from inductor_rocm.compat.virtual import BuiltKernel
 
 
@@ -71,28 +70,56 @@ def _kernel(name: str, autotuner: Any, result: Any) -> TritonKernel:
 def describe(graphs: Sequence[Any]) -> CompiledGraph:
     """`graphs` are the lowered bodies of any branches and loops, and then the graph itself."""
     graph = graphs[-1]
-    scheduler = graph.scheduler
     with V.set_graph_handler(graph):
-        outputs = OrderedSet(graph.get_output_names())
-        _, freeable = memory.prepare_planning_info(
-            scheduler.nodes,
-            scheduler.name_to_buf,
-            scheduler.name_to_fused_node,
-            OrderedSet(graph.graph_inputs),
-            outputs,
-        )
-        for name in graph.removed_buffers & scheduler.name_to_buf.keys():  # fused away
-            sizes = scheduler.name_to_buf[name].mpi_buffer
-            sizes.size_alloc = sizes.size_free = 0
-        peak, _ = memory.estimate_peak_memory(scheduler.nodes, freeable, outputs)
-    buffers = [scheduler.name_to_buf[name] for name in outputs if name in scheduler.name_to_buf]
+        peak_bytes, output_bytes = _memory(graph)
     return CompiledGraph(
         is_backward=graph.is_backward,
         library_calls=[call for body in graphs for call in _library_calls(body)],
-        peak_bytes=int(peak),
-        output_bytes=int(sum(buffer.mpi_buffer.size_free for buffer in buffers)),
+        peak_bytes=peak_bytes,
+        output_bytes=output_bytes,
         namespace=sys.modules[f"torch._inductor.runtime.compile_tasks.{graph.cache_key}"].__dict__,
     )
+
+
+def _memory(graph: Any) -> tuple[int, int]:
+    """Follow each buffer from the kernel that writes it to the last that reads it or a view of it.
+
+    Return the peak, and what is left at the end. Inductor's own estimate counts buffers that fusion
+    has removed.
+    """
+    scheduler = graph.scheduler
+    live = {  # a backward graph frees the activations that were saved for it
+        name: _bytes(value)
+        for name, value in graph.graph_inputs.items()
+        if graph.is_backward and not name.startswith("primals")
+    }
+    owners: dict[str, set[str]] = {name: {name} for name in live}
+    for name, buffer in scheduler.name_to_buf.items():
+        bases = [*buffer.get_aliases(), *buffer.get_mutations()]
+        owners[name] = {o for base in bases for o in owners.get(base, {base})} if bases else {name}
+
+    steps = scheduler.nodes
+    needs = [*(node.used_buffer_names() for node in steps), graph.get_output_names()]
+    last_use = {
+        owner: step
+        for step, names in enumerate(needs)
+        for name in names
+        for owner in owners.get(name, ())
+    }
+    peak = 0
+    for step, node in enumerate(steps):
+        for name in set(node.get_buffer_names()) - graph.removed_buffers:
+            for owner in owners[name] & scheduler.name_to_buf.keys():
+                live.setdefault(owner, _bytes(scheduler.name_to_buf[owner].node))
+        peak = max(peak, sum(live.values()))
+        live = {name: size for name, size in live.items() if last_use.get(name, 0) > step}
+    return peak, sum(live.values())
+
+
+def _bytes(buffer: Any) -> int:
+    if not isinstance(buffer, ir.IRNode) or not buffer.has_tensor_output():
+        return 0
+    return hint(buffer.get_layout().storage_size()) * buffer.get_dtype().itemsize
 
 
 def _library_calls(graph: Any) -> Iterator[tuple[str, str | None]]:

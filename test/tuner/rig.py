@@ -20,6 +20,7 @@ from inductor_rocm.compat import gpu, triton_build
 from inductor_rocm.devices import device_target
 from inductor_rocm.heuristics.targets import find_target
 from inductor_rocm.lowering.selection import DeviceSelector
+from inductor_rocm.offline.device import virtual_device
 from inductor_rocm.offline.runtime import kernel_argument
 from inductor_rocm.options import parse_options
 
@@ -79,7 +80,8 @@ class Rig:
 
     def tune(self, problem, upcoming=(), **options):
         self.tuner = tuner.Tuner(parse_options(options), Store())
-        return self.tuner.result(problem, TORCH_DEVICE, TARGET, upcoming)
+        with contextlib.nullcontext() if ON_GPU else virtual_device(TARGET):  # as in a compile
+            return self.tuner.result(problem, TORCH_DEVICE, TARGET, upcoming)
 
     def compile(self, model, **options):
         torch.compiler.reset()

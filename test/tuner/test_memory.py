@@ -180,7 +180,11 @@ def test_a_generated_kernel_survives_running_out_of_memory(launches, monkeypatch
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(generated, "_time_on_copies", fail)
-    options = {"max_autotune_pointwise": True, "force_disable_caches": True}
+    options = {
+        "max_autotune_pointwise": True,
+        "autotune_local_cache": False,
+        "fx_graph_cache": False,
+    }
     compiled = torch.compile(torch.sin, backend="inductor_rocm", options=options)
     assert_matches_eager(compiled, torch.sin, randn(2**20))
     assert attempts
