@@ -5,33 +5,37 @@ Each compile has a process and empty caches of its own. Needs `pip install trans
 
 from __future__ import annotations
 
-import json
+import multiprocessing
 import os
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import TypeVar
+
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or an import would make forking unsafe
 
 import torch
 from common import describe_machine, gpu_seconds
+from transformers import LlamaConfig, LlamaForCausalLM
 
 from inductor_rocm.autotune import job
-from inductor_rocm.tables import format_table
 
 COMPILERS = {
     "stock": {},
     "stock max-autotune": {"mode": "max-autotune-no-cudagraphs"},
-    "ours, off": {"backend": "inductor_rocm", "options": {"tune": "off"}},
     "ours, full": {"backend": "inductor_rocm", "options": {"tune": "full"}},
+    "ours, full, with only the tuning cache warm": {
+        "backend": "inductor_rocm",
+        "options": {"tune": "full"},
+    },
 }
-WARM = "ours, full, warm tuning cache"
+RIVALS = ("ours, full", "stock max-autotune")
+T = TypeVar("T")
 
 
 def llama() -> tuple[torch.nn.Module, torch.Tensor]:
-    from transformers import LlamaConfig, LlamaForCausalLM
-
     config = LlamaConfig(
         hidden_size=2048,
         intermediate_size=5632,
@@ -45,7 +49,9 @@ def llama() -> tuple[torch.nn.Module, torch.Tensor]:
         return LlamaForCausalLM(config).bfloat16().eval(), torch.randint(32000, (1, 2048))
 
 
-def first_call(name: str) -> dict[str, float]:
+@torch.no_grad()
+def first_call(folder: str, name: str) -> tuple[float, int]:
+    os.environ.update(caches(folder, name))
     model, tokens = llama()
     model(tokens)  # so that loading the libraries is not counted
     races, race = [], job.race
@@ -53,17 +59,18 @@ def first_call(name: str) -> dict[str, float]:
     start = time.perf_counter()
     torch.compile(model, **COMPILERS[name])(tokens)
     torch.cuda.synchronize()
-    return {"seconds": time.perf_counter() - start, "races": len(races)}
+    return time.perf_counter() - start, len(races)
 
 
+@torch.no_grad()
 def latencies(folder: str) -> dict[str, float]:
     """Reload each compile from its caches, so that all are timed in turn in one process."""
     model, tokens = llama()
     expected = model(tokens).logits
     calls: dict[str, Callable[[], object]] = {}
-    for name, arguments in COMPILERS.items():
+    for name in RIVALS:
         os.environ.update(caches(folder, name))
-        compiled = torch.compile(model, **arguments)
+        compiled = torch.compile(model, **COMPILERS[name])
         error = (compiled(tokens).logits - expected).abs().max() / expected.abs().max()
         assert error < 0.05, f"{name} is wrong by {error:.1%}"
         calls[name] = lambda compiled=compiled: compiled(tokens)
@@ -71,7 +78,7 @@ def latencies(folder: str) -> dict[str, float]:
 
 
 def caches(folder: str, name: str) -> dict[str, str]:
-    own = Path(folder, str([*COMPILERS, WARM].index(name)))
+    own = Path(folder, str(list(COMPILERS).index(name)))
     return {
         "TORCHINDUCTOR_CACHE_DIR": str(own / "inductor"),
         "TRITON_CACHE_DIR": str(own / "triton"),
@@ -79,43 +86,24 @@ def caches(folder: str, name: str) -> dict[str, str]:
     }
 
 
-def in_child(step: Callable[[str], object], argument: str, env: dict[str, str]) -> dict[str, float]:
-    command = [sys.executable, __file__, step.__name__, argument]
-    done = subprocess.run(
-        command, env=os.environ | env, capture_output=True, text=True, check=False
-    )
-    if done.returncode:
-        sys.exit(done.stderr)
-    return json.loads(done.stdout.splitlines()[-1])
+def in_child(step: Callable[..., T], *args: str) -> T:
+    """A forked child has the imports, and nothing of the GPU or of an earlier compile."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
+        return child.submit(step, *args).result()
 
 
 def main() -> None:
-    machine = describe_machine()
+    print(in_child(describe_machine), flush=True)
+    first = {}
     with tempfile.TemporaryDirectory() as folder:
-        first = {name: in_child(first_call, name, caches(folder, name)) for name in COMPILERS}
-        first[WARM] = in_child(first_call, "ours, full", caches(folder, WARM))
-        latency = in_child(latencies, folder, {})
-    rows = [
-        (
-            name,
-            f"{row['seconds']:.1f}",
-            row["races"],
-            f"{latency[name] * 1e3:.3f}" if name in latency else None,
-        )
-        for name, row in first.items()
-    ]
-    print(machine, format_table(("", "first call, s", "our races", "latency, ms"), rows), sep="\n")
-    untuned = first["stock"]["seconds"]
-    ours, stock = (
-        first[name]["seconds"] - untuned for name in ("ours, full", "stock max-autotune")
-    )
-    print(f"Over an untuned stock compile we add {ours / stock:.1%} of what max-autotune adds.")
+        for name in COMPILERS:
+            first[name], races = in_child(first_call, folder, name)
+            print(f"{name}: first call in {first[name]:.1f} s; we timed {races} times", flush=True)
+        ours, stock = (first[name] - first["stock"] for name in RIVALS)
+        print(f"We add {ours / stock:.0%} of what max-autotune adds to stock's time.", flush=True)
+        for name, seconds in in_child(latencies, folder).items():
+            print(f"{name}: runs in {seconds * 1e3:.3f} ms")
 
 
 if __name__ == "__main__":
-    if len(sys.argv) == 3:
-        step = {"first_call": first_call, "latencies": latencies}[sys.argv[1]]
-        with torch.no_grad():
-            print(json.dumps(step(sys.argv[2])))
-    else:
-        main()
+    main()

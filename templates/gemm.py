@@ -14,11 +14,15 @@ _MAX_GRID_Y = 65535
 def constants(
     config: GemmConfig,
     *,
+    rows: int,
     batched: bool,
     dtype: str,
     divides: Callable[[int, str], bool],
 ) -> dict[str, Any]:
-    """Return the compile-time constants. `divides(64, "k")` says if 64 always divides K."""
+    """Return the compile-time constants.
+
+    `rows` is the expected M, and affects only speed. `divides(64, "k")` says if 64 divides K.
+    """
     return {
         "TEMPLATE": repr(NAME),
         "BLOCK_M": config.block_m,
@@ -28,6 +32,7 @@ def constants(
         "EVEN_M": divides(config.block_m, "m"),
         "EVEN_N": divides(config.block_n, "n"),
         "EVEN_K": divides(config.block_k, "k"),
+        "FEW_ROWS": rows < config.block_m,
         "BATCHED": batched,
         "PRECISION": repr("tf32" if dtype == "tf32" else "ieee"),
         "SUM_BY_STEP": dtype == "fp32",

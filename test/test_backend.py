@@ -44,7 +44,7 @@ def raised_by(compiled, *args):
 def test_dynamic_shapes_train_with_one_graph(arch, launches):
     model = mlp()
     compiled = ours(model, arch, dynamic=True)
-    assert_trains_like_eager(compiled, model, randn(20, 32))
+    assert_trains_like_eager(compiled, model, randn(5, 32))
     with torch.compiler.set_stance("fail_on_recompile"):
         for rows in (3, 64, 301):
             assert_trains_like_eager(compiled, model, randn(rows, 32))

@@ -38,6 +38,20 @@ def test_many_tiles_and_steps_pass_the_barrier_check(arch, launches, monkeypatch
     assert tiles_down > gemm.constants["GROUP_M"]  # so there is more than one band
 
 
+def one_row(x, column_major, row_major, bias, batched_x, batched_w):
+    linear = torch.nn.functional.linear(x, column_major, bias).relu()
+    return linear, x @ row_major, batched_x @ batched_w
+
+
+@on("gfx1100", "gfx942", sweep=("gfx1151", "gfx1201", "gfx90a", "gfx950"))
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_one_row_runs_on_the_vector_unit(arch, dtype, launches):
+    sizes = [(1, 2500), (70, 2500), (2500, 70), (70,), (3, 1, 300), (3, 300, 40)]
+    assert_matches_eager(ours(one_row, arch), one_row, *(randn(*s, dtype=dtype) for s in sizes))
+    assert [launch.constants["BLOCK_M"] for launch in launches] == [1, 1, 1]
+    assert not any(launch.matrix_instructions for launch in launches)
+
+
 def strided(rng, size, dtype):
     """A view with its axes in any order, with gaps, steps, broadcast axes and an offset."""
     strides, extent = [0] * len(size), 1

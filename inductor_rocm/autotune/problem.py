@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from inductor_rocm.heuristics.gemm import ITEM_BYTES, GemmConfig, rank_gemm
+from inductor_rocm.heuristics import GemmConfig, rank_gemm
+from inductor_rocm.heuristics.config import ITEM_BYTES
 from inductor_rocm.heuristics.targets import Target
 
 # No kernel's loads are wider than 16 bytes, and no tile is longer than 256.
@@ -88,7 +89,10 @@ class GemmProblem:
 
     def ranked(self, target: Target) -> list[GemmConfig]:
         m, n, k = self.m.value, self.n.value, self.k.value
-        return rank_gemm(target, m=m, n=n, k=k, dtype=self.dtype, batch=self.batch_count)
+        layout = _order(self.a, "r") + _order(self.b, "c")
+        return rank_gemm(
+            target, m=m, n=n, k=k, dtype=self.dtype, batch=self.batch_count, layout=layout
+        )
 
     def tensors(self) -> dict[str, tuple[tuple[Dim, ...], Operand]]:
         """Return each tensor's shape and layout, in the order of the kernel's arguments."""
@@ -104,6 +108,14 @@ class GemmProblem:
         *inputs, _ = (f"{name}={operand}" for name, (_, operand) in self.tensors().items())
         shape = "x".join(str(dim) for dim in (self.batch, self.m, self.n, self.k) if dim)
         return " ".join([self.op, self.dtype, shape, *inputs])
+
+
+def _order(operand: Operand, along_k: str) -> str:
+    """ "r" if neighbours in a row are the nearest in memory, and "c" if those in a column are."""
+    down, across = (stride.value for stride in operand.strides[-2:])
+    if not (down and across):  # a vector
+        return along_k
+    return "r" if across <= down else "c"
 
 
 def contiguous_strides(shape: tuple[Dim, ...]) -> tuple[Dim, ...]:

@@ -12,7 +12,7 @@ from inductor_rocm.cache import fields
 from inductor_rocm.cache.errors import NewerFormat
 from inductor_rocm.heuristics import GemmConfig
 
-_TILES = (16, 32, 64, 128, 256, 512, 1024)
+_TILES = tuple(2**power for power in range(13))
 _ANY_SMALL = range(1025)
 
 

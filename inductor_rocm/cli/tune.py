@@ -14,7 +14,7 @@ from inductor_rocm.cache.entry import Entry
 from inductor_rocm.cli.models import MODEL_HELP, add_option_argument, load_model
 from inductor_rocm.dependencies import require_torch
 from inductor_rocm.errors import InvalidValue
-from inductor_rocm.heuristics.gemm import ITEM_BYTES
+from inductor_rocm.heuristics.config import ITEM_BYTES, LAYOUTS
 from inductor_rocm.options import parse_options
 from inductor_rocm.tables import format_table
 
@@ -34,7 +34,7 @@ def register(commands: Any) -> None:
     shapes.add_argument("--dtype", choices=ITEM_BYTES, default="fp16", help="default: fp16")
     shapes.add_argument(
         "--layout",
-        choices=("rc", "rr", "cr", "cc"),
+        choices=LAYOUTS,
         default="rc",
         help="A then B, each row- or column-major; the default, rc, is nn.Linear's",
     )

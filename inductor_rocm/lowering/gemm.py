@@ -88,6 +88,7 @@ def _lower(
         num_stages=config.num_stages,
         constants=gemm.constants(
             config,
+            rows=problem.m.value,
             batched=bool(batch),
             dtype=problem.dtype,
             divides=lambda block, axis: ir.is_multiple_of(sizes[axis], block),

@@ -1,0 +1,31 @@
+"""A GEMM kernel's tunable settings."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+ITEM_BYTES = {"fp16": 2, "bf16": 2, "tf32": 4, "fp32": 4}
+LAYOUTS = ("rc", "rr", "cr", "cc")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GemmConfig:
+    """How the GEMM template is tiled and compiled."""
+
+    block_m: int
+    block_n: int
+    block_k: int
+    num_warps: int
+    num_stages: int
+    split_k: int = 1
+    group_m: int = 8
+    matrix_instr_nonkdim: int = 0  # 0 leaves the choice to Triton
+
+    def __str__(self) -> str:
+        tile = f"{self.block_m}x{self.block_n}x{self.block_k}"
+        return f"{tile} w{self.num_warps} s{self.num_stages}"
+
+    def compiler_options(self) -> dict[str, int]:
+        """The options for Triton's AMD back end that this config sets."""
+        tile = self.matrix_instr_nonkdim
+        return {"matrix_instr_nonkdim": tile} if tile else {}
