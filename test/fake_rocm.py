@@ -148,7 +148,7 @@ def build_candidates(index):
             builder.submit(gemm_candidate(problem, config, target.chip, pointer_ranges=True).spec)
             for config in problem.ranked(target)[:3]
         ]
-        return [str(build.result()) for build in builds]
+        return [vars(build.result()) for build in builds]
 
 
 def main():

@@ -69,6 +69,6 @@ def test_the_library_stays_unless_it_was_beaten(results, case, words):
 
 
 def test_the_tuner_builds_and_keys_for_rocm(results):
-    assert results["candidates"] == ["None"] * 3
+    assert [0 < built["vgprs"] <= 256 for built in results["candidates"]] == [True] * 3
     (key,) = results["keys"]
     assert (key["arch"], key["cus"], key["runtime"]) == ("gfx942", 304, "rocm 7.2.0")

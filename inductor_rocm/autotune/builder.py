@@ -20,7 +20,7 @@ from typing import Any
 from inductor_rocm.autotune import worker
 from inductor_rocm.cache.entry import Outcome
 from inductor_rocm.compat import triton_build
-from inductor_rocm.compat.triton_build import KernelSpec
+from inductor_rocm.compat.triton_build import KernelSpec, Resources
 from inductor_rocm.fingerprint import codegen_environment
 from inductor_rocm.processes import python_environment
 
@@ -49,12 +49,12 @@ class Builder:
         self._closed.set()
         self._threads.shutdown(cancel_futures=True)
 
-    def submit(self, spec: KernelSpec) -> Future[BuildFailure | None]:
+    def submit(self, spec: KernelSpec) -> Future[Resources | BuildFailure]:
         """Start a build. If it succeeds, the kernel is in Triton's disk cache."""
         request = {"spec": dataclasses.asdict(spec), "cache": triton_build.cache_directory()}
         return self._threads.submit(self._build, request)
 
-    def _build(self, request: dict[str, Any]) -> BuildFailure | None:
+    def _build(self, request: dict[str, Any]) -> Resources | BuildFailure:
         try:
             process = _Worker.take(self._closed)
         except (OSError, EOFError) as error:  # no fault of the candidate's
@@ -69,7 +69,9 @@ class Builder:
             # The system kills a process when the host is short of memory, whatever it was building.
             return BuildFailure(Outcome.NOT_TIMED if killed else Outcome.CRASHED, how)
         process.release()
-        return BuildFailure(Outcome.FAILED, reply["error"]) if "error" in reply else None
+        return (
+            BuildFailure(Outcome.FAILED, reply["error"]) if "error" in reply else Resources(**reply)
+        )
 
 
 class _Worker:

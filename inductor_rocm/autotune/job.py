@@ -13,12 +13,14 @@ from inductor_rocm.autotune import budget, verify
 from inductor_rocm.autotune.bench import Bench
 from inductor_rocm.autotune.builder import Builder, BuildFailure
 from inductor_rocm.autotune.candidate import Candidate, gemm_candidate
+from inductor_rocm.autotune.fit import misfit
 from inductor_rocm.autotune.operands import Operands
 from inductor_rocm.autotune.plan import Plan, least_bytes, plan_timing
 from inductor_rocm.autotune.problem import GemmProblem
 from inductor_rocm.autotune.race import race
 from inductor_rocm.cache.entry import Entry, Key, Outcome, Status, Trial
 from inductor_rocm.compat import settings
+from inductor_rocm.compat.triton_build import Resources
 from inductor_rocm.heuristics import GemmConfig
 from inductor_rocm.heuristics.targets import Target
 from inductor_rocm.options import Options
@@ -68,7 +70,7 @@ class Job:
         self._ranked = problem.ranked(shop.target)
         self._trials: dict[GemmConfig | None, Trial] = {t.config: t for t in faults if t.config}
         self._candidates: dict[GemmConfig, Candidate] = {}
-        self._builds: dict[GemmConfig, concurrent.futures.Future[BuildFailure | None]] = {}
+        self._builds: dict[GemmConfig, concurrent.futures.Future[Resources | BuildFailure]] = {}
         self._best: GemmConfig | None = None
         self._plan: Plan | None = None
         self._timed = problem  # what the times on record were taken on
@@ -136,17 +138,26 @@ class Job:
         """Leave only finished, good builds. Each that fails gives its place to the next in rank."""
         while not self._shop.out_of_time():
             concurrent.futures.wait(self._builds.values(), self._shop.seconds_left())
-            failures = {c: f.result() for c, f in self._builds.items() if f.done() and f.result()}
+            failures = {
+                config: failure
+                for config, build in self._builds.items()
+                if build.done() and (failure := self._failure(build.result()))
+            }
             if not failures:
                 return
             for config, failure in failures.items():
-                assert failure is not None
                 del self._builds[config]
                 self._record(config, failure.outcome, detail=failure.detail)
                 if failure.outcome is Outcome.NOT_TIMED:
                     self._reason = failure.detail
             if not self._best and not self._reason:
                 self._replace(len(failures))
+
+    def _failure(self, built: Resources | BuildFailure) -> BuildFailure | None:
+        if isinstance(built, BuildFailure):
+            return built
+        why = misfit(built, self._shop.target.chip)
+        return BuildFailure(Outcome.TOO_BIG, why) if why else None
 
     def _replace(self, count: int) -> None:
         if sum(trial.is_fault for trial in self._trials.values()) <= _MAX_REPLACEMENTS:

@@ -29,8 +29,8 @@ def serve() -> None:
             request = json.loads(line)
             os.environ["TRITON_CACHE_DIR"] = request["cache"]
             try:
-                triton_build.build(triton_build.KernelSpec(**request["spec"]))
-                reply = {}
+                binary = triton_build.build(triton_build.KernelSpec(**request["spec"]))
+                reply = vars(triton_build.resources(binary))
             except Exception as error:
                 reply = {"error": f"{type(error).__name__}: {error}"}
             print(json.dumps(reply), file=replies)

@@ -18,6 +18,7 @@ class Outcome(str, Enum):
     NOT_TIMED = "not-timed"  # memory or time ran out first
     WRONG = "wrong"
     TOO_FAST = "too-fast"  # its time beats the hardware's limits
+    TOO_BIG = "too-big"  # it spills registers or overflows LDS
     FAILED = "failed"  # the build or the launch raised an error
     CRASHED = "crashed"  # the compiler's process died
     HUNG = "hung"

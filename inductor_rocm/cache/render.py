@@ -19,6 +19,7 @@ _WHY_IT_LOST = {
     Outcome.NOT_TIMED: "not timed",
     Outcome.WRONG: "gave a wrong answer",
     Outcome.TOO_FAST: "faster than the hardware can be",
+    Outcome.TOO_BIG: "does not fit the chip",
     Outcome.FAILED: "failed to build or launch",
     Outcome.CRASHED: "crashed the compiler",
     Outcome.HUNG: "did not finish",

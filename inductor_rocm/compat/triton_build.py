@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import linecache
+import re
 import sys
 import types
 from dataclasses import dataclass
@@ -22,6 +23,26 @@ class KernelSpec:
     backend: str
     arch: str
     wave_size: int
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What a built kernel uses. PTX has no registers until it is loaded, so they may be unknown."""
+
+    lds_bytes: int
+    vgprs: int | None
+    spills: int | None
+
+
+def resources(binary: Any) -> Resources:
+    if "amdgcn" not in binary.asm:
+        loaded = getattr(binary, "n_regs", None), getattr(binary, "n_spills", None)
+        return Resources(binary.metadata.shared, *loaded)
+    metadata = dict(
+        re.findall(r"^\s+\.(vgpr\w*_count):\s+(\d+)$", binary.asm["amdgcn"], re.MULTILINE)
+    )
+    vgprs, spills = int(metadata["vgpr_count"]), int(metadata["vgpr_spill_count"])
+    return Resources(binary.metadata.shared, vgprs, spills)
 
 
 def build(spec: KernelSpec) -> Any:

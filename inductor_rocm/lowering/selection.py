@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections.abc import Iterable
 from typing import Protocol
 
 import torch
 
+from inductor_rocm.autotune.fit import first_that_fits
 from inductor_rocm.autotune.problem import GemmProblem
 from inductor_rocm.autotune.tuner import Tuner
-from inductor_rocm.cache.entry import Entry, Status
+from inductor_rocm.cache.entry import Entry, Outcome, Status
 from inductor_rocm.devices import device_target
 from inductor_rocm.errors import NoWorkingKernel
 from inductor_rocm.heuristics import GemmConfig
@@ -42,18 +44,19 @@ class Selector(Protocol):
 
 
 class RankedSelector:
-    """Takes the top-ranked config. The emulator's times would say nothing about a chip's."""
+    """Takes the best-ranked config that fits. The emulator's times would say nothing about a chip's."""
 
     provisional = False
 
     def __init__(self, target: Target) -> None:
         self._target = target
+        self._choose = functools.cache(functools.partial(first_that_fits, target=target))
 
     def target(self, device: torch.device) -> Target:
         return self._target
 
     def select(self, problem: GemmProblem, device: torch.device, **_: object) -> GemmConfig:
-        return problem.ranked(self._target)[0]
+        return self._choose(problem)
 
 
 class DeviceSelector:
@@ -80,7 +83,8 @@ class DeviceSelector:
         target = self.target(device)
         assert target is not None
         if self._options.tune == "off":
-            return "tuning is off" if self._options.library_allowed else problem.ranked(target)[0]
+            allowed = self._options.library_allowed
+            return "tuning is off" if allowed else first_that_fits(problem, target)
 
         entry = self._tuner.result(problem, device, target, upcoming)
         choice: GemmConfig | str
@@ -111,8 +115,10 @@ def _without_library(entry: Entry, problem: GemmProblem, target: Target) -> Gemm
     if entry.best and entry.best.config:
         return entry.best.config
     faults = {trial.config: trial for trial in entry.trials if trial.config and trial.is_fault}
-    if entry.status in (Status.UNTIMED, Status.CUT_SHORT):
-        return next(config for config in problem.ranked(target) if config not in faults)
+    # What was not tried, or would only be slow, may still serve. What went wrong may not.
+    faults = {config: t for config, t in faults.items() if t.outcome is not Outcome.TOO_BIG}
+    if not faults or entry.status in (Status.UNTIMED, Status.CUT_SHORT):
+        return first_that_fits(problem, target, skip=faults)
     details = "; ".join(f"{t.config}: {t.outcome.value} ({t.detail})" for t in faults.values())
     raise NoWorkingKernel(
         f"no candidate for {problem} passed on {target.product}: {details}. Leave `kernels` and "

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
+from inductor_rocm.compat import triton_build
 from inductor_rocm.compat.compiled import CompiledGraph, TritonKernel
 from inductor_rocm.heuristics.chips import Chip
 from inductor_rocm.heuristics.targets import Target
@@ -45,30 +46,23 @@ def _usual_reason(op: str) -> str:
 
 
 def _measure(kernel: TritonKernel, chip: Chip) -> Kernel:
-    binary = kernel.binary
-    if chip.backend == "hip":
-        assembly = binary.asm["amdgcn"]
-        vgprs, spills = _metadata(assembly, "vgpr_count"), _metadata(assembly, "vgpr_spill_count")
-    else:  # PTX has no registers yet; the driver counted them as it loaded the kernel
-        assembly, vgprs, spills = binary.asm["ptx"], binary.n_regs, binary.n_spills
-    lds_bytes, num_warps = binary.metadata.shared, binary.metadata.num_warps
+    used, num_warps = triton_build.resources(kernel.binary), kernel.config["num_warps"]
+    assert used.vgprs is not None  # on NVIDIA, the kernel has been loaded by now
+    assert used.spills is not None
     return Kernel(
         name=kernel.name,
         language="triton",
         template=kernel.template,
         config=kernel.config,
-        vgprs=vgprs,
-        spills=spills,
-        lds_bytes=lds_bytes,
-        waves_per_simd=chip.waves_per_simd(vgprs=vgprs, lds_bytes=lds_bytes, num_warps=num_warps),
+        vgprs=used.vgprs,
+        spills=used.spills,
+        lds_bytes=used.lds_bytes,
+        waves_per_simd=chip.waves_per_simd(
+            vgprs=used.vgprs, lds_bytes=used.lds_bytes, num_warps=num_warps
+        ),
         source=kernel.source,
-        assembly=assembly,
+        assembly=kernel.binary.asm["amdgcn" if chip.backend == "hip" else "ptx"],
     )
-
-
-def _metadata(assembly: str, field: str) -> int:
-    (value,) = re.findall(rf"^\s+\.{field}:\s+(\d+)$", assembly, re.MULTILINE)
-    return int(value)
 
 
 def _peak_bytes(graphs: Sequence[CompiledGraph]) -> int:
