@@ -38,7 +38,5 @@ def first_that_fits(
         if resources.lds_bytes <= target.chip.lds_per_workgroup:
             spills[config] = resources.spills or 0
     if not spills:
-        raise KernelDoesNotFit(
-            f"no config for {problem} fits {target.arch}'s LDS. Please report it."
-        )
+        raise KernelDoesNotFit(f"no config for {problem} fits LDS: please report it.")
     return min(spills, key=spills.__getitem__)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Mapping
 from typing import TypeVar
 
@@ -11,7 +12,8 @@ from inductor_rocm.compat import gpu
 
 Key = TypeVar("Key", bound=Hashable)
 
-_GATE_CYCLES_PER_LAUNCH = 400_000  # about 0.2 ms, which is longer than Python takes to queue one
+_GATE_SECONDS_PER_LAUNCH = 2e-4  # longer than Python takes to queue one
+_CALIBRATION_TICKS = 500_000
 _GATE_ATTEMPTS = 4
 
 
@@ -27,7 +29,7 @@ class Stopwatch:
     ) -> None:
         self._flush = flush
         self._prepare = prepare
-        self._gate_cycles = _GATE_CYCLES_PER_LAUNCH
+        self._patience = 1  # grows on a host that is too slow for the gate
 
     def round(self, launches: Mapping[Key, Callable[[], object]]) -> dict[Key, float]:
         """Run each launch once, in turn, and return its time in seconds.
@@ -36,9 +38,10 @@ class Stopwatch:
         never waits for Python, so no launch overhead falls between a pair of events.
         """
         events = {key: (_event(), _event()) for key in launches}
+        ticks = _GATE_SECONDS_PER_LAUNCH * _ticks_per_second(torch.cuda.current_device())
         for _ in range(_GATE_ATTEMPTS):
             gate_open = _event()
-            gpu.spin(self._gate_cycles * len(launches))
+            gpu.spin(int(ticks * self._patience * len(launches)))
             gate_open.record()
             for key, launch in launches.items():
                 self._prepare()
@@ -52,10 +55,20 @@ class Stopwatch:
             torch.cuda.current_stream().synchronize()
             if queued_in_time:
                 break
-            self._gate_cycles = min(
-                self._gate_cycles * 2, _GATE_CYCLES_PER_LAUNCH << _GATE_ATTEMPTS
-            )
+            self._patience = min(2 * self._patience, 2**_GATE_ATTEMPTS)
         return {key: start.elapsed_time(end) / 1e3 for key, (start, end) in events.items()}
+
+
+@functools.cache
+def _ticks_per_second(device: int) -> float:
+    """The spinning kernel counts shader clocks on some chips, and a far slower clock on others."""
+    start, end = _event(), _event()
+    gpu.spin(_CALIBRATION_TICKS)  # loads the kernel, and keeps the stream busy meanwhile
+    start.record()
+    gpu.spin(_CALIBRATION_TICKS)
+    end.record()
+    end.synchronize()
+    return _CALIBRATION_TICKS / (start.elapsed_time(end) / 1e3)
 
 
 def _event() -> torch.cuda.Event:

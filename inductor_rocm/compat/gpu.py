@@ -10,9 +10,9 @@ from torch._dispatch.python import no_python_dispatcher
 from torch.utils._python_dispatch import _disable_current_modes
 
 
-def spin(cycles: int) -> None:
+def spin(ticks: int) -> None:
     """Queue a kernel that keeps the current stream busy and touches no memory."""
-    torch.cuda._sleep(cycles)
+    torch.cuda._sleep(ticks)
 
 
 @contextlib.contextmanager

@@ -44,7 +44,7 @@ class Selector(Protocol):
 
 
 class RankedSelector:
-    """Takes the best-ranked config that fits. The emulator's times would say nothing about a chip's."""
+    """Takes the best-ranked config that fits. The emulator's times would say nothing."""
 
     provisional = False
 

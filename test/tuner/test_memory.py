@@ -192,3 +192,15 @@ def test_a_generated_kernel_survives_running_out_of_memory(launches, monkeypatch
     assert_matches_eager(torch.compile(torch.sin, options=options), torch.sin, randn(2**20))
     assert not attempts
     assert not list(Store().entries())
+
+
+@needs_gpu
+def test_generated_kernels_are_tuned_while_a_graph_warms_up(launches, monkeypatch):
+    rounds, time = [], generated._time_on_copies
+    monkeypatch.setattr(generated, "_time_on_copies", lambda *a: rounds.append(1) or time(*a))
+    options = {"mode": "reduce-overhead", "force_disable_caches": True}
+    compiled = torch.compile(torch.cos, backend="inductor_rocm", options=options)
+    for _ in range(4):
+        assert_matches_eager(compiled, torch.cos, randn(2**22))
+    assert rounds
+    assert len(launches) == 2  # to warm up, and to be captured
