@@ -26,7 +26,7 @@ def misfit(resources: Resources, chip: Chip) -> str | None:
 def first_that_fits(
     problem: GemmProblem, target: Target, skip: Container[GemmConfig | None] = ()
 ) -> GemmConfig:
-    """Choose without timing: the best-ranked config that fits, or else the one that spills least."""
+    """Choose without timing: the best-ranked config that fits, or else the least spilling."""
     spills = {}
     for config in [c for c in problem.ranked(target) if c not in skip][:_MAX_ATTEMPTS]:
         candidate = gemm_candidate(
@@ -38,5 +38,5 @@ def first_that_fits(
         if resources.lds_bytes <= target.chip.lds_per_workgroup:
             spills[config] = resources.spills or 0
     if not spills:
-        raise KernelDoesNotFit(f"no config for {problem} fits LDS: please report it.")
+        raise KernelDoesNotFit(f"no config for {problem} fits in LDS. Please report it.")
     return min(spills, key=spills.__getitem__)
