@@ -19,6 +19,7 @@ from inductor_rocm.dependencies import require_triton
 from inductor_rocm.devices import device_target
 from inductor_rocm.errors import ArchMismatch
 from inductor_rocm.heuristics.targets import Target
+from inductor_rocm.lowering.epilogue import epilogue_judge
 from inductor_rocm.lowering.gemm import gemm_lowerings
 from inductor_rocm.lowering.selection import DeviceSelector, RankedSelector, Selector
 from inductor_rocm.offline.device import require_compiler, virtual_device
@@ -66,7 +67,11 @@ def compile_with(
     def extension() -> Iterator[inductor.GraphExtension]:
         with place.scope():
             selector = place.selector()
-            yield inductor.GraphExtension(gemm_lowerings(selector), lambda: selector.provisional)
+            yield inductor.GraphExtension(
+                lowerings=gemm_lowerings(selector),
+                may_fuse=epilogue_judge(selector.target),
+                is_provisional=lambda: selector.provisional,
+            )
 
     return inductor.compile_extended(
         module,

@@ -44,6 +44,21 @@ def test_the_configs_matrix_tile_reaches_the_compiler():
     assert set(re.findall(r"v_mfma_f32_(\d+x\d+)", kernel.assembly)) == {"16x16"}
 
 
+@pytest.mark.parametrize(
+    ("epilogue", "templates"),
+    [
+        pytest.param(lambda x, y: x.relu(), ["gemm"], id="fits"),
+        pytest.param(lambda x, y: nn.functional.gelu(x) * y + y.T, ["gemm", None], id="spills"),
+    ],
+)
+def test_an_epilogue_is_fused_only_if_the_kernel_still_fits(epilogue, templates):
+    args = [torch.empty(4096, 4096, dtype=torch.float16, device="meta") for _ in range(3)]
+    report = inductor_rocm.explain(lambda a, b, y: epilogue(a @ b, y), args, arch="gfx942")
+    assert [kernel.template for kernel in report.kernels] == templates
+    assert report.kernels[0].config["block_m"] * report.kernels[0].config["block_n"] >= 128 * 256
+    assert all(kernel.spills == 0 and kernel.lds_bytes <= 2**16 for kernel in report.kernels)
+
+
 def test_library_calls_have_reasons():
     def model(x, image, weight):
         attended = nn.functional.scaled_dot_product_attention(image, image, image)

@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from torch._inductor.codegen.simd import SIMDScheduling
 from torch._inductor.utils import sympy_product
 from torch._inductor.virtualized import V, _choices
 
+from inductor_rocm.compat.fusion import TrialKernel
+
+# Given a template as it stands, and as it would be with one more epilogue.
+FusionJudge = Callable[[TrialKernel, TrialKernel], bool]
+
 
 class Choices:
     """Stands in front of whichever handler is active, so that a user's own keeps working."""
 
-    def __init__(self) -> None:
+    def __init__(self, may_fuse: FusionJudge) -> None:
+        self._may_fuse = may_fuse
+        self._verdicts: dict[tuple[str, str], bool] = {}
         self._inner = _choices._get_handler()
 
     def __getattr__(self, name: str) -> Any:
@@ -31,6 +39,20 @@ class Choices:
         # A template's index width is settled before fusion, from its own operands. An epilogue
         # that reaches past 2^31 elements, as a store into a huge `cat` does, would overflow it.
         return _fits_int32(second) or not _fits_int32(template)
+
+    def can_fuse_vertical(self, scheduler: Any, first: Any, second: Any, score: int) -> bool:
+        """Inductor asks this once the indices are known to match, and may ask it again."""
+        if not self._inner.can_fuse_vertical(scheduler, first, second, score):
+            return False
+        if not first.is_template():
+            return True
+        pair = first.get_name(), second.get_name()
+        if pair not in self._verdicts:
+            before = TrialKernel(scheduler, first.get_nodes())
+            after = TrialKernel(scheduler, [*first.get_nodes(), *second.get_nodes()])
+            is_possible = scheduler.get_backend(before.device).can_fuse_vertical(first, second)
+            self._verdicts[pair] = is_possible and self._may_fuse(before, after)
+        return self._verdicts[pair]
 
 
 def _fits_int32(node: Any) -> bool:

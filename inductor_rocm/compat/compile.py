@@ -7,7 +7,7 @@ import shutil
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch._functorch import config as functorch_config
@@ -17,7 +17,7 @@ from torch._inductor.virtualized import V
 from torch.utils._pytree import tree_leaves
 
 from inductor_rocm.compat import hooks, settings
-from inductor_rocm.compat.choices import Choices
+from inductor_rocm.compat.choices import Choices, FusionJudge
 from inductor_rocm.compat.compiled import CompiledGraph, describe
 
 Observer = Callable[[CompiledGraph], None]
@@ -28,6 +28,7 @@ class GraphExtension:
     """Our part in lowering one graph. A training step has two: forward and backward."""
 
     lowerings: Mapping[Any, hooks.Lowering]
+    may_fuse: FusionJudge
     # Asked afterwards. If a later run might choose better, Inductor must not cache this graph.
     is_provisional: Callable[[], bool]
 
@@ -58,11 +59,10 @@ def compile_extended(
     # The backward graph is compiled at its first use, long after `compile_fx` has returned and
     # perhaps on another thread. So the scope is entered here, not round `compile_fx`.
     def inner_compile(*args: Any, **kwargs: Any) -> Any:
-        choices: Any = Choices()
         with (
             _tagged(tag),
             extension() as active,
-            V.set_choices_handler(choices),
+            V.set_choices_handler(cast(Any, Choices(active.may_fuse))),
             hooks.lowerings_in_force(active.lowerings),
             hooks.watching_codegen() as graphs,
         ):

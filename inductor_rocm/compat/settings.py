@@ -63,7 +63,7 @@ def virtual_device() -> dict[str, Any]:
             "max_autotune_gemm": False,
             "coordinate_descent_tuning": False,
             "shape_padding": False,
-            **_dynamic_launcher(),
+            **dynamic_launcher(),
         }
     )
 
@@ -71,12 +71,12 @@ def virtual_device() -> dict[str, Any]:
 def recording() -> dict[str, Any]:
     """What a report needs: a graph that is really lowered, and kernels that keep their assembly."""
     return _existing(
-        {"fx_graph_cache": False, "fx_graph_remote_cache": False, **_dynamic_launcher()}
+        {"fx_graph_cache": False, "fx_graph_remote_cache": False, **dynamic_launcher()}
     )
 
 
-def _dynamic_launcher() -> dict[str, Any]:
-    return {"use_static_cuda_launcher": False, "use_static_triton_launcher": False}
+def dynamic_launcher() -> dict[str, Any]:
+    return _existing({"use_static_cuda_launcher": False, "use_static_triton_launcher": False})
 
 
 def _existing(patches: dict[str, Any]) -> dict[str, Any]:

@@ -24,6 +24,7 @@ from torch._inductor.runtime import triton_helpers
 from torch._inductor.runtime.hints import DeviceProperties
 from torch.utils import _triton
 
+from inductor_rocm.compat import triton_build
 from inductor_rocm.heuristics.chips import MAX_WORKGROUP_THREADS
 from inductor_rocm.heuristics.targets import Target
 
@@ -157,6 +158,10 @@ class BuiltKernel:
     @property
     def lds_bytes(self) -> int:
         return self.result.kernel.metadata.shared
+
+    @property
+    def spills(self) -> int:
+        return triton_build.resources(self.result.kernel).spills or 0
 
     @property
     def threads(self) -> int:

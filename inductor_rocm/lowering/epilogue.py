@@ -1,17 +1,49 @@
-"""What it costs to run a product's elementwise consumers as a kernel of their own."""
+"""A product's elementwise consumers: what fusing them saves, and when it must not be done."""
 
 from __future__ import annotations
+
+from collections.abc import Callable
 
 import torch
 
 from inductor_rocm.autotune.problem import GemmProblem
+from inductor_rocm.compat.choices import FusionJudge
+from inductor_rocm.compat.fusion import TrialKernel
 from inductor_rocm.heuristics.targets import Target
 
 aten = torch.ops.aten
 
 _LAUNCH_SECONDS = 1e-6  # the gap between two kernels that are already queued
+_SAFE_ACCUMULATORS = 16  # per lane; the main loop's registers are free again for so few
 _RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
 _CASTS = (torch.ops.prims.convert_element_type.default,)
+
+
+def epilogue_judge(target_of: Callable[[torch.device], Target | None]) -> FusionJudge:
+    """Refuse an epilogue that overflows LDS or adds spills. The config was chosen without it."""
+    verdicts: dict[str, bool] = {}  # a model's layers repeat
+
+    def may_fuse(before: TrialKernel, after: TrialKernel) -> bool:
+        target = target_of(before.device)
+        if target is None or target.chip.backend != "hip":  # PTX does not show its spills
+            return True
+        if after.source not in verdicts:
+            verdicts[after.source] = _still_fits(before, after, target)
+        return verdicts[after.source]
+
+    return may_fuse
+
+
+def _still_fits(before: TrialKernel, after: TrialKernel, target: Target) -> bool:
+    if "TEMPLATE" not in after.constants:  # one of Inductor's own
+        return True
+    threads = after.num_warps * target.chip.wave_size
+    if after.constants["BLOCK_M"] * after.constants["BLOCK_N"] <= _SAFE_ACCUMULATORS * threads:
+        return True
+    used = after.resources()
+    if used.lds_bytes > target.chip.lds_per_workgroup:
+        return False
+    return not used.spills or used.spills <= (before.resources().spills or 0)
 
 
 def library_surcharge(node: torch.fx.Node, problem: GemmProblem, target: Target) -> float:

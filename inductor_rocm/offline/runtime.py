@@ -42,11 +42,16 @@ class Loader:
         self._chip = find_target(arch).chip
 
     def triton(self, name: str, source: str, device_str: str = "cpu") -> EmulatedKernel:
-        """Build the first of the kernel's configs that the chip can launch. Nothing is timed."""
+        """Build the first config that the chip can launch, if possible without spills."""
+        spilling = []
         for built in virtual.build_configs(name, source):
             fits_lds = built.lds_bytes <= self._chip.lds_per_workgroup
             if fits_lds and built.threads <= MAX_WORKGROUP_THREADS:
-                return EmulatedKernel(self._chip.arch, built)
+                if not built.spills:
+                    return EmulatedKernel(self._chip.arch, built)
+                spilling.append(built)
+        if spilling:
+            return EmulatedKernel(self._chip.arch, min(spilling, key=lambda built: built.spills))
         raise KernelDoesNotFit(
             f"{name} needs {built.lds_bytes} bytes of LDS and {built.threads} threads, and "
             f"{self._chip.arch} allows {self._chip.lds_per_workgroup} and {MAX_WORKGROUP_THREADS}. "

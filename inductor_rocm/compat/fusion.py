@@ -1,0 +1,42 @@
+"""Build a template with an epilogue that Inductor has yet to decide on."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._inductor import config
+from torch._inductor.codecache import PyCodeCache
+
+from inductor_rocm.compat import settings, triton_build
+
+
+class TrialKernel:
+    """The kernel that some scheduler nodes would make together. Each part is made on first use."""
+
+    def __init__(self, scheduler: Any, nodes: Sequence[Any]) -> None:
+        self._scheduler, self._nodes = scheduler, nodes
+        self.device: torch.device = nodes[0].get_device()
+
+    @functools.cached_property
+    def source(self) -> str:
+        return self._scheduler.generate_kernel_code_from_nodes(self._nodes, benchmark_kernel=False)
+
+    @functools.cached_property
+    def _autotuner(self) -> Any:
+        return PyCodeCache.load(self.source).triton_
+
+    @property
+    def constants(self) -> Mapping[str, Any]:
+        return self._autotuner.inductor_meta.get("config_args", {})
+
+    @property
+    def num_warps(self) -> int:
+        return self._autotuner.configs[0].num_warps
+
+    def resources(self) -> triton_build.Resources:
+        with config.patch(settings.dynamic_launcher()):  # the static one drops the assembly
+            result = self._autotuner._precompile_config(self._autotuner.configs[0])
+        return triton_build.resources(result.kernel)
