@@ -30,12 +30,17 @@ class Chip:
     flops_per_clock: Mapping[str, int] = field(hash=False)  # dense, per CU, by input dtype
     matrix_dtypes: tuple[str, ...]  # the dtypes that run on the matrix unit
     max_stages: int
+    matrix_unit: str = ""  # "mfma", "wmma", or nothing
     cus_per_processor: int = 1  # RDNA pools two CUs, and HIP counts the pairs
     loads_bypass_registers: bool = False  # global memory is copied straight into LDS
     matrix_operand_copies: int = 1  # gfx11 WMMA wants A and B in both halves of the wave
     waves_per_matrix_op: int = 1  # above 1 where waves share an instruction and its LDS reads
     matrix_tile: int = 0  # Triton's `matrix_instr_nonkdim`; 0 where there is only one shape
     backend: str = "hip"  # Triton's name for the vendor
+
+    def arithmetic(self, dtype: str) -> str:
+        """tf32 is a licence to round fp32, which a chip without such instructions does not use."""
+        return "fp32" if dtype == "tf32" and dtype not in self.matrix_dtypes else dtype
 
     def resident_workgroups(self, *, vgprs: int, lds_bytes: int, num_warps: int) -> int:
         """How many workgroups of a kernel fit one processor (a CU, or a pair on RDNA) at once."""
@@ -66,6 +71,7 @@ _CDNA1 = Chip(
     flops_per_clock={"fp16": 1024, "bf16": 512, "fp32": 256},
     matrix_dtypes=("fp16", "bf16", "fp32"),
     max_stages=2,  # a third stage doubles the LDS, which leaves room for one workgroup per CU
+    matrix_unit="mfma",
     matrix_tile=16,  # it wins most published searches, and needs a quarter of the accumulators
 )
 _CDNA2 = replace(
@@ -118,6 +124,7 @@ _RDNA3 = replace(
     flops_per_clock={"fp16": 512, "bf16": 512, "fp32": 256},
     matrix_dtypes=("fp16", "bf16"),
     max_stages=2,  # as on CDNA, a third stage doubles the LDS
+    matrix_unit="wmma",
     matrix_operand_copies=2,
 )
 _RDNA3_5 = replace(_RDNA3, arch="gfx1150", family="RDNA3.5")

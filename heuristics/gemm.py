@@ -32,8 +32,7 @@ def rank_gemm(
         raise InvalidValue(f"unknown dtype {dtype!r}: {suggest(dtype, ITEM_BYTES)}")
     if layout not in LAYOUTS:
         raise InvalidValue(f"unknown layout {layout!r}: {suggest(layout, LAYOUTS)}")
-    if dtype == "tf32" and dtype not in target.chip.matrix_dtypes:
-        dtype = "fp32"
+    dtype = target.chip.arithmetic(dtype)
     m, n, k, batch = _size("m", m), _size("n", n), _size("k", k), _size("batch", batch)
 
     tiles = rank_tiles(target, dtype, layout, batch, m, n, k)

@@ -36,7 +36,9 @@ class Target:
         return self.chip.arch
 
     def peak_flops(self, dtype: str) -> float:
-        return self.cus * self.chip.flops_per_clock[dtype] * self.clock_ghz * 1e9
+        return (
+            self.cus * self.chip.flops_per_clock[self.chip.arithmetic(dtype)] * self.clock_ghz * 1e9
+        )
 
 
 # The first product of an arch stands for the arch when none is named.

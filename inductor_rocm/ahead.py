@@ -13,6 +13,7 @@ from inductor_rocm.autotune.tuner import Tuner
 from inductor_rocm.backend import compile_with, gpu_targets
 from inductor_rocm.cache.entry import Entry, Key
 from inductor_rocm.cache.store import Store
+from inductor_rocm.compat import settings
 from inductor_rocm.compat.compile import graph_devices
 from inductor_rocm.dependencies import require_triton
 from inductor_rocm.errors import InvalidValue, NoGpu
@@ -79,8 +80,9 @@ class AheadOfTime:
         self._target = targets[0]
 
     def problems(self, problems: Sequence[GemmProblem]) -> list[Entry]:
-        problems = [problem.for_target(self._target) for problem in problems]
-        with _noting() as store:
+        """Tune problems of one dtype."""
+        allow_tf32 = any(problem.dtype == "tf32" for problem in problems)
+        with _noting() as store, settings.allowing_tf32(allow_tf32):
             tuner = Tuner(self._options, store)
             return [tuner.result(each, self._device, self._target, problems) for each in problems]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from inductor_rocm.compat import compile as inductor
 from inductor_rocm.compat import settings
 from inductor_rocm.dependencies import require_triton
 from inductor_rocm.devices import device_target
-from inductor_rocm.errors import ArchMismatch
+from inductor_rocm.errors import ArchMismatch, EmulatedBesideGpuWarning
 from inductor_rocm.heuristics.targets import Target
 from inductor_rocm.lowering.epilogue import epilogue_judge
 from inductor_rocm.lowering.gemm import gemm_lowerings
@@ -59,6 +60,8 @@ def compile_with(
         place = _on_gpu(options, targets, store or Store())
     elif options.arch:
         place = _on_virtual_device(options)
+        if observer is None:
+            _warn_if_in_use(options.arch.arch)
     else:
         stock_patches = {**settings.stock_mode(options.mode), **options.inductor}
         return inductor.compile_stock(module, inputs, stock_patches)
@@ -119,6 +122,19 @@ def _on_virtual_device(options: Options) -> _Place:
         patches=settings.virtual_device(),
         state=None,
     )
+
+
+def _warn_if_in_use(arch: str) -> None:
+    if not torch.cuda.is_initialized():
+        return
+    target = device_target(torch.device("cuda"))
+    if target and target.arch == arch:
+        warnings.warn(
+            f"a graph with only CPU tensors will run on the {arch} emulator, which is slow. If it "
+            "is part of a model on the GPU, leave out `arch` (and INDUCTOR_ROCM_ARCH).",
+            EmulatedBesideGpuWarning,
+            stacklevel=1,
+        )
 
 
 def gpu_targets(devices: set[torch.device], arch: Target | None) -> list[Target]:

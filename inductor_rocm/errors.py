@@ -54,6 +54,10 @@ class UnlistedArchWarning(UserWarning):
     """The chip is not in the target table, so it gets careful defaults."""
 
 
+class EmulatedBesideGpuWarning(UserWarning):
+    """A graph of CPU tensors is emulated, though the chip that `arch` names is in use."""
+
+
 class IgnoredOptionWarning(UserWarning):
     """A valid option value changes nothing in this release."""
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from inductor_rocm.heuristics import GemmConfig
+from inductor_rocm.heuristics.chips import Chip
 
 NAME = "gemm"
 _MAX_GRID_Y = 65535
@@ -13,6 +14,7 @@ _MAX_GRID_Y = 65535
 
 def constants(
     config: GemmConfig,
+    chip: Chip,
     *,
     rows: int,
     batched: bool,
@@ -23,6 +25,7 @@ def constants(
 
     `rows` is the expected M, and affects only speed. `divides(64, "k")` says if 64 divides K.
     """
+    dtype = chip.arithmetic(dtype)
     return {
         "TEMPLATE": repr(NAME),
         "BLOCK_M": config.block_m,
@@ -36,6 +39,7 @@ def constants(
         "BATCHED": batched,
         "PRECISION": repr("tf32" if dtype == "tf32" else "ieee"),
         "SUM_BY_STEP": dtype == "fp32",
+        "PIN_RESULT": chip.matrix_unit == "wmma" and dtype in chip.matrix_dtypes,
     }
 
 

@@ -26,8 +26,9 @@ from torch._inductor.choices import InductorChoices
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.virtualized import V
 
-from inductor_rocm import errors
+from inductor_rocm import backend, errors
 from inductor_rocm.compat import virtual
+from inductor_rocm.heuristics.targets import find_target
 
 
 def mlp(dtype=torch.float16):
@@ -49,6 +50,25 @@ def test_dynamic_shapes_train_with_one_graph(arch, launches):
         for rows in (3, 64, 301):
             assert_trains_like_eager(compiled, model, randn(rows, 32))
     assert len(launches.gemms) == 4 * 6
+
+
+class Summed(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).sum()
+
+
+@on("gfx1100")
+def test_a_scalar_gradient_is_broadcast_into_a_product(arch, launches):
+    model = Summed(32, 24).to(DEVICE)
+    assert_trains_like_eager(ours(model, arch), model, randn(20, 32, dtype=torch.float32))
+    assert len(launches.gemms) == 3
+
+
+def test_emulating_the_chip_that_is_in_use_warns(monkeypatch):
+    monkeypatch.setattr("inductor_rocm.backend.torch.cuda.is_initialized", lambda: True)
+    monkeypatch.setattr("inductor_rocm.backend.device_target", lambda _: find_target("gfx1100"))
+    with pytest.warns(errors.EmulatedBesideGpuWarning, match="leave out `arch`"):
+        backend._warn_if_in_use("gfx1100")
 
 
 @on("gfx1201")

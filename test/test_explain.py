@@ -139,6 +139,38 @@ def test_a_function_may_name_modules_and_tensors():
     assert report.peak_bytes == 2 * (257 * 256 + 256 + 2 * 128 * 256)
 
 
+def test_what_dynamo_leaves_eager_is_listed_and_spoils_no_later_trace():
+    report = inductor_rocm.explain(nn.GRU(8, 8), (torch.zeros(1, 2, 8),), arch="gfx942")
+    assert any("mm" in call.op or "gru" in call.op for call in report.library_calls)
+    assert all("runs eagerly" in call.reason for call in report.library_calls)
+    model, args = linear()
+    model.forward = torch.compile(model.forward)
+    report = inductor_rocm.explain(model, args, arch="gfx942")
+    assert (len(report.kernels), report.library_calls) == (1, [])
+
+
+def test_a_compiled_model_need_not_be_compiled_again():
+    class Model(nn.Module):
+        def forward(self, x):
+            return x @ x
+
+    model, x = Model(), torch.zeros(32, 32)
+    compiled = torch.compile(model, backend="eager")
+    compiled(x)
+    assert inductor_rocm.explain(compiled, (x,), arch="gfx942").kernels
+    with torch.compiler.set_stance("fail_on_recompile"):
+        compiled(x)
+
+
+def test_the_gpus_autocast_counts():
+    torch.set_autocast_enabled("cuda", True)
+    try:
+        report = inductor_rocm.explain(*linear(dtype=torch.float32), arch="gfx1100")
+    finally:
+        torch.set_autocast_enabled("cuda", False)
+    assert any("v_wmma_f32_16x16x16_f16" in kernel.assembly for kernel in report.kernels)
+
+
 def test_what_cannot_be_explained_says_why():
     x, hidden = torch.zeros(8, 8), [torch.zeros(8, 8, device="meta")]
     with pytest.raises(errors.InvalidValue, match="name the chip"):

@@ -5,7 +5,17 @@ import random
 
 import pytest
 import torch
-from harness import DEVICE, FAMILIES, ON_GPU, assert_matches_eager, on, ours, randn
+from harness import (
+    DEVICE,
+    FAMILIES,
+    ON_GPU,
+    assert_accurate,
+    assert_matches_eager,
+    in_float64,
+    on,
+    ours,
+    randn,
+)
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
 
@@ -79,6 +89,26 @@ def test_any_sizes_and_strides(arch, seed, launches):
     operands = [strided(rng, size, dtype) for size in sizes]
     assert_matches_eager(ours(four_ops, arch), four_ops, *operands)
     assert len(launches.gemms) == 4
+
+
+@on("gfx1201", "gfx1100")
+def test_one_step_along_k_with_a_ragged_edge(arch, launches):
+    """Triton 3.6 builds this wrongly for gfx1201 unless the template pins its result."""
+    assert_matches_eager(ours(torch.mm, arch), torch.mm, randn(20, 32), randn(32, 24))
+    assert len(launches.gemms) == 1
+
+
+@on("gfx1100")
+def test_operands_that_are_views_as_another_dtype(arch, launches):
+    def reinterpreted(bias, a, b):
+        return torch.addmm(*(bits.view(torch.bfloat16) for bits in (bias, a, b)))
+
+    bias, a, b = (randn(*size, dtype=torch.bfloat16) for size in [(24,), (20, 32), (32, 24)])
+    result = ours(reinterpreted, arch)(
+        bias.view(torch.int16), a.view(torch.half), b.view(torch.half)
+    )
+    assert_accurate(result, torch.addmm(bias, a, b), torch.addmm(*in_float64((bias, a, b))))
+    assert len(launches.gemms) == 1
 
 
 @on("gfx1100")

@@ -69,9 +69,10 @@ class Builder:
             # The system kills a process when the host is short of memory, whatever it was building.
             return BuildFailure(Outcome.NOT_TIMED if killed else Outcome.CRASHED, how)
         process.release()
-        return (
-            BuildFailure(Outcome.FAILED, reply["error"]) if "error" in reply else Resources(**reply)
-        )
+        if "error" not in reply:
+            return Resources(**reply)
+        outcome = Outcome.NOT_TIMED if reply["transient"] else Outcome.FAILED
+        return BuildFailure(outcome, reply["error"])
 
 
 class _Worker:

@@ -51,6 +51,7 @@ def gemm_candidate(
     index_bits = 32 if max(spans.values()) <= _INT32_MAX else 64
     constants = gemm.constants(
         config,
+        chip,
         rows=problem.m.value,
         batched=problem.batch is not None,
         dtype=problem.dtype,

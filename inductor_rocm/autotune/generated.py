@@ -17,7 +17,7 @@ from inductor_rocm.autotune import budget
 from inductor_rocm.autotune.bench import Bench
 from inductor_rocm.autotune.plan import SLACK_BYTES, padded
 from inductor_rocm.autotune.timing import Stopwatch
-from inductor_rocm.compat import first_launch
+from inductor_rocm.compat import first_launch, gpu
 from inductor_rocm.devices import device_target
 
 log = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ def _time_on_copies(trial: first_launch.Trial, flush_bytes: int) -> float:
     # One allocation, so that the allocator's rounding is paid once.
     originals = _distinct_memory(trial)
     sizes = [*(padded(memory.nbytes) for memory in originals.values()), flush_bytes // 4 * 4]
-    *parts, flush = torch.empty(sum(sizes), dtype=torch.uint8, device=trial.device).split(sizes)
+    *parts, flush = gpu.unpooled_bytes(sum(sizes), trial.device).split(sizes)
     copies = {
         address: part[: memory.nbytes]
         for (address, memory), part in zip(originals.items(), parts, strict=True)

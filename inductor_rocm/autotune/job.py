@@ -181,14 +181,17 @@ class Job:
             launches[_LIBRARY] = operands.library
 
         def enter(config: GemmConfig) -> None:
-            launch = shop.bench.load(self._candidates[config], operands)
+            if (launch := self._load(config, operands)) is None:
+                return
             if fault := verify.wrong_answer(operands, launch, use_library=_LIBRARY in launches):
                 self._record(config, Outcome.WRONG, detail=fault)
             else:
                 launches[config] = launch
 
         if self._best:
-            launches[self._best] = shop.bench.load(self._candidates[self._best], operands)
+            if (incumbent := self._load(self._best, operands)) is None:
+                return
+            launches[self._best] = incumbent
         for config in self._builds:
             if shop.out_of_time():
                 self._reason = _OUT_OF_TIME
@@ -202,6 +205,18 @@ class Job:
             self._judge(times, verify.least_seconds(operands.problem, shop.target))
             if shop.out_of_time():
                 self._reason = _OUT_OF_TIME
+
+    def _load(self, config: GemmConfig, operands: Operands) -> Callable[[], None] | None:
+        """The kernel is built and fits, so a failure here is the machine's: no C compiler, say."""
+        try:
+            return self._shop.bench.load(self._candidates[config], operands)
+        except Exception as error:
+            if budget.is_out_of_memory(error):
+                raise
+            self._reason = f"a kernel could not be loaded: {type(error).__name__}: {error}"
+            if config != self._best:
+                self._record(config, Outcome.NOT_TIMED, detail=self._reason)
+            return None
 
     def _survives(self, config: GemmConfig | None, attempt: Callable[[], None]) -> bool:
         try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -38,7 +39,7 @@ def plan_timing(problem: GemmProblem, target: Target, budget: int, flush_bytes: 
     than the caches, and so flush themselves.
     """
     for smaller in _ever_smaller(problem, target):
-        spare = budget - SLACK_BYTES - _operand_bytes(smaller)
+        spare = budget - SLACK_BYTES - _needed_bytes(smaller)
         output_bytes = padded(span(*smaller.tensors()["out"]) * smaller.item_bytes)
         least = min(output_bytes, _MIN_SLICE_BYTES)
         if spare >= least:
@@ -50,7 +51,7 @@ def plan_timing(problem: GemmProblem, target: Target, budget: int, flush_bytes: 
 def least_bytes(problem: GemmProblem, target: Target) -> int:
     """About the smallest budget that `plan_timing` can do something with."""
     *_, smallest = _ever_smaller(problem, target)
-    return _operand_bytes(smallest) + SLACK_BYTES + _MIN_SLICE_BYTES
+    return _needed_bytes(smallest) + SLACK_BYTES + _MIN_SLICE_BYTES
 
 
 def padded(count: int) -> int:
@@ -70,6 +71,21 @@ def _operand_bytes(problem: GemmProblem) -> int:
     return sum(tensor_bytes(*tensor, problem.item_bytes) for tensor in problem.tensors().values())
 
 
+def _needed_bytes(problem: GemmProblem) -> int:
+    """The operands, and the dense copy that PyTorch makes of any that BLAS cannot address."""
+    inputs = (problem.tensors()[name] for name in ("a", "b"))
+    copied = [shape for shape, operand in inputs if not _suits_blas(shape, operand)]
+    elements = sum(math.prod(size.value for size in shape) for shape in copied)
+    return _operand_bytes(problem) + elements * problem.item_bytes
+
+
+def _suits_blas(shape: tuple[Dim, ...], operand: Operand) -> bool:
+    """Whether each matrix is dense along one axis, and does not overlap itself along the other."""
+    axes = zip(operand.strides[-2:], shape[-2:], strict=True)
+    steps = sorted((stride.value, size.value) for stride, size in axes if size.value > 1)
+    return not steps or (steps[0][0] == 1 and steps[-1][0] >= (steps[0][1] if steps[1:] else 1))
+
+
 def _ever_smaller(problem: GemmProblem, target: Target) -> Iterator[GemmProblem]:
     """The problem, then with its operands' gaps closed, then with one axis halved at a time."""
     yield problem
@@ -79,7 +95,7 @@ def _ever_smaller(problem: GemmProblem, target: Target) -> Iterator[GemmProblem]
         yield problem
         halves = [half for axis in ("batch", "m", "n") if (half := _halved(problem, axis))]
         if filling := [half for half in halves if _tiles(half) >= enough_tiles]:
-            problem = min(filling, key=_operand_bytes)
+            problem = min(filling, key=_needed_bytes)
         elif (half := _halved(problem, "k")) and half.k.value >= _MIN_K:
             problem = half
         else:

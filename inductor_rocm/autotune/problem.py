@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from inductor_rocm.heuristics import GemmConfig, rank_gemm
 from inductor_rocm.heuristics.config import ITEM_BYTES
@@ -81,11 +81,6 @@ class GemmProblem:
     @property
     def flops(self) -> int:
         return 2 * self.batch_count * self.m.value * self.n.value * self.k.value
-
-    def for_target(self, target: Target) -> GemmProblem:
-        """tf32 is a licence to round, which a chip without such instructions does not use."""
-        unused = self.dtype == "tf32" and "tf32" not in target.chip.matrix_dtypes
-        return replace(self, dtype="fp32") if unused else self
 
     def ranked(self, target: Target) -> list[GemmConfig]:
         m, n, k = self.m.value, self.n.value, self.k.value

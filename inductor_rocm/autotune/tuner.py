@@ -9,6 +9,7 @@ import math
 import os
 import time
 from collections.abc import Iterable
+from pathlib import Path
 
 import torch
 
@@ -136,7 +137,10 @@ def _distributed_run() -> str:
     """Name this process's `torchrun` launch. Its ranks on a host share a parent."""
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return ""
-    return digest(os.environ["TORCHELASTIC_RUN_ID"], os.uname().nodename, os.getppid())
+    # A restarted container repeats the id, the host name and the parent's number, but not its age.
+    parent = Path(f"/proc/{os.getppid()}/stat")
+    started = parent.read_text().rpartition(")")[2].split()[19] if parent.exists() else None
+    return digest(os.environ["TORCHELASTIC_RUN_ID"], os.uname().nodename, os.getppid(), started)
 
 
 def _build_processes() -> int:

@@ -30,9 +30,10 @@ def serve() -> None:
             os.environ["TRITON_CACHE_DIR"] = request["cache"]
             try:
                 binary = triton_build.build(triton_build.KernelSpec(**request["spec"]))
-                reply = vars(triton_build.resources(binary))
+                reply: dict[str, object] = vars(triton_build.resources(binary))
             except Exception as error:
                 reply = {"error": f"{type(error).__name__}: {error}"}
+                reply["transient"] = isinstance(error, OSError | MemoryError)  # a full disk, say
             print(json.dumps(reply), file=replies)
 
 

@@ -25,7 +25,7 @@ class Outcome(str, Enum):
 
 
 class Status(str, Enum):
-    """How far tuning got. All but the first are improved on when a later run can afford it."""
+    """How far tuning got, best first. docs/tuning.md says when each is tuned again."""
 
     COMPLETE = "complete"
     REDUCED = "reduced"  # timed on a smaller problem, for want of memory

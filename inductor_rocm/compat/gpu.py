@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch._dispatch.python import no_python_dispatcher
@@ -13,6 +14,22 @@ from torch.utils._python_dispatch import _disable_current_modes
 def spin(ticks: int) -> None:
     """Queue a kernel that keeps the current stream busy and touches no memory."""
     torch.cuda._sleep(ticks)
+
+
+def unpooled_bytes(count: int, device: torch.device) -> torch.Tensor:
+    """Allocate from the ordinary pool.
+
+    While a graph warms up for capture, all that its thread allocates comes from the graph's private
+    pool, which never gives memory back.
+    """
+    stream = torch.cuda.current_stream(device)
+
+    def allocate() -> torch.Tensor:
+        with torch.cuda.stream(stream):
+            return torch.empty(count, dtype=torch.uint8, device=device)
+
+    with ThreadPoolExecutor(1) as other_thread:
+        return other_thread.submit(allocate).result()
 
 
 @contextlib.contextmanager

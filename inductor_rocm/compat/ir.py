@@ -42,6 +42,10 @@ def is_multiple_of(size: Expr, factor: int) -> bool:
 def in_memory(node: Node) -> Node:
     """Return `node` as strided memory with a settled layout, copying only if it is not that yet."""
     node = ir.ExternKernel.realize_input(node)
+    # A kernel's pointer has its buffer's dtype, and a 0-d CPU input is passed by value.
+    name = node.get_name()
+    if node.get_dtype() != V.graph.get_dtype(name) or V.graph.is_unspec_arg(name):
+        node = ir.ExternKernel.realize_input(ir.ExternKernel.copy_input(node))
     ir.as_storage_and_layout(node, freeze=True)
     return node
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import types
 import typing
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -87,6 +89,16 @@ def _existing(patches: dict[str, Any]) -> dict[str, Any]:
 def tf32_allowed() -> bool:
     """Follow `torch.set_float32_matmul_precision` and the newer `fp32_precision` alike."""
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+@contextlib.contextmanager
+def allowing_tf32(allowed: bool) -> Iterator[None]:
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32" if allowed else "ieee"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before
 
 
 def blas_switches() -> dict[str, str]:

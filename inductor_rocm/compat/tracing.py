@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import inspect
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import CellType, CodeType, FunctionType
 from typing import Any
 from unittest import mock
@@ -13,6 +13,7 @@ from unittest import mock
 import torch
 from torch._dynamo import config, convert_frame, pgo
 from torch._dynamo.eval_frame import OptimizedModule, innermost_fn, reset_code
+from torch._guards import CompileContext
 from torch._subclasses import fake_tensor
 from torch.overrides import TorchFunctionMode
 
@@ -32,12 +33,36 @@ def real_tensors(values: Iterable[Any]) -> list[torch.Tensor]:
 outside_fake_mode = fake_tensor.unset_fake_temporarily
 
 
+class _NotingFakeMode(fake_tensor.FakeTensorMode):
+    """Notes the ops that run outside any compiled graph."""
+
+    def __init__(self) -> None:
+        super().__init__(allow_non_fake_inputs=True)
+        self.eager_ops: list[str] = []
+        self._is_noting = False
+
+    @contextlib.contextmanager
+    def noting(self, is_on: bool) -> Iterator[None]:
+        before, self._is_noting = self._is_noting, is_on
+        try:
+            yield
+        finally:
+            self._is_noting = before
+
+    def dispatch(self, func: Any, *args: Any, **kwargs: Any) -> Any:
+        computes = not func.is_view and func.namespace != "prim" and "empty" not in func.__name__
+        if self._is_noting and computes and CompileContext.try_get() is None:
+            self.eager_ops.append(str(func.overloadpacket))
+        with self.noting(False):  # a fake op may be made of others
+            return super().dispatch(func, *args, **kwargs)
+
+
 class Fakes(TorchFunctionMode):
     """Copies objects, with a fake CPU tensor for each tensor in them, whatever its device."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
+        self.mode = _NotingFakeMode()
         self.devices: set[torch.device] = set()
         self._storage_bytes: dict[int, int] = {}
 
@@ -54,7 +79,14 @@ class Fakes(TorchFunctionMode):
         # A parameter's own `__deepcopy__` clones its data, and does not pass through this mode.
         with self, mock.patch.object(torch.nn.Parameter, "__deepcopy__", parameter):
             copier = _copy_function if isinstance(model, FunctionType) else copy.deepcopy
-            return copier(model, memo), copy.deepcopy(args, memo), copy.deepcopy(kwargs, memo)
+            call = copier(model, memo), copy.deepcopy(args, memo), copy.deepcopy(kwargs, memo)
+        for (
+            module
+        ) in memo.values():  # `m.forward = torch.compile(m.forward)` is tied to the original
+            if isinstance(module, torch.nn.Module) and "forward" in vars(module):
+                forward = uncompiled(module.forward)
+                module.forward = copy.deepcopy(forward, dict(memo))
+        return call
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.Tensor.__deepcopy__:
@@ -98,6 +130,15 @@ def _copy_function(function: FunctionType, memo: dict[int, Any]) -> FunctionType
     )
     rebuilt.__kwdefaults__ = function.__kwdefaults__
     return rebuilt
+
+
+def entry_point(model: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `model` in code that nothing else shares, since Dynamo keeps its state on code."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return model(*args, **kwargs)
+
+    return FunctionType(call.__code__.replace(), globals(), closure=call.__closure__)
 
 
 @contextlib.contextmanager

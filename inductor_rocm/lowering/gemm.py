@@ -16,7 +16,6 @@ from inductor_rocm.autotune.problem import (
     Operand,
 )
 from inductor_rocm.compat import ir, settings
-from inductor_rocm.heuristics.targets import Target
 from inductor_rocm.lowering.epilogue import library_surcharge
 from inductor_rocm.lowering.selection import Selector
 from inductor_rocm.templates import gemm, triton_source
@@ -67,12 +66,12 @@ def _lower(
 
     a, b = ir.in_memory(a), ir.in_memory(b)
     bias = None if bias is None else ir.in_memory(bias)
-    problem = _problem(target, a, b, bias)
+    problem = _problem(a, b, bias)
     config = selector.select(
         problem,
         device,
         library_surcharge=library_surcharge(ir.current_fx_node(), problem, target),
-        upcoming=_upcoming(target, device),
+        upcoming=_upcoming(device),
     )
     if isinstance(config, str):
         return ir.library_call(library, config)
@@ -88,6 +87,7 @@ def _lower(
         num_stages=config.num_stages,
         constants=gemm.constants(
             config,
+            target.chip,
             rows=problem.m.value,
             batched=bool(batch),
             dtype=problem.dtype,
@@ -108,7 +108,7 @@ def _beyond_template(operands: Sequence[ir.Node], alpha: Any, beta: Any) -> str 
     return None
 
 
-def _upcoming(target: Target, device: torch.device) -> Iterator[GemmProblem]:
+def _upcoming(device: torch.device) -> Iterator[GemmProblem]:
     """Predict the graph's later products from its traced strides, so that they are tuned together.
 
     Inductor sometimes lays a buffer out differently. Such a product is tuned when it is reached.
@@ -123,10 +123,10 @@ def _upcoming(target: Target, device: torch.device) -> Iterator[GemmProblem]:
             continue
         if alpha != 0 and not any(map(ir.is_zero, [*size, *a.get_size()])):
             bias = ir.as_traced(node.args[0], broadcast_to=size) if biases and beta != 0 else None
-            yield _problem(target, a, b, bias)
+            yield _problem(a, b, bias)
 
 
-def _problem(target: Target, a: ir.Node, b: ir.Node, bias: ir.Node | None) -> GemmProblem:
+def _problem(a: ir.Node, b: ir.Node, bias: ir.Node | None) -> GemmProblem:
     *batch, m, k = map(_dim, a.get_size())
     dtype = _DTYPES[a.get_dtype()]
     return GemmProblem(
@@ -138,7 +138,7 @@ def _problem(target: Target, a: ir.Node, b: ir.Node, bias: ir.Node | None) -> Ge
         a=_operand(a),
         b=_operand(b),
         bias=None if bias is None else _operand(bias),
-    ).for_target(target)
+    )
 
 
 def _operand(node: ir.Node) -> Operand:

@@ -19,9 +19,15 @@ _REASONS = {
     "randint": "it draws the seeds for the graph's random numbers",
     "mm": "the GEMM template does not cover this kind of product",
 }
+_EAGER = "Dynamo leaves it outside every graph, so it runs eagerly"
 
 
-def build_report(target: Target, graphs: Sequence[CompiledGraph], resident_bytes: int) -> Report:
+def build_report(
+    target: Target,
+    graphs: Sequence[CompiledGraph],
+    resident_bytes: int,
+    eager_ops: Sequence[str] = (),
+) -> Report:
     """`graphs` are in the order of the forward pass, each as often as it runs."""
     distinct = list({id(graph): graph for graph in graphs}.values())
     return Report(
@@ -32,7 +38,8 @@ def build_report(target: Target, graphs: Sequence[CompiledGraph], resident_bytes
             LibraryCall(op=op, reason=reason or _usual_reason(op))
             for graph in graphs
             for op, reason in graph.library_calls
-        ],
+        ]
+        + [LibraryCall(op=op, reason=_EAGER) for op in eager_ops],
         peak_bytes=resident_bytes + _peak_bytes(graphs),
         memory_bytes=target.memory_bytes,
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     import torch
 
     from inductor_rocm.compat.compiled import CompiledGraph
+    from inductor_rocm.compat.tracing import Fakes
 
 _OUT_OF_REACH = (
     "explain traces on the CPU, but the model names a device, or reaches a tensor on one through a "
@@ -60,10 +62,17 @@ def explain(
     target = parsed.arch or _amd_target(fakes.devices)
     require_compiler(target)
 
-    backend = _BuildOnly(dataclasses.replace(parsed, arch=target))
+    backend = _BuildOnly(dataclasses.replace(parsed, arch=target), fakes)
+    compiled = torch.compile(tracing.entry_point(model), backend=backend, dynamic=False)
     try:
-        with tracing.leaving_no_trace(), fakes.mode, torch.set_grad_enabled(backward):
-            torch.compile(model, backend=backend, dynamic=False)(*args, **kwargs)
+        with (
+            tracing.leaving_no_trace(),
+            _gpu_autocast_on_cpu(),
+            fakes.mode,
+            fakes.mode.noting(True),
+            torch.set_grad_enabled(backward),
+        ):
+            compiled(*args, **kwargs)
     except tracing.NEEDS_DATA as error:
         raise CannotExplain(
             f"the model reads a tensor's values ({error}), and explain runs nothing. Explain the "
@@ -75,11 +84,22 @@ def explain(
         if re.search("same device|Device Propagation", str(error)):
             raise CannotExplain(_OUT_OF_REACH) from error
         raise
-    if backward and not any(graph.is_backward for graph in backend.executed):
+    if backward and backend.executed and not any(graph.is_backward for graph in backend.executed):
         raise CannotExplain(
             "backward=True, but no weight or input of the model requires a gradient."
         )
-    return build_report(target, backend.executed, fakes.nbytes + backend.captured_bytes)
+    return build_report(
+        target, backend.executed, fakes.nbytes + backend.captured_bytes, fakes.mode.eager_ops
+    )
+
+
+def _gpu_autocast_on_cpu() -> contextlib.AbstractContextManager[object]:
+    """The model is traced with CPU tensors, which the GPU's autocast would pass over."""
+    import torch
+
+    if not torch.is_autocast_enabled("cuda"):
+        return contextlib.nullcontext()
+    return torch.autocast("cpu", torch.get_autocast_dtype("cuda"))
 
 
 def _amd_target(devices: set[torch.device]) -> Target:
@@ -98,8 +118,8 @@ def _amd_target(devices: set[torch.device]) -> Target:
 class _BuildOnly:
     """A backend that compiles each graph, and then only carries shapes through it."""
 
-    def __init__(self, options: Options) -> None:
-        self._options = options
+    def __init__(self, options: Options, fakes: Fakes) -> None:
+        self._options, self._fakes = options, fakes
         self.executed: list[CompiledGraph] = []
         self._captured: dict[int, int] = {}
 
@@ -123,6 +143,7 @@ class _BuildOnly:
 
         def carry_shapes(*args: Any) -> Any:
             self.executed += graphs
-            return module(*args)
+            with self._fakes.mode.noting(False):
+                return module(*args)
 
         return carry_shapes

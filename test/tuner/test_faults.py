@@ -120,6 +120,22 @@ def test_builders_that_cannot_start_blame_no_candidate(rig, launches, monkeypatc
     assert not any(trial.is_fault for trial in entry.trials)
 
 
+@pytest.mark.parametrize("trouble", ["no disk for Triton", "no C compiler"])
+def test_the_machines_trouble_is_not_held_against_a_candidate(trouble, rig, monkeypatch, tmp_path):
+    def load(*args):
+        raise RuntimeError("Failed to find C compiler")
+
+    with monkeypatch.context() as patch:
+        if trouble == "no C compiler":
+            patch.setattr("rig.PlantedBench.load", load)
+        else:
+            (tmp_path / "file").touch()
+            patch.setenv("TRITON_CACHE_DIR", str(tmp_path / "file" / "triton"))
+        entry = rig.tune(PROBLEM)
+    assert (entry.status, set(outcomes(entry).values())) == (Status.UNTIMED, {Outcome.NOT_TIMED})
+    assert sorted(outcomes(rig.tune(PROBLEM))) == [0, 1, 2]
+
+
 def test_out_of_memory_at_each_allocation(rig, tmp_path, monkeypatch):
     small = dense_problem((20, 24, 64), "fp16", "rc", bias=True)
     for index in itertools.count():

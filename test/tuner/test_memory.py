@@ -1,5 +1,6 @@
 """The memory budget, and how a timing is fitted into it."""
 
+import dataclasses
 import gc
 import random
 import types
@@ -83,6 +84,13 @@ def test_a_plan_fits_and_keeps_the_problems_character(seed):
 
 def tiles(problem):
     return problem.batch_count * -(-problem.m.value // 128) * -(-problem.n.value // 128)
+
+
+def test_a_plan_leaves_room_for_the_librarys_copy_of_a_broadcast_operand():
+    dense = dense_problem((16384, 4096, 32768), "fp16", "rr", bias=False)
+    problem = dataclasses.replace(dense, a=Operand((Dim(0), Dim(0))))  # as a sum's gradient is
+    plan = plan_timing(problem, RADEON, 512 * MIB, 96 * MIB)
+    assert plan.arena_bytes + 2 * plan.problem.m.value * plan.problem.k.value <= 512 * MIB
 
 
 def far_rows():
@@ -204,3 +212,5 @@ def test_generated_kernels_are_tuned_while_a_graph_warms_up(launches, monkeypatc
         assert_matches_eager(compiled, torch.cos, randn(2**22))
     assert rounds
     assert len(launches) == 2  # to warm up, and to be captured
+    pooled = [s for s in torch.cuda.memory_snapshot() if tuple(s["segment_pool_id"]) != (0, 0)]
+    assert 0 < sum(segment["total_size"] for segment in pooled) <= 40 * MIB  # and not the flush
