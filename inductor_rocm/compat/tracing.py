@@ -13,6 +13,7 @@ from unittest import mock
 import torch
 from torch._dynamo import config, convert_frame, pgo
 from torch._dynamo.eval_frame import OptimizedModule, innermost_fn, reset_code
+from torch._dynamo.external_utils import wrap_inline
 from torch._guards import CompileContext
 from torch._subclasses import fake_tensor
 from torch.overrides import TorchFunctionMode
@@ -23,7 +24,12 @@ NEEDS_DATA = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutpu
 
 def uncompiled(model: Any) -> Any:
     """The model inside a `torch.compile` wrapper."""
-    return model._orig_mod if isinstance(model, OptimizedModule) else innermost_fn(model)
+    if isinstance(model, OptimizedModule):
+        return model._orig_mod
+    inner = innermost_fn(model)
+    # Dynamo puts one more wrapper round a function from torch's own modules.
+    is_wrapped = getattr(inner, "__code__", None) is wrap_inline(print).__code__
+    return inner.__wrapped__ if is_wrapped else inner
 
 
 def real_tensors(values: Iterable[Any]) -> list[torch.Tensor]:
