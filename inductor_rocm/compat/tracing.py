@@ -124,11 +124,13 @@ def _copy_function(function: FunctionType, memo: dict[int, Any]) -> FunctionType
     in_globals, in_cells = copied(named.globals), copied(named.nonlocals)
     if not in_globals and not in_cells:
         return function
-    code = function.__code__
+    scope, code = function.__globals__, function.__code__
+    if in_globals:  # without its name, or Dynamo would look for the originals in the module
+        scope = {name: value for name, value in scope.items() if name != "__name__"} | in_globals
     cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
     rebuilt = FunctionType(
         code,
-        function.__globals__ | in_globals if in_globals else function.__globals__,
+        scope,
         argdefs=function.__defaults__,
         closure=tuple(
             CellType(in_cells[name]) if name in in_cells else cell for name, cell in cells
