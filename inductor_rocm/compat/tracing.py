@@ -26,7 +26,7 @@ def uncompiled(model: Any) -> Any:
     """The model inside a `torch.compile` wrapper."""
     if isinstance(model, OptimizedModule):
         return model._orig_mod
-    inner = innermost_fn(model)
+    inner: Any = innermost_fn(model)
     # Dynamo puts one more wrapper round a function from torch's own modules.
     is_wrapped = getattr(inner, "__code__", None) is wrap_inline(print).__code__
     return inner.__wrapped__ if is_wrapped else inner
