@@ -151,4 +151,5 @@ def _operand(node: ir.Node) -> Operand:
 def _dim(size: ir.Expr) -> Dim:
     if ir.is_constant(size):
         return Dim(ir.hint(size))
-    return Dim(ir.hint(size), next(d for d in DIVISORS if d == 1 or ir.is_multiple_of(size, d)))
+    divisor = next(d for d in DIVISORS if d == 1 or ir.is_multiple_of(size, d))
+    return Dim(max(ir.hint(size), divisor), divisor)  # an empty example would be nothing to time

@@ -157,6 +157,7 @@ def test_show_says_why_each_candidate_lost(run, store):
         trial(5, Outcome.FAILED, detail="no LDS"): "failed to build or launch: no LDS",
         trial(6, Outcome.CRASHED): "crashed the compiler",
         trial(7, Outcome.HUNG): "did not finish",
+        trial(10, Outcome.TOO_BIG, detail="it spills"): "does not fit the chip: it spills",
         trial(9, Outcome.NOT_TIMED): "not timed",
     }
     assert {trial.outcome for trial in expected} == set(Outcome)
