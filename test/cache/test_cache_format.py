@@ -154,6 +154,13 @@ def test_a_version_1_export_opens_whole():
     assert len({trial.outcome for entry in read for trial in entry.trials}) == 8
 
 
+def test_version_1_also_has_an_outcome_that_the_samples_lack(tmp_path):
+    text = (SAMPLES / "v1" / "export.json").read_text(encoding="utf-8")
+    (tmp_path / "export.json").write_text(text.replace('"hung"', '"too-big"'), encoding="utf-8")
+    read = read_export(str(tmp_path / "export.json"))
+    assert Outcome.TOO_BIG in {trial.outcome for entry in read for trial in entry.trials}
+
+
 def test_a_version_1_cache_answers_for_its_keys(tmp_path):
     store = Store(shutil.copytree(SAMPLES / "v1", tmp_path / "v1"))
     expected = read_export(str(store.directory / "export.json"))
