@@ -35,6 +35,10 @@ class Target:
     def arch(self) -> str:
         return self.chip.arch
 
+    def uncached(self, count: int) -> int:
+        """How many of `count` bytes do not fit in the caches."""
+        return max(count - self.l2_bytes - self.infinity_cache_bytes, 0)
+
     def peak_flops(self, dtype: str) -> float:
         return (
             self.cus * self.chip.flops_per_clock[self.chip.arithmetic(dtype)] * self.clock_ghz * 1e9

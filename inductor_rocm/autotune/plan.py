@@ -40,7 +40,7 @@ def plan_timing(problem: GemmProblem, target: Target, budget: int, flush_bytes: 
     """
     for smaller in _ever_smaller(problem, target):
         spare = budget - SLACK_BYTES - _needed_bytes(smaller)
-        output_bytes = padded(span(*smaller.tensors()["out"]) * smaller.item_bytes)
+        output_bytes = padded(smaller.output_bytes)
         least = min(output_bytes, _MIN_SLICE_BYTES)
         if spare >= least:
             slice_bytes = max(least, min(output_bytes, _MAX_SLICE_BYTES, _floored(spare // 4)))

@@ -82,6 +82,10 @@ class GemmProblem:
     def flops(self) -> int:
         return 2 * self.batch_count * self.m.value * self.n.value * self.k.value
 
+    @property
+    def output_bytes(self) -> int:
+        return self.batch_count * self.m.value * self.n.value * self.item_bytes
+
     def ranked(self, target: Target) -> list[GemmConfig]:
         m, n, k = self.m.value, self.n.value, self.k.value
         layout = _order(self.a, "r") + _order(self.b, "c")

@@ -89,7 +89,6 @@ def _largest(tensor: torch.Tensor) -> torch.Tensor:
 
 def least_seconds(problem: GemmProblem, target: Target) -> float:
     """A time that no right kernel can beat: that of the arithmetic, or of storing the output."""
-    output_bytes = problem.flops // (2 * problem.k.value) * problem.item_bytes
-    uncached = output_bytes - target.l2_bytes - target.infinity_cache_bytes
+    uncached = target.uncached(problem.output_bytes)
     arithmetic = problem.flops / target.peak_flops(problem.dtype)
     return max(arithmetic, uncached / (target.bandwidth_gbs * 1e9)) / _CLOCK_HEADROOM

@@ -54,10 +54,9 @@ def library_surcharge(node: torch.fx.Node, problem: GemmProblem, target: Target)
     """
     if not _ends_in_own_kernel(node):
         return 0.0
-    output_bytes = problem.batch_count * problem.m.value * problem.n.value * problem.item_bytes
     # An output that fits the caches is read back from them, at next to no cost.
-    uncached = max(output_bytes - target.l2_bytes - target.infinity_cache_bytes, 0)
-    return _LAUNCH_SECONDS + (output_bytes + uncached) / (target.bandwidth_gbs * 1e9)
+    moved = problem.output_bytes + target.uncached(problem.output_bytes)
+    return _LAUNCH_SECONDS + moved / (target.bandwidth_gbs * 1e9)
 
 
 def _ends_in_own_kernel(product: torch.fx.Node) -> bool:

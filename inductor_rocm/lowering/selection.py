@@ -64,6 +64,7 @@ class DeviceSelector:
 
     def __init__(self, options: Options, tuner: Tuner) -> None:
         self._options, self._tuner = options, tuner
+        self._untimed = functools.cache(first_that_fits)  # a model's layers repeat
 
     @property
     def provisional(self) -> bool:
@@ -84,7 +85,7 @@ class DeviceSelector:
         assert target is not None
         if self._options.tune == "off":
             allowed = self._options.library_allowed
-            return "tuning is off" if allowed else first_that_fits(problem, target)
+            return "tuning is off" if allowed else self._untimed(problem, target)
 
         entry = self._tuner.result(problem, device, target, upcoming)
         choice: GemmConfig | str
@@ -114,9 +115,12 @@ def _why_library(entry: Entry) -> str:
 def _without_library(entry: Entry, problem: GemmProblem, target: Target) -> GemmConfig:
     if entry.best and entry.best.config:
         return entry.best.config
-    faults = {trial.config: trial for trial in entry.trials if trial.config and trial.is_fault}
     # What was not tried, or would only be slow, may still serve. What went wrong may not.
-    faults = {config: t for config, t in faults.items() if t.outcome is not Outcome.TOO_BIG}
+    faults = {
+        t.config: t
+        for t in entry.trials
+        if t.config and t.is_fault and t.outcome is not Outcome.TOO_BIG
+    }
     if not faults or entry.status in (Status.UNTIMED, Status.CUT_SHORT):
         return first_that_fits(problem, target, skip=faults)
     details = "; ".join(f"{t.config}: {t.outcome.value} ({t.detail})" for t in faults.values())
