@@ -20,6 +20,9 @@ class GemmConfig:
     split_k: int = 1
     group_m: int = 8
     matrix_instr_nonkdim: int = 0  # 0 leaves the choice to Triton
+    waves_per_eu: int = 0  # the occupancy that the compiler must leave room for; 0 for any
+    kpack: int = 1  # matrix instructions fed by one LDS read
+    xcds: int = 1  # the dies, each with its own L2, that the tile order keeps apart
 
     def __str__(self) -> str:
         tile = f"{self.block_m}x{self.block_n}x{self.block_k}"
@@ -27,5 +30,6 @@ class GemmConfig:
 
     def compiler_options(self) -> dict[str, int]:
         """The options for Triton's AMD back end that this config sets."""
-        tile = self.matrix_instr_nonkdim
-        return {"matrix_instr_nonkdim": tile} if tile else {}
+        defaults = {"matrix_instr_nonkdim": 0, "waves_per_eu": 0, "kpack": 1}
+        options = {name: getattr(self, name) for name in defaults}
+        return {name: value for name, value in options.items() if value != defaults[name]}

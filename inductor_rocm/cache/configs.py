@@ -37,6 +37,9 @@ _KINDS = {
             "split_k": range(1, 1025),
             "group_m": range(1, 1025),
             "matrix_instr_nonkdim": (0, 4, 16, 32),
+            "waves_per_eu": range(17),
+            "kpack": (1, 2),
+            "xcds": range(1, 65),
         },
     ),
 }

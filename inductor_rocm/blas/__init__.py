@@ -1,0 +1,1 @@
+"""The vendor's GEMM libraries: which of them work on a GPU, and how to call a chosen one."""
