@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 
 KIB = 1024
 MAX_WORKGROUP_THREADS = 1024
+_WIDENED = {"tf32": "fp32", "fp8": "fp16"}
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Chip:
     matrix_dtypes: tuple[str, ...]  # the dtypes that run on the matrix unit
     max_stages: int
     matrix_unit: str = ""  # "mfma", "wmma", or nothing
+    fp8_family: str = ""  # "fnuz" or "ocp": the encoding that its fp8 instructions read
+    cus_per_die: int = 0  # where a device is several dies, each with its own L2
     cus_per_processor: int = 1  # RDNA pools two CUs, and HIP counts the pairs
     loads_bypass_registers: bool = False  # global memory is copied straight into LDS
     matrix_operand_copies: int = 1  # gfx11 WMMA wants A and B in both halves of the wave
@@ -39,8 +42,12 @@ class Chip:
     backend: str = "hip"  # Triton's name for the vendor
 
     def arithmetic(self, dtype: str) -> str:
-        """tf32 is a licence to round fp32, which a chip without such instructions does not use."""
-        return "fp32" if dtype == "tf32" and dtype not in self.matrix_dtypes else dtype
+        """The dtype that products of `dtype` are computed in.
+
+        tf32 is a licence to round fp32, which a chip without such instructions does not use. One
+        without fp8 instructions widens each value to fp16, which holds it exactly.
+        """
+        return dtype if dtype in self.matrix_dtypes else _WIDENED.get(dtype, dtype)
 
     def resident_workgroups(self, *, vgprs: int, lds_bytes: int, num_warps: int) -> int:
         """How many workgroups of a kernel fit one processor (a CU, or a pair on RDNA) at once."""
@@ -68,8 +75,8 @@ _CDNA1 = Chip(
     max_vgprs=256,
     lds_per_workgroup=64 * KIB,
     lds_per_cu=64 * KIB,
-    flops_per_clock={"fp16": 1024, "bf16": 512, "fp32": 256},
-    matrix_dtypes=("fp16", "bf16", "fp32"),
+    flops_per_clock={"fp16": 1024, "bf16": 512, "fp32": 256, "int8": 1024},
+    matrix_dtypes=("fp16", "bf16", "fp32", "int8"),
     max_stages=2,  # a third stage doubles the LDS, which leaves room for one workgroup per CU
     matrix_unit="mfma",
     matrix_tile=16,  # it wins most published searches, and needs a quarter of the accumulators
@@ -82,14 +89,23 @@ _CDNA2 = replace(
     vgprs_per_simd=512,
     vgpr_granule=8,
     max_vgprs=512,
-    flops_per_clock={"fp16": 1024, "bf16": 1024, "fp32": 256},
+    flops_per_clock={"fp16": 1024, "bf16": 1024, "fp32": 256, "int8": 1024},
 )
 _CDNA3 = replace(
     _CDNA2,
     arch="gfx942",
     family="CDNA3",
-    flops_per_clock={"fp16": 2048, "bf16": 2048, "tf32": 1024, "fp32": 256},
-    matrix_dtypes=("fp16", "bf16", "tf32", "fp32"),
+    flops_per_clock={
+        "fp16": 2048,
+        "bf16": 2048,
+        "tf32": 1024,
+        "fp32": 256,
+        "int8": 4096,
+        "fp8": 4096,
+    },
+    matrix_dtypes=("fp16", "bf16", "tf32", "fp32", "int8", "fp8"),
+    fp8_family="fnuz",
+    cus_per_die=38,
 )
 _CDNA4 = replace(
     _CDNA2,
@@ -97,7 +113,10 @@ _CDNA4 = replace(
     family="CDNA4",
     lds_per_workgroup=160 * KIB,
     lds_per_cu=160 * KIB,
-    flops_per_clock={"fp16": 4096, "bf16": 4096, "fp32": 256},
+    flops_per_clock={"fp16": 4096, "bf16": 4096, "fp32": 256, "int8": 8192, "fp8": 8192},
+    matrix_dtypes=("fp16", "bf16", "fp32", "int8", "fp8"),
+    fp8_family="ocp",
+    cus_per_die=32,
     max_stages=3,  # 160 KiB holds three stages of a 128x128x64 tile
     loads_bypass_registers=True,
 )
@@ -112,7 +131,7 @@ _RDNA2 = Chip(
     max_vgprs=256,
     lds_per_workgroup=64 * KIB,
     lds_per_cu=64 * KIB,
-    flops_per_clock={"fp16": 256, "bf16": 128, "fp32": 128},
+    flops_per_clock={"fp16": 256, "bf16": 128, "fp32": 128, "int8": 512},
     matrix_dtypes=(),
     max_stages=1,  # no published tuning result says that more is safe
     cus_per_processor=2,
@@ -121,8 +140,8 @@ _RDNA3 = replace(
     _RDNA2,
     arch="gfx1102",
     family="RDNA3",
-    flops_per_clock={"fp16": 512, "bf16": 512, "fp32": 256},
-    matrix_dtypes=("fp16", "bf16"),
+    flops_per_clock={"fp16": 512, "bf16": 512, "fp32": 256, "int8": 512},
+    matrix_dtypes=("fp16", "bf16", "int8"),
     max_stages=2,  # as on CDNA, a third stage doubles the LDS
     matrix_unit="wmma",
     matrix_operand_copies=2,
@@ -134,7 +153,9 @@ _RDNA4 = replace(
     family="RDNA4",
     vgprs_per_simd=1536,
     vgpr_granule=24,
-    flops_per_clock={"fp16": 1024, "bf16": 1024, "fp32": 256},
+    flops_per_clock={"fp16": 1024, "bf16": 1024, "fp32": 256, "int8": 2048, "fp8": 2048},
+    matrix_dtypes=("fp16", "bf16", "int8", "fp8"),
+    fp8_family="ocp",
     matrix_operand_copies=1,
 )
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass, fields
 
-ITEM_BYTES = {"fp16": 2, "bf16": 2, "tf32": 4, "fp32": 4}
+ITEM_BYTES = {"fp16": 2, "bf16": 2, "tf32": 4, "fp32": 4, "int8": 1, "fp8": 1}
 LAYOUTS = ("rc", "rr", "cr", "cc")
 
 
@@ -26,7 +26,12 @@ class GemmConfig:
 
     def __str__(self) -> str:
         tile = f"{self.block_m}x{self.block_n}x{self.block_k}"
-        return f"{tile} w{self.num_warps} s{self.num_stages}"
+        changed = (
+            f"{field.name}={getattr(self, field.name)}"
+            for field in fields(self)
+            if field.default not in (MISSING, getattr(self, field.name))
+        )
+        return " ".join([f"{tile} w{self.num_warps} s{self.num_stages}", *changed])
 
     def compiler_options(self) -> dict[str, int]:
         """The options for Triton's AMD back end that this config sets."""

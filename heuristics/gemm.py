@@ -8,7 +8,9 @@ from inductor_rocm.errors import InvalidValue, suggest
 from inductor_rocm.heuristics.config import ITEM_BYTES, LAYOUTS, GemmConfig
 from inductor_rocm.heuristics.one_row import rank_one_row
 from inductor_rocm.heuristics.targets import Target, find_target
-from inductor_rocm.heuristics.tiles import rank_tiles
+from inductor_rocm.heuristics.tiles import least_clocks, rank_tiles
+
+_LAUNCH_SECONDS = 2e-6
 
 
 def rank_gemm(
@@ -20,6 +22,8 @@ def rank_gemm(
     dtype: str = "fp16",
     batch: int = 1,
     layout: str = "rc",
+    weights: str | None = None,
+    triton: str | None = None,
 ) -> list[GemmConfig]:
     """Return every legal config for `batch` products of an m x k and a k x n matrix, best first.
 
@@ -43,6 +47,24 @@ def rank_gemm(
     rows = rank_one_row(target, dtype, layout, batch, n, k)
     places = [*enumerate(rows), *((2 * place + 1.5, config) for place, config in enumerate(tiles))]
     return [config for _, config in sorted(places, key=operator.itemgetter(0))]
+
+
+def best_seconds(
+    target: Target,
+    *,
+    m: int,
+    n: int,
+    k: int,
+    dtype: str = "fp16",
+    batch: int = 1,
+    layout: str = "rc",
+    weights: str | None = None,
+    triton: str | None = None,
+) -> float:
+    """Return the model's time for its best config, launches included."""
+    m, n, k, batch = _size("m", m), _size("n", n), _size("k", k), _size("batch", batch)
+    clocks = least_clocks(target, target.chip.arithmetic(dtype), layout, batch, m, n, k)
+    return _LAUNCH_SECONDS + clocks / (target.clock_ghz * 1e9)
 
 
 def _size(name: str, value: int) -> int:

@@ -8,6 +8,7 @@ from inductor_rocm.heuristics.targets import Target
 # Dense 16-bit FLOPs per SM and clock, by compute capability. Consumer parts have the default.
 _MATRIX_RATES = {(8, 0): 2048, (9, 0): 4096, (10, 0): 8192, (10, 3): 8192}
 _CONSUMER_MATRIX_RATE = 1024
+_MATRIX_SINCE = {"fp16": (7, 0), "bf16": (8, 0), "tf32": (8, 0), "int8": (8, 0), "fp8": (8, 9)}
 
 
 def nvidia_device_target(
@@ -25,6 +26,7 @@ def nvidia_device_target(
 ) -> Target:
     """Return the target for a device as CUDA describes it. An SM takes the place of a CU."""
     rate = _MATRIX_RATES.get(capability, _CONSUMER_MATRIX_RATE)
+    matrix_dtypes = tuple(dtype for dtype, since in _MATRIX_SINCE.items() if capability >= since)
     chip = Chip(
         arch="sm_{}{}".format(*capability),
         family="NVIDIA",
@@ -36,8 +38,16 @@ def nvidia_device_target(
         max_vgprs=255,
         lds_per_workgroup=shared_per_block,
         lds_per_cu=shared_per_processor,
-        flops_per_clock={"fp16": rate, "bf16": rate, "tf32": rate // 2, "fp32": 256},
-        matrix_dtypes=("fp16", "bf16", "tf32") if capability >= (8, 0) else ("fp16",),
+        flops_per_clock={
+            "fp16": rate,
+            "bf16": rate,
+            "tf32": rate // 2,
+            "fp32": 256,
+            "int8": 2 * rate,
+            "fp8": 2 * rate,
+        },
+        matrix_dtypes=matrix_dtypes,
+        fp8_family="ocp" if "fp8" in matrix_dtypes else "",
         max_stages=5,
         loads_bypass_registers=True,
         waves_per_matrix_op=4 if capability[0] in (9, 10) else 1,

@@ -35,6 +35,11 @@ class Target:
     def arch(self) -> str:
         return self.chip.arch
 
+    @property
+    def dies(self) -> int:
+        """How many L2 caches the device's workgroups are dealt out to, in turn."""
+        return max(self.cus // self.chip.cus_per_die, 1) if self.chip.cus_per_die else 1
+
     def uncached(self, count: int) -> int:
         """How many of `count` bytes do not fit in the caches."""
         return max(count - self.l2_bytes - self.infinity_cache_bytes, 0)

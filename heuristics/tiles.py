@@ -65,6 +65,13 @@ def rank_tiles(
     return [config for _, config in sorted(spread, key=_first)]
 
 
+def least_clocks(
+    target: Target, dtype: str, layout: str, batch: int, m: int, n: int, k: int
+) -> float:
+    candidates = _candidates(target.chip, dtype, layout)
+    return min(_clocks(target, dtype, batch, m, n, k, c) for c in candidates)
+
+
 _first = operator.itemgetter(0)
 
 
@@ -98,6 +105,8 @@ def _assess(chip: Chip, dtype: str, layout: str, config: GemmConfig) -> _Candida
     threads = config.num_warps * chip.wave_size
     area = config.block_m * config.block_n
     if area < 16 * 16 * config.num_warps:  # a wave would have no part of the tile
+        return None
+    if ITEM_BYTES[dtype] == 1 and config.block_k < 32:
         return None
     accumulators = area / threads * (2 if dtype == "fp32" else 1)  # fp32 sums each step apart
     if accumulators > _MAX_ACCUMULATORS / chip.matrix_operand_copies:

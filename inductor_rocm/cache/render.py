@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
 import time
 from typing import Any
 
 from inductor_rocm.cache import fields, schema
 from inductor_rocm.cache.configs import encode_config
 from inductor_rocm.cache.entry import TIE, Entry, Outcome, Status, Trial
-from inductor_rocm.heuristics import GemmConfig
 from inductor_rocm.tables import format_table
 
 SHORT_ID = 12  # digits; ten thousand entries share a prefix this long once in five million caches
@@ -44,7 +42,7 @@ def format_entry(entry: Entry) -> str:
     lines = [f"{name:<9} {fields.clean(value)}" for name, value in facts.items() if value]
     chosen = _chosen(entry)
     trials = sorted(entry.trials, key=lambda t: (t.is_fault, t.seconds is None, t.seconds))
-    rows = [(_candidate(t.config), _time(t), _verdict(entry, t, chosen)) for t in trials]
+    rows = [(str(t.config or "library"), _time(t), _verdict(entry, t, chosen)) for t in trials]
     if rows:
         lines += ["", format_table(("candidate", "time", "result"), rows)]
     return "\n".join(lines)
@@ -112,18 +110,6 @@ def _verdict(entry: Entry, trial: Trial, chosen: Trial | None) -> str:
     else:
         verdict = "not the best verified kernel"
     return _joined(verdict, fields.clean(trial.detail))
-
-
-def _candidate(config: GemmConfig | None) -> str:
-    """Name a candidate in full: a config's own name leaves out its optional fields."""
-    if config is None:
-        return "library"
-    changed = (
-        f"{field.name}={getattr(config, field.name)}"
-        for field in dataclasses.fields(config)
-        if field.default not in (dataclasses.MISSING, getattr(config, field.name))
-    )
-    return " ".join([str(config), *changed])
 
 
 def _time(trial: Trial) -> str | None:
