@@ -39,8 +39,6 @@ CHOICES: Mapping[str, tuple[str, ...]] = {
 }
 _WITHOUT_EFFECT = {
     ("kernels", "hip"): "there are no HIP kernels, so this is the same as 'auto'",
-    ("blas", "hipblaslt"): "PyTorch picks the library; set TORCH_BLAS_PREFER_HIPBLASLT=1",
-    ("blas", "rocblas"): "PyTorch picks the library; set TORCH_BLAS_PREFER_HIPBLASLT=0",
     ("conv", "templates"): "there is no convolution template, so convolutions go to the library",
 }
 

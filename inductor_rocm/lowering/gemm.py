@@ -15,9 +15,9 @@ from inductor_rocm.autotune.problem import (
     GemmProblem,
     Operand,
 )
-from inductor_rocm.compat import ir, settings
+from inductor_rocm.compat import blas, ir, settings
 from inductor_rocm.lowering.epilogue import library_surcharge
-from inductor_rocm.lowering.selection import Selector
+from inductor_rocm.lowering.selection import LibraryChoice, Selector
 from inductor_rocm.templates import gemm, triton_source
 
 aten = torch.ops.aten
@@ -73,8 +73,10 @@ def _lower(
         library_surcharge=library_surcharge(ir.current_fx_node(), problem, target),
         upcoming=_upcoming(device),
     )
-    if isinstance(config, str):
-        return ir.library_call(library, config)
+    if isinstance(config, LibraryChoice):
+        if config.library:
+            library = functools.partial(blas.routed_call, config.library, a, b, bias, alpha, beta)
+        return ir.library_call(library, config.reason)
 
     sizes = {"m": m, "n": n, "k": k}
     return ir.template_call(

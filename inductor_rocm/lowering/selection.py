@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Protocol
 
 import torch
@@ -20,6 +21,14 @@ from inductor_rocm.heuristics.targets import Target
 from inductor_rocm.options import Options
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class LibraryChoice:
+    """The vendor library computes the product."""
+
+    reason: str
+    library: str | None = None  # None leaves the choice to PyTorch, as stock Inductor does
 
 
 class Selector(Protocol):
@@ -39,8 +48,8 @@ class Selector(Protocol):
         *,
         library_surcharge: float,
         upcoming: Iterable[GemmProblem],
-    ) -> GemmConfig | str:
-        """Return our template's config, or the reason to call the library."""
+    ) -> GemmConfig | LibraryChoice:
+        """Return our template's config, or the library to call instead."""
 
 
 class RankedSelector:
@@ -80,18 +89,20 @@ class DeviceSelector:
         *,
         library_surcharge: float,
         upcoming: Iterable[GemmProblem],
-    ) -> GemmConfig | str:
+    ) -> GemmConfig | LibraryChoice:
         target = self.target(device)
         assert target is not None
         if self._options.tune == "off":
             allowed = self._options.library_allowed
-            return "tuning is off" if allowed else self._untimed(problem, target)
+            return LibraryChoice("tuning is off") if allowed else self._untimed(problem, target)
 
         entry = self._tuner.result(problem, device, target, upcoming)
-        choice: GemmConfig | str
+        choice: GemmConfig | LibraryChoice
         if self._options.library_allowed:
             winner = entry.winner(library_surcharge)
-            choice = winner.config if winner and winner.config else _why_library(entry)
+            choice = (
+                winner.config if winner and winner.config else LibraryChoice(_why_library(entry))
+            )
         else:
             choice = _without_library(entry, problem, target)
         log.info("%s: %s", problem, choice)
