@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from inductor_rocm.autotune.problem import Dim, GemmProblem, Operand
+from inductor_rocm.autotune.problem import Dim, GemmProblem, Operand, operand_strides
 from inductor_rocm.autotune.tuner import Tuner
 from inductor_rocm.backend import compile_with, gpu_targets
 from inductor_rocm.cache.entry import Entry, Key
@@ -19,19 +19,32 @@ from inductor_rocm.dependencies import require_triton
 from inductor_rocm.errors import InvalidValue, NoGpu
 from inductor_rocm.options import Options
 
+_OUTPUTS = {"int8": "int32", "fp8": "bf16"}
 
-def dense_problem(shape: Sequence[int], dtype: str, layout: str, bias: bool) -> GemmProblem:
-    """The problem that contiguous or transposed operands of `[batch,] m, n, k` lower to."""
+
+def dense_problem(
+    shape: Sequence[int], dtype: str, layout: str, bias: bool, fp8_family: str = "ocp"
+) -> GemmProblem:
+    """The problem that contiguous or transposed operands of `[batch,] m, n, k` lower to.
+
+    fp8 is that family's e4m3, with a scale for each tensor and a bf16 output.
+    """
     *batch, m, n, k = shape
+    if dtype in _OUTPUTS and (batch or (bias and dtype == "int8")):
+        raise InvalidValue(
+            f"PyTorch has no {dtype} product with a {'batch' if batch else 'bias'}. Leave it out."
+        )
+    stored = ("e4m3fnuz" if fp8_family == "fnuz" else "e4m3") if dtype == "fp8" else None
 
-    def operand(size: Sequence[int], strides: Sequence[int]) -> Operand:
-        axes = zip(size, strides, strict=True)
-        return Operand(tuple(Dim(0 if length == 1 else stride) for length, stride in axes))
+    def operand(size: Sequence[int], strides: Sequence[int], dtype: str | None) -> Operand:
+        return Operand(operand_strides(map(Dim, size), map(Dim, strides)), dtype=dtype)
 
     def matrix(rows: int, columns: int, order: str) -> Operand:
-        strides = (columns, 1) if order == "r" else (1, rows)
-        return operand([*batch, rows, columns], [rows * columns] * len(batch) + [*strides])
+        strides = [rows * columns] * len(batch) + ([columns, 1] if order == "r" else [1, rows])
+        return operand([*batch, rows, columns], strides, stored)
 
+    scale = operand([m, n], [0, 0], "fp32") if dtype == "fp8" else None
+    vector = operand([*batch, m, n], [0] * len(batch) + [0, 1], _OUTPUTS.get(dtype))
     return GemmProblem(
         dtype=dtype,
         batch=Dim(batch[0]) if batch else None,
@@ -40,7 +53,10 @@ def dense_problem(shape: Sequence[int], dtype: str, layout: str, bias: bool) -> 
         k=Dim(k),
         a=matrix(m, k, layout[0]),
         b=matrix(k, n, layout[1]),
-        bias=operand([*batch, m, n], [0] * len(batch) + [0, 1]) if bias else None,
+        scale_a=scale,
+        scale_b=scale,
+        bias=vector if bias else None,
+        out_dtype=_OUTPUTS.get(dtype),
     )
 
 
@@ -77,14 +93,14 @@ class AheadOfTime:
         targets = gpu_targets({self._device}, options.arch)
         if not targets:
             raise NoGpu("this GPU's family is not in the target table. Choose another GPU.")
-        self._target = targets[0]
+        self.target = targets[0]
 
     def problems(self, problems: Sequence[GemmProblem]) -> list[Entry]:
         """Tune problems of one dtype."""
         allow_tf32 = any(problem.dtype == "tf32" for problem in problems)
         with _noting() as store, settings.allowing_tf32(allow_tf32):
             tuner = Tuner(self._options, store)
-            return [tuner.result(each, self._device, self._target, problems) for each in problems]
+            return [tuner.result(each, self._device, self.target, problems) for each in problems]
 
     def model(
         self,
@@ -98,8 +114,8 @@ class AheadOfTime:
         devices: set[torch.device] = set()
 
         def backend(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-            devices.update(graph_devices(module, inputs))
-            if all(device.type != "cuda" for device in graph_devices(module, inputs)):
+            devices.update(own := graph_devices(module, inputs))
+            if all(device.type != "cuda" for device in own):
                 return module
             # With an observer every graph is lowered, and so tuned, whatever Inductor has cached.
             return compile_with(self._options, module, inputs, lambda graph: None, store)

@@ -71,7 +71,7 @@ def compile_with(
         with place.scope():
             selector = place.selector()
             yield inductor.GraphExtension(
-                lowerings=gemm_lowerings(selector),
+                lowerings=gemm_lowerings(selector, options),
                 may_fuse=epilogue_judge(selector.target),
                 is_provisional=lambda: selector.provisional,
             )

@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import functools
+import re
 from pathlib import Path
+
+_INCLUDE = re.compile(r'\s*{%- include "(\w+)" %}')
 
 
 @functools.cache
 def triton_source(name: str) -> str:
-    return (Path(__file__).parent / "triton" / f"{name}.py.jinja").read_text(encoding="utf-8")
+    """Return a template with what it includes pasted in, since Inductor's Jinja has no loader."""
+    text = (Path(__file__).parent / "triton" / f"{name}.py.jinja").read_text(encoding="utf-8")
+    return _INCLUDE.sub(lambda include: triton_source(include[1]).rstrip(), text)

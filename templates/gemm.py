@@ -3,42 +3,56 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from inductor_rocm.heuristics import GemmConfig
 from inductor_rocm.heuristics.chips import Chip
 
+if TYPE_CHECKING:
+    from inductor_rocm.autotune.problem import GemmProblem
+
 NAME = "gemm"
 _MAX_GRID_Y = 65535
+_FEW_ROWS = 16
+_WIDE_TYPES = {
+    "fp16": "tl.float16",
+    "bf16": "tl.bfloat16",
+    "tf32": "tl.float32",
+    "fp32": "tl.float32",
+}
 
 
-def constants(
-    config: GemmConfig,
-    chip: Chip,
-    *,
-    rows: int,
-    batched: bool,
-    dtype: str,
-    divides: Callable[[int, str], bool],
-) -> dict[str, Any]:
-    """Return the compile-time constants.
-
-    `rows` is the expected M, and affects only speed. `divides(64, "k")` says if 64 divides K.
-    """
-    dtype = chip.arithmetic(dtype)
+def constants(problem: GemmProblem, config: GemmConfig, chip: Chip) -> dict[str, Any]:
+    """Return the compile-time constants. The traced value of a dynamic size affects only speed."""
+    dtype = problem.arithmetic(chip)
+    widens = problem.has_int8_weights or (problem.dtype == "fp8" and dtype != "fp8")
+    sums_coarsely = dtype == "fp8" and chip.backend == "cuda" and not problem.fast_sums
+    finishes_siblings = bool(problem.siblings) and config.split_k == 1
+    rows = problem.m.value
     return {
         "TEMPLATE": repr(NAME),
         "BLOCK_M": config.block_m,
         "BLOCK_N": config.block_n,
         "BLOCK_K": config.block_k,
         "GROUP_M": config.group_m,
-        "EVEN_M": divides(config.block_m, "m"),
-        "EVEN_N": divides(config.block_n, "n"),
-        "EVEN_K": divides(config.block_k, "k"),
+        "SPLIT_K": config.split_k,
+        "XCDS": config.xcds,
+        "EVEN_M": problem.m.is_multiple_of(config.block_m),
+        "EVEN_N": all(part.n.is_multiple_of(config.block_n) for part in problem.parts()),
+        "EVEN_K": problem.k.is_multiple_of(config.block_k),
+        "EVEN_SPLIT": problem.k.is_multiple_of(config.block_k * config.split_k),
         "FEW_ROWS": rows < config.block_m,
-        "BATCHED": batched,
+        # B is read once, so caching it would only push out A.
+        "STREAM_B": rows <= min(config.block_m, _FEW_ROWS) and not problem.m.dynamic,
+        "BATCHED": problem.batch is not None,
+        "SIBLINGS": len(problem.siblings),
+        "SIBLING_TILES_N": sum(-(-part.n.value // config.block_n) for part in problem.siblings),
+        "SIBLING_SCALES": finishes_siblings and problem.scale_b is not None,
+        "SIBLING_BIASES": finishes_siblings and problem.bias is not None,
+        "ACC_TYPE": "tl.int32" if problem.dtype == "int8" else "tl.float32",
+        "WIDEN_TO": _WIDE_TYPES[dtype] if widens else None,
         "PRECISION": repr("tf32" if dtype == "tf32" else "ieee"),
-        "SUM_BY_STEP": dtype == "fp32",
+        "SUM_BY_STEP": dtype == "fp32" or sums_coarsely,
         "PIN_RESULT": chip.matrix_unit == "wmma" and dtype in chip.matrix_dtypes,
     }
 
@@ -50,9 +64,10 @@ def grid(
     maximum: Callable[[Any, Any], Any],
 ) -> tuple[Any, Any, Any]:
     """Return the launch grid. Sizes are integers or symbols, with arithmetic to match."""
-    *batch, m, n = output_size
-    tiles = cdiv(m, meta["BLOCK_M"]) * cdiv(n, meta["BLOCK_N"])
-    if not batch:
-        return tiles, 1, 1
-    layers = maximum(cdiv(batch[0], _MAX_GRID_Y), 1)
-    return tiles, cdiv(batch[0], layers), layers
+    *outer, m, n = output_size
+    tiles_n = cdiv(n, meta["BLOCK_N"]) + meta["SIBLING_TILES_N"]
+    workgroups = cdiv(m, meta["BLOCK_M"]) * tiles_n * meta["SPLIT_K"]
+    if not meta["BATCHED"]:
+        return workgroups, 1, 1
+    layers = maximum(cdiv(outer[-1], _MAX_GRID_Y), 1)
+    return workgroups, cdiv(outer[-1], layers), layers

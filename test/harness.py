@@ -15,8 +15,11 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from inductor_rocm import emulator
+from inductor_rocm.autotune.problem import GemmProblem
 from inductor_rocm.backend import compile_graph
 from inductor_rocm.compat.compiled import template_name
+from inductor_rocm.heuristics import GemmConfig
+from inductor_rocm.lowering.siblings import Group
 from inductor_rocm.offline.runtime import EmulatedKernel
 from inductor_rocm.processes import python_environment
 from inductor_rocm.testing.accuracy import accuracy
@@ -52,14 +55,49 @@ def randn(*size, dtype=torch.float16):
     return torch.randn(size, device=DEVICE).to(dtype)
 
 
+def strided(rng, size, dtype):
+    """A view with its axes in any order, with gaps, steps, broadcast axes and an offset."""
+    strides, extent = [0] * len(size), 1
+    for axis in rng.sample(range(len(size)), len(size)):
+        if rng.random() > 0.1:
+            strides[axis] = extent * rng.choice([1, 1, 1, 2]) + rng.choice([0, 0, 3]) * (extent > 1)
+            extent = strides[axis] * size[axis]
+    offset = rng.choice([0, 0, 1, 8])
+    values = randn(extent + offset, dtype=torch.float32)
+    if dtype == torch.int8:
+        values = (values * 64).clamp(-128, 127)
+    return values.to(dtype).as_strided(size, strides, offset)
+
+
+@contextlib.contextmanager
+def forced(grouped=False, **settings):
+    """Give every product a small config with these settings, and perhaps group all siblings."""
+    usual = GemmConfig(block_m=32, block_n=32, block_k=32, num_warps=2, num_stages=1)
+    config = dataclasses.replace(usual, **settings)
+    with (
+        mock.patch.object(GemmProblem, "ranked", lambda *_: [config]),
+        mock.patch.object(Group, "looks_faster", lambda *_: grouped),
+        torch._inductor.config.patch(fx_graph_cache=False),
+        torch._functorch.config.patch(enable_autograd_cache=False),
+    ):
+        yield
+
+
 @dataclasses.dataclass
 class Launch:
     name: str
     template: str | None
     constants: dict
-    misaligned: bool
+    source: str
+    addresses: list  # of its tensors
+    dtypes: list
     arch: str | None = None  # these two are known only when emulated
     matrix_instructions: int | None = None
+    assembly: str = ""
+
+    @property
+    def misaligned(self):
+        return any(address % 16 for address in self.addresses)
 
 
 class Launches(list):
@@ -76,8 +114,10 @@ def recording_launches():
     def record(autotuner, args, arch=None):
         meta = autotuner.inductor_meta
         name, constants = meta["kernel_name"], meta.get("config_args", {})
-        misaligned = any(torch.is_tensor(arg) and arg.data_ptr() % 16 for arg in args)
-        launches.append(Launch(name, template_name(autotuner), constants, misaligned, arch))
+        tensors = [arg for arg in args if torch.is_tensor(arg)]
+        arguments = [tensor.data_ptr() for tensor in tensors], [tensor.dtype for tensor in tensors]
+        template = template_name(autotuner)
+        launches.append(Launch(name, template, constants, autotuner.fn.src, *arguments, arch))
 
     def on_gpu(self, *args, **kwargs):
         record(self, args)
@@ -85,6 +125,7 @@ def recording_launches():
 
     def emulated(self, *args, **kwargs):
         record(self.built.autotuner, args, self.arch)
+        launches[-1].assembly = self.built.assembly
 
         def counted(*args, **kwargs):
             launches[-1].matrix_instructions = execute(*args, **kwargs).matrix_instructions

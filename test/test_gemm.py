@@ -15,6 +15,7 @@ from harness import (
     on,
     ours,
     randn,
+    strided,
 )
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
@@ -60,17 +61,6 @@ def test_one_row_runs_on_the_vector_unit(arch, dtype, launches):
     assert_matches_eager(ours(one_row, arch), one_row, *(randn(*s, dtype=dtype) for s in sizes))
     assert [launch.constants["BLOCK_M"] for launch in launches] == [1, 1, 1]
     assert not any(launch.matrix_instructions for launch in launches)
-
-
-def strided(rng, size, dtype):
-    """A view with its axes in any order, with gaps, steps, broadcast axes and an offset."""
-    strides, extent = [0] * len(size), 1
-    for axis in rng.sample(range(len(size)), len(size)):
-        if rng.random() > 0.1:
-            strides[axis] = extent * rng.choice([1, 1, 1, 2]) + rng.choice([0, 0, 3]) * (extent > 1)
-            extent = strides[axis] * size[axis]
-    offset = rng.choice([0, 0, 1, 8])
-    return randn(extent + offset, dtype=dtype).as_strided(size, strides, offset)
 
 
 @on("gfx1101", "gfx950", sweep=("gfx1201", "gfx90a", "gfx942"))

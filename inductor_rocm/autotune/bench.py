@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 
 from inductor_rocm.autotune import budget
-from inductor_rocm.autotune.candidate import Candidate
+from inductor_rocm.autotune.candidate import Candidate, Kernel
 from inductor_rocm.autotune.operands import Operands
 from inductor_rocm.autotune.plan import Plan
 from inductor_rocm.autotune.timing import Stopwatch
@@ -42,9 +44,16 @@ class Bench:
     def operands(self, plan: Plan) -> Operands:
         return Operands(plan, self.device)
 
-    def load(self, candidate: Candidate, operands: Operands) -> Callable[[], None]:
-        launch = triton_build.build(candidate.spec)[candidate.grid]
-        return lambda: launch(*operands.arguments, *candidate.size_args)
+    def load(self, candidate: Candidate, operands: Operands) -> Callable[[], Any]:
+        tensors = operands.tensors | operands.partial_sums(candidate.config.split_k)
+        launches = [
+            self.launcher(kernel, [*(tensors[name] for name in kernel.tensors), *kernel.size_args])
+            for kernel in candidate.kernels
+        ]
+        return lambda: [launch() for launch in launches]
+
+    def launcher(self, kernel: Kernel, arguments: Sequence[object]) -> Callable[[], object]:
+        return functools.partial(triton_build.build(kernel.spec)[kernel.grid], *arguments)
 
     def stopwatch(self, operands: Operands) -> Stopwatch:
         return Stopwatch(operands.flush)

@@ -7,20 +7,31 @@ the template itself. The hooks here stand in for Inductor's, and produce the sam
 from __future__ import annotations
 
 import functools
+import math
 import textwrap
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jinja2
 
-from inductor_rocm.autotune.problem import Dim, GemmProblem, span
+from inductor_rocm.autotune.dtypes import STORAGE
+from inductor_rocm.autotune.problem import Dim, GemmProblem, Tensor
 from inductor_rocm.compat.triton_build import KernelSpec
 from inductor_rocm.heuristics import GemmConfig
 from inductor_rocm.heuristics.chips import Chip
 from inductor_rocm.templates import gemm, triton_source
 
-_TRITON_TYPES = {"fp16": "fp16", "bf16": "bf16", "tf32": "fp32", "fp32": "fp32"}
 _INT32_MAX = 2**31 - 1
+_FINISH_BLOCK, _FINISH_WARPS = 512, 4
+
+
+@dataclass(frozen=True)
+class Kernel:
+    spec: KernelSpec
+    grid: tuple[int, int, int]
+    tensors: tuple[str, ...]  # the names of its first arguments
+    size_args: tuple[int, ...]  # the rest
 
 
 @dataclass(frozen=True)
@@ -28,9 +39,11 @@ class Candidate:
     """One config of the template, specialised for one problem."""
 
     config: GemmConfig
-    spec: KernelSpec
-    grid: tuple[int, int, int]
-    size_args: tuple[int, ...]  # passed after the tensors
+    kernels: tuple[Kernel, ...]  # the template, then any that add up its partial sums
+
+    @property
+    def spec(self) -> KernelSpec:
+        return self.kernels[0].spec
 
 
 def gemm_candidate(
@@ -46,59 +59,75 @@ def gemm_candidate(
     `pointer_ranges` says if Inductor marks tensors under 2 GiB. A problem that `stands_for` a
     larger one is addressed as that one will be, since 64-bit offsets cost time.
     """
-    tensors = problem.tensors()
-    spans = {name: span(*tensor) for name, tensor in (stands_for or problem).tensors().items()}
-    index_bits = 32 if max(spans.values()) <= _INT32_MAX else 64
-    constants = gemm.constants(
-        config,
-        chip,
-        rows=problem.m.value,
-        batched=problem.batch is not None,
-        dtype=problem.dtype,
-        divides=lambda block, axis: getattr(problem, axis).is_multiple_of(block),
-    )
-    hooks = _Hooks(problem)
+    tensors, real_tensors = (_tensors(each, config) for each in (problem, stands_for or problem))
+    marks_small = pointer_ranges and chip.backend == "hip"
+    writer = functools.partial(_Writer, tensors, real_tensors, chip, marks_small)
+    kernels = [_product(writer(), problem, config)]
+    if config.split_k > 1:
+        kernels += [_finish(writer(), suffix) for suffix in part_suffixes(problem)]
+    return Candidate(config, tuple(kernels))
+
+
+def part_suffixes(problem: GemmProblem) -> list[str]:
+    """What follows a tensor's name, for each of the products."""
+    return ["", *map(str, range(1, len(problem.siblings) + 1))]
+
+
+def _tensors(problem: GemmProblem, config: GemmConfig) -> dict[str, Tensor]:
+    names = (f"sums{suffix}" for suffix in part_suffixes(problem))
+    sums = zip(names, problem.partial_sums(config.split_k), strict=True)
+    return problem.all_tensors() | (dict(sums) if config.split_k > 1 else {})
+
+
+def _product(writer: _Writer, problem: GemmProblem, config: GemmConfig) -> Kernel:
+    constants = gemm.constants(problem, config, writer.chip)
+    preamble = [f"{name}: tl.constexpr = {value}" for name, value in constants.items()]
+    output = "sums" if config.split_k > 1 else "out"
+
+    def tensor(argument: str) -> str:
+        return argument.lower().replace("scale", "scale_b").replace("out", output)
+
+    def def_kernel(*arguments: str) -> str:
+        preamble.extend(f"{name} = {writer.pointer(tensor(name))}" for name in arguments)
+        return ""
+
+    def store_output(indices: Sequence[str], value: str, mask: str, **_: Any) -> str:
+        value = value if config.split_k > 1 else writer.epilogue(value, indices, mask)
+        return f"tl.store({writer.address(output, indices)}, {value}, {mask})"
+
     body = _template().render(
-        def_kernel=lambda *names: "",
-        size=hooks.size,
-        stride=hooks.stride,
-        store_output=hooks.store_output,
+        def_kernel=def_kernel,
+        size=lambda name, axis: writer.number(writer.tensors[tensor(name)].shape[axis]),
+        stride=lambda name, axis: writer.number(writer.tensors[tensor(name)].strides[axis]),
+        store_output=store_output,
         **constants,
     )
-    signature = {
-        **{f"{name}_ptr": f"*{_TRITON_TYPES[problem.dtype]}" for name in tensors},
-        **dict.fromkeys(hooks.size_args, f"i{index_bits}"),
-    }
-    preamble = [
-        *(f"{name}: tl.constexpr = {value}" for name, value in constants.items()),
-        f"INDEX_DTYPE: tl.constexpr = tl.int{index_bits}",
-        "A = a_ptr",
-        "B = b_ptr",
+    output_size = [dim.value for dim in writer.tensors[output].shape]
+    return writer.kernel(
+        "\n".join([*preamble, textwrap.dedent(body)]),
+        gemm.grid(output_size, constants, lambda a, b: -(-a // b), max),
+        num_warps=config.num_warps,
+        num_stages=config.num_stages,
+        **config.compiler_options(),
+    )
+
+
+def _finish(writer: _Writer, suffix: str) -> Kernel:
+    """The elementwise kernel that Inductor generates after a product that splits K."""
+    planes, *shape = (dim.value for dim in writer.tensors[f"sums{suffix}"].shape)
+    count = math.prod(shape)
+    indices = [f"(i // {math.prod(shape[a + 1 :])} % {size})" for a, size in enumerate(shape)]
+    sums = writer.pointer(f"sums{suffix}")
+    total = " + ".join(f"tl.load({sums} + {plane * count} + i, mask)" for plane in range(planes))
+    result = writer.epilogue("total", indices, "mask", suffix)
+    lines = [
+        f"i = tl.program_id(0) * {_FINISH_BLOCK} + tl.arange(0, {_FINISH_BLOCK})",
+        f"mask = i < {count}",
+        f"total = {total}",
+        f"tl.store({writer.pointer(f'out{suffix}')} + i, {result}, mask)",
     ]
-    source = (
-        "import triton\nimport triton.language as tl\n\n\n"
-        f"@triton.jit\ndef kernel({', '.join(signature)}):\n"
-        + textwrap.indent("\n".join(preamble), "    ")
-        + f"{body}\n"
-    )
-    small = [name for name in tensors if spans[name] * problem.item_bytes <= _INT32_MAX]
-    spec = KernelSpec(
-        source=source,
-        signature=signature,
-        aligned=[f"{name}_ptr" for name, (_, operand) in tensors.items() if operand.aligned],
-        within_2gib=[f"{name}_ptr" for name in small if pointer_ranges and chip.backend == "hip"],
-        options={
-            "num_warps": config.num_warps,
-            "num_stages": config.num_stages,
-            **config.compiler_options(),
-        },
-        backend=chip.backend,
-        arch=chip.arch,
-        wave_size=chip.wave_size,
-    )
-    output_size = [dim.value for dim in tensors["out"][0]]
-    grid = gemm.grid(output_size, constants, lambda a, b: -(-a // b), max)
-    return Candidate(config, spec, grid, tuple(hooks.size_args.values()))
+    grid = (-(-count // _FINISH_BLOCK), 1, 1)
+    return writer.kernel("\n".join(lines), grid, num_warps=_FINISH_WARPS, num_stages=1)
 
 
 @functools.cache
@@ -106,31 +135,58 @@ def _template() -> jinja2.Template:
     return jinja2.Template(triton_source(gemm.NAME), undefined=jinja2.StrictUndefined)
 
 
-class _Hooks:
-    """What the template asks of Inductor. Each dynamic size becomes an argument, as there."""
+class _Writer:
+    """Collects a kernel's arguments as its body names them. Each dynamic size is one."""
 
-    def __init__(self, problem: GemmProblem) -> None:
-        self._tensors = problem.tensors()
-        self.size_args: dict[str, int] = {}
+    def __init__(
+        self,
+        tensors: Mapping[str, Tensor],
+        real_tensors: Mapping[str, Tensor],
+        chip: Chip,
+        marks_small: bool,
+    ) -> None:
+        self.tensors, self.chip = tensors, chip
+        self._real_tensors, self._marks_small = real_tensors, marks_small
+        self._pointers: dict[str, str] = {}
+        self._size_args: dict[str, int] = {}
 
-    def size(self, name: str, axis: int) -> str:
-        return self._expression(self._tensors[name.lower()][0][axis])
+    def pointer(self, name: str) -> str:
+        return self._pointers.setdefault(name, f"{name}_ptr")
 
-    def stride(self, name: str, axis: int) -> str:
-        return self._expression(self._tensors[name.lower()][1].strides[axis])
-
-    def store_output(self, indices: tuple[str, ...], value: str, mask: str, **_: Any) -> str:
-        def address(name: str) -> str:
-            terms = (f"{index} * {self.stride(name, axis)}" for axis, index in enumerate(indices))
-            return f"{name}_ptr + ({' + '.join(terms)})"
-
-        if "bias" in self._tensors:
-            value += f" + tl.load({address('bias')}, {mask}).to(tl.float32)"
-        return f"tl.store({address('out')}, {value}, {mask})"
-
-    def _expression(self, dim: Dim) -> str:
+    def number(self, dim: Dim) -> str:
         if dim.divisor is None:
             return str(dim.value)
-        name = f"ks{len(self.size_args)}"
-        self.size_args[name] = dim.value // dim.divisor
+        name = f"ks{len(self._size_args)}"
+        self._size_args[name] = dim.value // dim.divisor
         return f"({dim.divisor} * {name})"
+
+    def address(self, name: str, indices: Sequence[str]) -> str:
+        axes = zip(indices, self.tensors[name].strides, strict=True)
+        return f"{self.pointer(name)} + ({' + '.join(f'{i} * {self.number(s)}' for i, s in axes)})"
+
+    def epilogue(self, value: str, indices: Sequence[str], mask: str, suffix: str = "") -> str:
+        for operator, name in (("*", "scale_a"), ("*", "scale_b"), ("+", "bias")):
+            if name + suffix in self.tensors:
+                loaded = f"tl.load({self.address(name + suffix, indices)}, {mask})"
+                value += f" {operator} {loaded}.to(tl.float32)"
+        return value
+
+    def kernel(self, body: str, grid: tuple[int, int, int], **options: int) -> Kernel:
+        real = {pointer: self._real_tensors[name] for name, pointer in self._pointers.items()}
+        index_bits = 32 if max(tensor.span for tensor in real.values()) <= _INT32_MAX else 64
+        signature = {pointer: f"*{STORAGE[t.dtype].triton}" for pointer, t in real.items()}
+        signature |= dict.fromkeys(self._size_args, f"i{index_bits}")
+        small = [pointer for pointer, t in real.items() if t.span * t.item_bytes <= _INT32_MAX]
+        spec = KernelSpec(
+            source="import triton\nimport triton.language as tl\n\n\n"
+            f"@triton.jit\ndef kernel({', '.join(signature)}):\n"
+            + textwrap.indent(f"INDEX_DTYPE: tl.constexpr = tl.int{index_bits}\n{body}\n", "    "),
+            signature=signature,
+            aligned=[pointer for pointer, tensor in real.items() if tensor.aligned],
+            within_2gib=small if self._marks_small else [],
+            options=options,
+            backend=self.chip.backend,
+            arch=self.chip.arch,
+            wave_size=self.chip.wave_size,
+        )
+        return Kernel(spec, grid, tuple(self._pointers), tuple(self._size_args.values()))

@@ -103,7 +103,7 @@ class Job:
         """Start building the first `count` of `configs` that have not been tried."""
         assert self._plan is not None
         untried = [c for c in configs if c not in self._trials and c not in self._builds]
-        for config in untried[:count]:
+        for config in [c for c in untried if self._plan.has_room_for(c)][:count]:
             self._candidates[config] = candidate = gemm_candidate(
                 self._plan.problem,
                 config,

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from string import digits
 
-from inductor_rocm.autotune.problem import DIVISORS, Dim, GemmProblem, Operand, span
+from inductor_rocm.autotune.problem import DIVISORS, INPUTS, Dim, GemmProblem, Tensor
+from inductor_rocm.heuristics import GemmConfig
 from inductor_rocm.heuristics.targets import MIB, Target
 
 ALIGNMENT = 512  # of each part of the arena, as of the allocator's own blocks
@@ -24,12 +25,15 @@ class Plan:
     """The problem to time, and the sizes of what is needed besides its tensors."""
 
     problem: GemmProblem
-    slice_bytes: int  # for the reference, which is computed a slice at a time
+    slice_bytes: int  # for partial sums, and then for the reference, a slice at a time
     flush_bytes: int
 
     @property
     def arena_bytes(self) -> int:
         return _operand_bytes(self.problem) + padded(self.slice_bytes) + padded(self.flush_bytes)
+
+    def has_room_for(self, config: GemmConfig) -> bool:
+        return _partial_sum_bytes(self.problem, config.split_k) <= self.slice_bytes
 
 
 def plan_timing(problem: GemmProblem, target: Target, budget: int, flush_bytes: int) -> Plan | None:
@@ -38,12 +42,12 @@ def plan_timing(problem: GemmProblem, target: Target, budget: int, flush_bytes: 
     The flush gives way before the problem does. Operands that crowd it out of memory are larger
     than the caches, and so flush themselves.
     """
+    most_planes = max(config.split_k for config in problem.ranked(target))
     for smaller in _ever_smaller(problem, target):
         spare = budget - SLACK_BYTES - _needed_bytes(smaller)
-        output_bytes = padded(smaller.output_bytes)
-        least = min(output_bytes, _MIN_SLICE_BYTES)
-        if spare >= least:
-            slice_bytes = max(least, min(output_bytes, _MAX_SLICE_BYTES, _floored(spare // 4)))
+        if spare >= (least := _least_slice_bytes(smaller)):
+            useful = max(padded(smaller.output_bytes), _partial_sum_bytes(smaller, most_planes))
+            slice_bytes = max(least, min(useful, _MAX_SLICE_BYTES, _floored(spare // 4)))
             return Plan(smaller, slice_bytes, min(flush_bytes, _floored(spare - slice_bytes)))
     return None
 
@@ -51,16 +55,29 @@ def plan_timing(problem: GemmProblem, target: Target, budget: int, flush_bytes: 
 def least_bytes(problem: GemmProblem, target: Target) -> int:
     """About the smallest budget that `plan_timing` can do something with."""
     *_, smallest = _ever_smaller(problem, target)
-    return _needed_bytes(smallest) + SLACK_BYTES + _MIN_SLICE_BYTES
+    return (
+        _needed_bytes(smallest) + SLACK_BYTES + max(_least_slice_bytes(smallest), _MIN_SLICE_BYTES)
+    )
 
 
 def padded(count: int) -> int:
     return -(-count // ALIGNMENT) * ALIGNMENT
 
 
-def tensor_bytes(shape: tuple[Dim, ...], operand: Operand, item_bytes: int) -> int:
+def arena_tensors(problem: GemmProblem) -> dict[str, Tensor]:
+    """The kernel's tensors, and int8 weights again as the library needs them: widened."""
+    tensors = problem.all_tensors()
+    for name, weights in list(tensors.items()):
+        if problem.has_int8_weights and name.rstrip(digits) == "b":
+            (k, n), (down, across) = weights.shape, weights.strides
+            strides = (n, Dim(1)) if across.value <= down.value else (Dim(1), k)
+            tensors[f"wide_{name}"] = Tensor(weights.shape, strides, tensors["a"].dtype)
+    return tensors
+
+
+def tensor_bytes(tensor: Tensor) -> int:
     """The arena space for one tensor. A misaligned one starts an element late."""
-    return padded((span(shape, operand) + (not operand.aligned)) * item_bytes)
+    return padded((tensor.span + (not tensor.aligned)) * tensor.item_bytes)
 
 
 def _floored(count: int) -> int:
@@ -68,20 +85,36 @@ def _floored(count: int) -> int:
 
 
 def _operand_bytes(problem: GemmProblem) -> int:
-    return sum(tensor_bytes(*tensor, problem.item_bytes) for tensor in problem.tensors().values())
+    return sum(map(tensor_bytes, arena_tensors(problem).values()))
+
+
+def _least_slice_bytes(problem: GemmProblem) -> int:
+    """The 8-bit libraries refuse many shapes, and so might refuse a slice of one that they take."""
+    output_bytes = padded(problem.output_bytes)
+    return min(output_bytes, _MIN_SLICE_BYTES) if problem.routable else output_bytes
+
+
+def _partial_sum_bytes(problem: GemmProblem, split_k: int) -> int:
+    return sum(map(tensor_bytes, problem.partial_sums(split_k))) if split_k > 1 else 0
 
 
 def _needed_bytes(problem: GemmProblem) -> int:
     """The operands, and the dense copy that PyTorch makes of any that BLAS cannot address."""
-    inputs = (problem.tensors()[name] for name in ("a", "b"))
-    copied = [shape for shape, operand in inputs if not _suits_blas(shape, operand)]
-    elements = sum(math.prod(size.value for size in shape) for shape in copied)
-    return _operand_bytes(problem) + elements * problem.item_bytes
+    dtype = problem.tensors()["a"].dtype
+    copies = (
+        sum(
+            replace(t, dtype=dtype).dense_bytes
+            for t in (each["a"], each["b"])
+            if not _suits_blas(t)
+        )
+        for each in map(GemmProblem.tensors, problem.parts())
+    )
+    return _operand_bytes(problem) + max(copies)
 
 
-def _suits_blas(shape: tuple[Dim, ...], operand: Operand) -> bool:
+def _suits_blas(tensor: Tensor) -> bool:
     """Whether each matrix is dense along one axis, and does not overlap itself along the other."""
-    axes = zip(operand.strides[-2:], shape[-2:], strict=True)
+    axes = zip(tensor.strides[-2:], tensor.shape[-2:], strict=True)
     steps = sorted((stride.value, size.value) for stride, size in axes if size.value > 1)
     return not steps or (steps[0][0] == 1 and steps[-1][0] >= (steps[0][1] if steps[1:] else 1))
 
@@ -103,7 +136,7 @@ def _ever_smaller(problem: GemmProblem, target: Target) -> Iterator[GemmProblem]
 
 
 def _tiles(problem: GemmProblem) -> int:
-    rows, columns = (-(-dim.value // _FILLING_TILE) for dim in (problem.m, problem.n))
+    rows, columns = (-(-size // _FILLING_TILE) for size in (problem.m.value, problem.columns))
     return problem.batch_count * rows * columns
 
 
@@ -116,22 +149,26 @@ def _halved(problem: GemmProblem, axis: str) -> GemmProblem | None:
     if periods < 2:
         return None
     half = replace(dim, value=(periods + 1) // 2 * period + rest)
-    return _packed(replace(problem, **{axis: half}))  # type: ignore[arg-type]
+    if axis == "n":  # the only axis that siblings do not share
+        siblings = tuple(_halved(sibling, axis) or sibling for sibling in problem.siblings)
+    else:
+        siblings = tuple(replace(each, **{axis: half}) for each in problem.siblings)  # type: ignore[arg-type]
+    return _packed(replace(problem, siblings=siblings, **{axis: half}))  # type: ignore[arg-type]
 
 
 def _packed(problem: GemmProblem) -> GemmProblem:
     """Shrink the operands' strides as far as their order and their alignment allow."""
     operands = {}
-    for name, (shape, operand) in problem.tensors().items():
-        if name == "out":
+    for name, tensor in problem.tensors().items():
+        if name not in INPUTS:
             continue
+        shape, operand = tensor.shape, getattr(problem, name)
         strides, extent = list(operand.strides), 1
         for axis in sorted(range(len(shape)), key=lambda axis: operand.strides[axis].value):
             old = strides[axis].value
-            new = min(
-                old, extent + (old - extent) % _PERIOD
-            )  # 0, and any overlap, stay as they are
+            # 0, and any overlap, stay as they are.
+            new = min(old, extent + (old - extent) % _PERIOD)
             strides[axis] = replace(strides[axis], value=new)
             extent = max(extent, new * shape[axis].value)
         operands[name] = replace(operand, strides=tuple(strides))
-    return replace(problem, **operands)  # type: ignore[arg-type]
+    return replace(problem, siblings=tuple(map(_packed, problem.siblings)), **operands)

@@ -3,15 +3,24 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
 
+from inductor_rocm.autotune.dtypes import STORAGE
+from inductor_rocm.compat import ir, triton_build
 from inductor_rocm.heuristics import GemmConfig, rank_gemm
-from inductor_rocm.heuristics.config import ITEM_BYTES
+from inductor_rocm.heuristics.chips import Chip
+from inductor_rocm.heuristics.gemm import best_seconds
 from inductor_rocm.heuristics.targets import Target
 
 # No kernel's loads are wider than 16 bytes, and no tile is longer than 256.
 ALIGNMENT_BYTES = 16
 DIVISORS = (256, 128, 64, 32, 16, 8, 4, 2, 1)
+INPUTS = ("a", "b", "scale_a", "scale_b", "bias")
+
+_EIGHT_BIT_OPS = {"int8": "int_mm", "fp8": "scaled_mm"}
+_MAX_GRID_THREADS = 2**32 - 1  # HIP counts each axis of a grid in threads
 
 
 @dataclass(frozen=True)
@@ -46,67 +55,172 @@ class Operand:
 
     strides: tuple[Dim, ...]
     aligned: bool = True  # to ALIGNMENT_BYTES
+    dtype: str | None = None  # a key of STORAGE, where it is not the problem's own type
 
     def __str__(self) -> str:
-        return ",".join(map(str, self.strides)) + ("" if self.aligned else "+u")
+        notes = ("" if self.aligned else "+u") + (f":{self.dtype}" if self.dtype else "")
+        return ",".join(map(str, self.strides)) + notes
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """One of the kernel's arguments."""
+
+    shape: tuple[Dim, ...]
+    strides: tuple[Dim, ...]
+    dtype: str  # a key of STORAGE
+    aligned: bool = True
+
+    @property
+    def item_bytes(self) -> int:
+        return STORAGE[self.dtype].torch.itemsize
+
+    @property
+    def dense_bytes(self) -> int:
+        return math.prod(size.value for size in self.shape) * self.item_bytes
+
+    @property
+    def span(self) -> int:
+        """The number of elements from its first to its last."""
+        steps = zip(self.shape, self.strides, strict=True)
+        return 1 + sum((size.value - 1) * stride.value for size, stride in steps)
 
 
 @dataclass(frozen=True, kw_only=True)
 class GemmProblem:
-    """`a @ b`, plus `bias` if there is one, into a contiguous output."""
+    """`a @ b * scale_a * scale_b + bias`, into a contiguous output."""
 
-    dtype: str  # a key of ITEM_BYTES
+    dtype: str  # of the arithmetic: a key of ITEM_BYTES
     m: Dim
     n: Dim
     k: Dim
     a: Operand
     b: Operand
-    bias: Operand | None = None  # broadcast to the output's shape
     batch: Dim | None = None
+    scale_a: Operand | None = None  # these three are broadcast to the output's shape
+    scale_b: Operand | None = None
+    bias: Operand | None = None
+    out_dtype: str | None = None  # a key of STORAGE, where it is not the problem's own type
+    fast_sums: bool = False  # fp8 products may be summed in fewer bits than fp32 has
+    siblings: tuple[GemmProblem, ...] = ()  # more products of the same `a`, for the same launch
 
     @property
     def op(self) -> str:
+        if self.dtype in _EIGHT_BIT_OPS:
+            return _EIGHT_BIT_OPS[self.dtype]
         if self.batch is None:
             return "mm" if self.bias is None else "addmm"
         return "bmm" if self.bias is None else "baddbmm"
 
     @property
-    def item_bytes(self) -> int:
-        return ITEM_BYTES[self.dtype]
+    def routable(self) -> bool:
+        """Whether PyTorch lets us choose the library that computes it."""
+        return self.out_dtype is None
+
+    @property
+    def layout(self) -> str:
+        return _order(self.a, "r") + _order(self.b, "c")
+
+    @property
+    def has_int8_weights(self) -> bool:
+        return self.b.dtype == "int8"
 
     @property
     def batch_count(self) -> int:
         return self.batch.value if self.batch else 1
 
     @property
+    def columns(self) -> int:
+        return sum(part.n.value for part in self.parts())
+
+    @property
     def flops(self) -> int:
-        return 2 * self.batch_count * self.m.value * self.n.value * self.k.value
+        return 2 * self.batch_count * self.m.value * self.columns * self.k.value
 
     @property
     def output_bytes(self) -> int:
-        return self.batch_count * self.m.value * self.n.value * self.item_bytes
+        return sum(part.tensors()["out"].dense_bytes for part in self.parts())
 
-    def ranked(self, target: Target) -> list[GemmConfig]:
-        m, n, k = self.m.value, self.n.value, self.k.value
-        layout = _order(self.a, "r") + _order(self.b, "c")
-        return rank_gemm(
-            target, m=m, n=n, k=k, dtype=self.dtype, batch=self.batch_count, layout=layout
-        )
+    def parts(self) -> tuple[GemmProblem, ...]:
+        """The products that one launch computes, each as a problem by itself."""
+        return (replace(self, siblings=()), *self.siblings) if self.siblings else (self,)
 
-    def tensors(self) -> dict[str, tuple[tuple[Dim, ...], Operand]]:
-        """Return each tensor's shape and layout, in the order of the kernel's arguments."""
+    def arithmetic(self, chip: Chip) -> str:
+        """The type that `chip` multiplies in. Every fp8 value, of either family, is an fp16 one."""
+        if self.dtype == "fp8":
+            families = {STORAGE[self.tensors()[name].dtype].fp8_family for name in ("a", "b")}
+            if families != {chip.fp8_family}:
+                return "fp16"
+        return chip.arithmetic(self.dtype)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Return the tensors of the first product, by name, with the output last."""
         batch = (self.batch,) if self.batch else ()
         out_shape = (*batch, self.m, self.n)
-        tensors = {"a": ((*batch, self.m, self.k), self.a), "b": ((*batch, self.k, self.n), self.b)}
-        if self.bias:
-            tensors["bias"] = out_shape, self.bias
-        tensors["out"] = out_shape, Operand(contiguous_strides(out_shape))
+        shapes = {"a": (*batch, self.m, self.k), "b": (*batch, self.k, self.n)}
+        operands = self._inputs() | {
+            "out": Operand(contiguous_strides(out_shape), dtype=self.out_dtype)
+        }
+        own = "fp32" if self.dtype == "tf32" else self.dtype
+        return {
+            name: Tensor(shapes.get(name, out_shape), each.strides, each.dtype or own, each.aligned)
+            for name, each in operands.items()
+        }
+
+    def all_tensors(self) -> dict[str, Tensor]:
+        """Those, and the siblings' own, whose names are numbered from 1."""
+        tensors = self.tensors()
+        for number, sibling in enumerate(self.siblings, start=1):
+            tensors |= {f"{n}{number}": t for n, t in sibling.tensors().items() if n != "a"}
         return tensors
 
+    def partial_sums(self, split_k: int) -> list[Tensor]:
+        """What a launch that splits K writes in place of each output."""
+        shapes = [(Dim(split_k), *part.tensors()["out"].shape) for part in self.parts()]
+        dtype = "int32" if self.dtype == "int8" else "fp32"
+        return [Tensor(shape, contiguous_strides(shape), dtype) for shape in shapes]
+
+    def ranked(self, target: Target) -> list[GemmConfig]:
+        """The configs that can serve it on `target`, best first."""
+        ranked = rank_gemm(target, **self._description(target))
+        if not ir.passes_kpack():
+            ranked = list(dict.fromkeys(replace(c, kpack=1) if c.kpack > 1 else c for c in ranked))
+        return [config for config in ranked if self._can_launch(config, target.chip)]
+
+    def estimated_seconds(self, target: Target) -> float:
+        return best_seconds(target, **self._description(target))
+
+    def _description(self, target: Target) -> dict[str, Any]:
+        return {
+            "m": self.m.value,
+            "n": self.columns,
+            "k": self.k.value,
+            "batch": self.batch_count,
+            "dtype": self.arithmetic(target.chip),
+            "layout": self.layout,
+            "weights": "int8" if self.has_int8_weights else None,
+            "triton": triton_build.version(),
+        }
+
+    def _can_launch(self, config: GemmConfig, chip: Chip) -> bool:
+        # An output that was traced small may grow, and its partial sums would be many times larger.
+        if config.split_k > 1 and any(d and d.dynamic for d in (self.batch, self.m, self.n)):
+            return False
+        tiles = -(-self.m.value // config.block_m) * -(-self.columns // config.block_n)
+        return tiles * config.split_k * config.num_warps * chip.wave_size <= _MAX_GRID_THREADS
+
+    def _inputs(self) -> dict[str, Operand]:
+        return {name: operand for name in INPUTS if (operand := getattr(self, name))}
+
     def __str__(self) -> str:
-        *inputs, _ = (f"{name}={operand}" for name, (_, operand) in self.tensors().items())
         shape = "x".join(str(dim) for dim in (self.batch, self.m, self.n, self.k) if dim)
-        return " ".join([self.op, self.dtype, shape, *inputs])
+        words = [self.op, self.dtype, shape]
+        words += [f"{name}={operand}" for name, operand in self._inputs().items()]
+        words += [f"out={self.out_dtype}"] * bool(self.out_dtype) + ["fast"] * self.fast_sums
+        for sibling in self.siblings:
+            own = (f"{name}={each}" for name, each in sibling._inputs().items() if name != "a")
+            words += ["|", str(sibling.n), *own]
+        return " ".join(words)
 
 
 def _order(operand: Operand, along_k: str) -> str:
@@ -115,6 +229,12 @@ def _order(operand: Operand, along_k: str) -> str:
     if not (down and across):  # a vector
         return along_k
     return "r" if across <= down else "c"
+
+
+def operand_strides(shape: Iterable[Dim], strides: Iterable[Dim]) -> tuple[Dim, ...]:
+    """The stride of an axis of length 1 is arbitrary, and must not make two problems of one."""
+    axes = zip(shape, strides, strict=True)
+    return tuple(Dim(0) if size == Dim(1) else stride for size, stride in axes)
 
 
 def contiguous_strides(shape: tuple[Dim, ...]) -> tuple[Dim, ...]:
@@ -126,9 +246,3 @@ def _product(dims: tuple[Dim, ...]) -> Dim:
     if not any(dim.dynamic for dim in dims):
         return Dim(value)
     return Dim(value, math.gcd(math.prod(dim.divisor or dim.value for dim in dims), DIVISORS[0]))
-
-
-def span(shape: tuple[Dim, ...], operand: Operand) -> int:
-    """The number of elements from a tensor's first to its last."""
-    steps = zip(shape, operand.strides, strict=True)
-    return 1 + sum((size.value - 1) * stride.value for size, stride in steps)

@@ -55,7 +55,8 @@ def run(args: argparse.Namespace) -> int:
     from inductor_rocm.ahead import AheadOfTime, dense_problem
 
     tuning = AheadOfTime(options)
-    problems = [dense_problem(shape, args.dtype, args.layout, args.bias) for shape in shapes]
+    kind = args.dtype, args.layout, args.bias, tuning.target.chip.fp8_family
+    problems = [dense_problem(shape, *kind) for shape in shapes]
     entries = tuning.problems(problems)
     with contextlib.redirect_stdout(sys.stderr):
         for name in (subject for subject in args.subjects if ":" in subject):

@@ -30,6 +30,10 @@ class Choices:
         template = next((node for node in first.get_nodes() if node.is_template()), None)
         if template is None:
             return self._inner.can_fuse(scheduler, first, second, shared_data_score)
+        # Other workgroups write the template's further outputs, so no epilogue can read those.
+        further = {output.get_name() for output in template.node.get_outputs()[1:]}
+        if further & second.used_buffer_names():
+            return False
         # torch 2.11 sees no shared data where the consumer has reshaped the product, as after every
         # linear layer on a batch of sequences. Its later check of the indices sees through that.
         if first.get_buffer_names() & second.used_buffer_names():

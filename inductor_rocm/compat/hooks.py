@@ -40,16 +40,21 @@ def lowerings_in_force(ours: Mapping[Any, Lowering]) -> contextlib.AbstractConte
     return holding(_lowerings, ours)
 
 
+def stock_lowering(op: Any) -> Callable[..., Any]:
+    lowering = lowerings[op]
+    return lowering.stock if isinstance(lowering, _Dispatch) else lowering
+
+
 class _Dispatch:
     def __init__(self, op: Any, stock: Callable[..., Any]) -> None:
         functools.update_wrapper(self, stock)
-        self._op, self._stock = op, stock
+        self._op, self.stock = op, stock
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         ours = _lowerings.get()
         if ours is None or self._op not in ours:
-            return self._stock(*args, **kwargs)
-        return ours[self._op](self._stock, *args, **kwargs)
+            return self.stock(*args, **kwargs)
+        return ours[self._op](self.stock, *args, **kwargs)
 
 
 @contextlib.contextmanager

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
 import torch
 from torch._inductor import config, ir, lowering
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._inductor.select_algorithm import SymbolicGridFn, TritonTemplate, TritonTemplateKernel
 from torch._inductor.utils import convert_shape_to_inductor
 from torch._inductor.virtualized import V
 
 Node = Any  # has get_size(), get_stride(), get_dtype() and get_device()
 Expr = Any  # an integer or a sympy expression
+Epilogue = Callable[..., Any]  # from one element of each operand to one of the result
 
 _UNKNOWN_SIZE = 1024  # stands in for a size that depends on data
 _LIBRARY_REASON = "inductor_rocm_library_reason"
@@ -35,6 +38,10 @@ def is_zero(size: Expr) -> bool:
     return V.graph.sizevars.statically_known_equals(size, 0)
 
 
+def same_size(one: Sequence[Expr], other: Sequence[Expr]) -> bool:
+    return V.graph.sizevars.statically_known_list_equals(list(one), list(other))
+
+
 def is_multiple_of(size: Expr, factor: int) -> bool:
     return V.graph.sizevars.statically_known_multiple_of(sympy.sympify(size), factor)
 
@@ -47,7 +54,7 @@ def in_memory(node: Node) -> Node:
     if node.get_dtype() != V.graph.get_dtype(name) or V.graph.is_unspec_arg(name):
         node = ir.ExternKernel.realize_input(ir.ExternKernel.copy_input(node))
     ir.as_storage_and_layout(node, freeze=True)
-    return node
+    return node if isinstance(node, ir.TensorBox) else ir.TensorBox(node)
 
 
 def is_aligned(node: Node, alignment: int) -> bool:
@@ -60,49 +67,103 @@ def broadcast(node: Node, size: Sequence[Expr]) -> Node:
     return lowering.expand(node, size)
 
 
-def zeros(size: Sequence[Expr], like: Node) -> Node:
-    return lowering.full(size, 0, dtype=like.get_dtype(), device=like.get_device())
+def permuted(node: Node, axes: Sequence[int]) -> Node:
+    return lowering.permute(node, list(axes))
 
 
-def scaled(node: Node, factor: float) -> Node:
-    return lowering.mul(node, factor)
+def transposed(matrix: Node) -> Node:
+    return permuted(matrix, [1, 0])
 
 
-def scale_and_add(alpha: float, beta: float) -> Callable[..., Any]:
-    """Return the epilogue `alpha * accumulator + beta * bias`, in fp32. The bias is optional."""
+def reshaped(node: Node, size: Sequence[Expr]) -> Node:
+    return lowering.view(node, list(size))
+
+
+def first_row(matrix: Node) -> Node:
+    return lowering.slice_(matrix, 0, 0, 1, clamp=False)
+
+
+def empty(size: Sequence[Expr], dtype: torch.dtype, device: torch.device) -> Node:
+    return in_memory(lowering.empty_strided(list(size), None, dtype=dtype, device=device))
+
+
+def zeros(size: Sequence[Expr], dtype: torch.dtype, device: torch.device) -> Node:
+    return lowering.full(size, 0, dtype=dtype, device=device)
+
+
+def scaled(node: Node, factor: Node | Expr, dtype: torch.dtype) -> Node:
+    return lowering.to_dtype(lowering.mul(node, factor), dtype)
+
+
+def added(one: Node, other: Node) -> Node:
+    return lowering.add(one, other)
+
+
+def summed_products(a: Node, b: Node) -> Node:
+    """`a @ b` as a reduction. The terms are never stored."""
+    return lowering.sum_(lowering.mul(lowering.unsqueeze(a, -1), lowering.unsqueeze(b, -3)), [-2])
+
+
+def scale_and_add(alpha: float, beta: float | None) -> Epilogue:
+    """Return the epilogue `alpha * sums * scales + beta * bias`, in fp32.
+
+    It takes the sums, any scales, and the bias unless `beta` is None.
+    """
 
     def times(value: Any, factor: float) -> Any:
         return value if factor == 1 else V.ops.mul(value, V.ops.constant(factor, torch.float32))
 
-    def epilogue(accumulator: Any, bias: Any = None) -> Any:
-        result = times(accumulator, alpha)
-        return result if bias is None else V.ops.add(result, times(bias, beta))
+    def epilogue(sums: Any, *operands: Any) -> Any:
+        scales = operands if beta is None else operands[:-1]
+        result = functools.reduce(V.ops.mul, scales, times(sums, alpha))
+        return result if beta is None else V.ops.add(result, times(operands[-1], beta))
 
     return epilogue
+
+
+def sum_of_planes(
+    planes: Node, operands: Sequence[Node], epilogue: Epilogue, dtype: torch.dtype
+) -> Node:
+    """Add `planes[0]`, `planes[1]` and so on in that order, and apply `epilogue`.
+
+    The result is elementwise, so Inductor fuses it with what uses it.
+    """
+    count, *size = planes.get_size()
+    load_plane, loads = planes.make_loader(), [node.make_loader() for node in operands]
+
+    def element(index: Sequence[Expr]) -> Any:
+        terms = (load_plane([sympy.Integer(plane), *index]) for plane in range(int(count)))
+        values = (V.ops.to_dtype(load(index), torch.float32) for load in loads)
+        return V.ops.to_dtype(epilogue(functools.reduce(V.ops.add, terms), *values), dtype)
+
+    result = ir.Pointwise.create(
+        device=planes.get_device(), dtype=dtype, inner_fn=element, ranges=size
+    )
+    result.realize()  # a consumer that broadcasts it would otherwise add the planes many times
+    return result
 
 
 def current_fx_node() -> torch.fx.Node:
     return V.graph.current_node
 
 
-def later_fx_nodes() -> list[torch.fx.Node]:
-    current = V.graph.current_node
-    return [node for node in current.graph.nodes if node > current]
+def later_fx_nodes(start: torch.fx.Node) -> Iterator[torch.fx.Node]:
+    node = start
+    while (node := node.next).op != "root":
+        yield node
 
 
-def as_traced(node: Any, broadcast_to: Sequence[Expr] | None = None) -> Node:
+def as_traced(node: torch.fx.Node) -> Node | Expr:
     """Describe an FX node's value as it lay in memory when traced. It cannot be computed with."""
     value = node.meta["val"]
-    size, stride = (
-        convert_shape_to_inductor(value.size()),
-        convert_shape_to_inductor(value.stride()),
+    if not torch.is_tensor(value):
+        return value
+    size, stride, (offset,) = (
+        convert_shape_to_inductor(each)
+        for each in (value.size(), value.stride(), [value.storage_offset()])
     )
-    if broadcast_to is not None:
-        stride = [0 if length == 1 else step for length, step in zip(size, stride, strict=True)]
-        size, stride = list(broadcast_to), [0] * (len(broadcast_to) - len(size)) + stride
-    (offset,) = convert_shape_to_inductor([value.storage_offset()])
     layout = ir.FixedLayout(value.device, value.dtype, size, stride, offset)
-    return ir.Buffer(name=node.name, layout=layout)
+    return ir.TensorBox.create(ir.Buffer(name=node.name, layout=layout))
 
 
 def library_call(stock: Callable[[], Node], reason: str) -> Node:
@@ -142,23 +203,34 @@ def triton_template(name: str, source: str, grid: Callable[..., Any]) -> TritonT
     return _Template(name=f"rocm_{name}", grid=SymbolicGridFn(symbolic_grid), source=source)
 
 
+@functools.cache
+def passes_kpack() -> bool:
+    """Whether a template's `kpack` reaches Triton. torch 2.11 drops it on the way."""
+    return "backend_options" in inspect.getsource(CachingAutotuner._create_compile_options)
+
+
 def template_call(
     template: TritonTemplate,
     *,
     operands: Sequence[Node],
+    written: Sequence[Node],
     epilogue_operands: Sequence[Node],
-    epilogue: Callable[..., Any],
+    epilogue: Epilogue,
     size: Sequence[Expr],
+    dtype: torch.dtype,
     num_warps: int,
     num_stages: int,
     constants: Mapping[str, Any],
     compiler_options: Mapping[str, int],
 ) -> Node:
-    """Add one instance of a template to the graph. Inductor may fuse more into its epilogue."""
-    first = operands[0]
+    """Add one instance of a template to the graph. Inductor may fuse more into its epilogue.
+
+    Besides its output, it fills those of its operands that are `written`.
+    """
     choice = template.generate(
         input_nodes=(*epilogue_operands, *operands),
-        layout=ir.FixedLayout(first.get_device(), first.get_dtype(), list(size)),
+        layout=ir.FixedLayout(operands[0].get_device(), dtype, list(size)),
+        mutated_inputs=list(written) or None,
         num_stages=num_stages,
         num_warps=num_warps,
         prefix_args=len(epilogue_operands),

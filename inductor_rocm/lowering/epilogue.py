@@ -15,7 +15,7 @@ aten = torch.ops.aten
 
 _LAUNCH_SECONDS = 1e-6  # the gap between two kernels that are already queued
 _SAFE_ACCUMULATORS = 16  # per lane; the main loop's registers are free again for so few
-_RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
+RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
 _CASTS = (torch.ops.prims.convert_element_type.default,)
 
 
@@ -46,7 +46,7 @@ def _still_fits(before: TrialKernel, after: TrialKernel, target: Target) -> bool
     return not used.spills or used.spills <= (before.resources().spills or 0)
 
 
-def library_surcharge(node: torch.fx.Node, problem: GemmProblem, target: Target) -> float:
+def epilogue_seconds(node: torch.fx.Node, problem: GemmProblem, target: Target) -> float:
     """Return the seconds that the library loses on `node` because it cannot fuse an epilogue.
 
     Its output is written and then read again. That counts only where fusing surely removes a
@@ -59,14 +59,22 @@ def library_surcharge(node: torch.fx.Node, problem: GemmProblem, target: Target)
     return _LAUNCH_SECONDS + moved / (target.bandwidth_gbs * 1e9)
 
 
+def widening_seconds(problem: GemmProblem, target: Target) -> float:
+    """Return the seconds that the library loses because int8 weights must be widened for it."""
+    if not problem.has_int8_weights:
+        return 0.0
+    moved = problem.k.value * problem.columns * (1 + problem.tensors()["a"].item_bytes)
+    return len(problem.parts()) * _LAUNCH_SECONDS + moved / (target.bandwidth_gbs * 1e9)
+
+
 def _ends_in_own_kernel(product: torch.fx.Node) -> bool:
     """Whether only elementwise ops use `product`, and their results all have to be stored."""
     pending, seen = [(product, False)], set()
     while pending:
         node, computed = pending.pop()
         for user in node.users:
-            if user.target in _RESHAPES or _is_elementwise(user):
-                state = (user, computed or user.target not in _RESHAPES)
+            if user.target in RESHAPES or _is_elementwise(user):
+                state = (user, computed or user.target not in RESHAPES)
                 if state not in seen:
                     seen.add(state)
                     pending.append(state)

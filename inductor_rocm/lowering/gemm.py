@@ -1,157 +1,156 @@
-"""`mm`, `addmm`, `bmm` and `baddbmm`: our template, or the vendor library with a reason."""
+"""Matrix products: our template, or the vendor library with a reason."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from inductor_rocm.autotune.problem import (
-    ALIGNMENT_BYTES,
-    DIVISORS,
-    Dim,
-    GemmProblem,
-    Operand,
-)
-from inductor_rocm.compat import blas, ir, settings
-from inductor_rocm.lowering.epilogue import library_surcharge
+from inductor_rocm.autotune.problem import GemmProblem
+from inductor_rocm.compat import blas, hooks, ir
+from inductor_rocm.heuristics import GemmConfig
+from inductor_rocm.heuristics.targets import Target
+from inductor_rocm.lowering import template
+from inductor_rocm.lowering.epilogue import epilogue_seconds, widening_seconds
+from inductor_rocm.lowering.lookahead import later_products
+from inductor_rocm.lowering.product import READERS, Product
 from inductor_rocm.lowering.selection import LibraryChoice, Selector
-from inductor_rocm.templates import gemm, triton_source
+from inductor_rocm.lowering.siblings import find_group
+from inductor_rocm.lowering.weights import with_int8_weights
+from inductor_rocm.options import Options
 
 aten = torch.ops.aten
 
-PRODUCT_OPS = (aten.mm.default, aten.bmm.default)
-BIASED_OPS = (aten.addmm.default, aten.baddbmm.default)
-_DTYPES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
+
+def gemm_lowerings(selector: Selector, options: Options) -> dict[Any, hooks.Lowering]:
+    """Return the lowerings for one graph."""
+    lowering = _GemmLowering(selector, options)
+    table: dict[Any, hooks.Lowering] = {op: functools.partial(lowering, op) for op in READERS}
+    if options.blas == "none":
+        table[aten.addbmm.default] = functools.partial(_addbmm, lowering)
+    return table
 
 
-def gemm_lowerings(selector: Selector) -> dict[Any, Callable[..., ir.Node]]:
-    def product(stock: Callable[..., ir.Node], a: ir.Node, b: ir.Node, **kwargs: Any) -> ir.Node:
-        return _lower(selector, functools.partial(stock, a, b, **kwargs), a, b)
+class _GemmLowering:
+    def __init__(self, selector: Selector, options: Options) -> None:
+        self._selector, self._options = selector, options
+        self._launched: dict[torch.fx.Node, ir.Node] = {}  # along with an earlier sibling
+        self._ungrouped: set[torch.fx.Node] = set()
 
-    def biased(
-        stock: Callable[..., ir.Node], bias: ir.Node, a: ir.Node, b: ir.Node, **kwargs: Any
+    def __call__(
+        self, op: Any, stock: Callable[..., ir.Node], *args: Any, **kwargs: Any
     ) -> ir.Node:
-        library = functools.partial(stock, bias, a, b, **kwargs)
-        return _lower(selector, library, a, b, bias, kwargs.get("alpha", 1), kwargs.get("beta", 1))
+        node = ir.current_fx_node()
+        if node in self._launched:
+            return self._launched.pop(node)
+        as_stock = functools.partial(stock, *args, **kwargs)
+        target = self._selector.target(args[0].get_device())
+        if target is None:
+            return as_stock()
+        written = READERS[op](*args, **kwargs)
+        if isinstance(written, str):
+            return ir.library_call(as_stock, written)
+        if reason := written.beyond_template(target.chip):
+            if self._options.blas == "none" and _can_be_reduced(written):
+                return _by_reduction(written)
+            return ir.library_call(as_stock, reason)
+        if written.multiplies_nothing:
+            return _only_bias(written)
 
-    return dict.fromkeys(PRODUCT_OPS, product) | dict.fromkeys(BIASED_OPS, biased)
+        is_own_node = node.target is op  # and not, say, a convolution that is lowered as a product
+        product = (with_int8_weights(written, node) if is_own_node else written).in_memory()
+        if is_own_node and (output := self._with_siblings(node, product, target)) is not None:
+            return output
+        problem = product.problem()
+        surcharge = epilogue_seconds(node, problem, target) + widening_seconds(problem, target)
+        choice = self._select(problem, product, target, surcharge)
+        if isinstance(choice, LibraryChoice):
+            call = functools.partial(_by_library, written, choice.library, as_stock)
+            return ir.library_call(call, choice.reason)
+        return template.launch([product], problem, choice, target.chip)[0]
+
+    def _select(
+        self, problem: GemmProblem, product: Product, target: Target, surcharge: float
+    ) -> GemmConfig | LibraryChoice:
+        device = product.a.get_device()
+        upcoming = _upcoming(problem, device, target)
+        return self._selector.select(
+            problem, device, library_surcharge=surcharge, upcoming=upcoming
+        )
+
+    def _with_siblings(
+        self, node: torch.fx.Node, product: Product, target: Target
+    ) -> ir.Node | None:
+        """Launch `node` together with its siblings, if it has any and that is faster."""
+        group = None if node in self._ungrouped else find_group(node, product, target)
+        if group is None:
+            return None
+        self._ungrouped.update(group.nodes)
+        if not group.looks_faster(target):
+            return None
+        problem, device = group.problem, product.a.get_device()
+        config = self._select(problem, product, target, widening_seconds(problem, target))
+        if isinstance(config, LibraryChoice):
+            return None
+        timing = functools.partial(self._selector.timing, device=device)
+        if group.was_slower(timing, target, self._options.library_allowed):
+            return None
+        first, *rest = template.launch(group.products, problem, config, target.chip)
+        self._launched.update(zip(group.nodes[1:], rest, strict=True))
+        return first
 
 
-def _lower(
-    selector: Selector,
-    library: Callable[[], ir.Node],
-    a: ir.Node,
-    b: ir.Node,
-    bias: ir.Node | None = None,
-    alpha: Any = 1,
-    beta: Any = 1,
+def _upcoming(current: GemmProblem, device: torch.device, target: Target) -> Iterator[GemmProblem]:
+    """Predict the problems that the graph will ask for, so that they are tuned together."""
+    yield from current.parts()
+    grouped: set[torch.fx.Node] = set()
+    for node, product in later_products(device, target.chip):
+        yield product.problem()
+        if node not in grouped and (group := find_group(node, product, target)):
+            grouped.update(group.nodes)
+            if group.looks_faster(target):
+                yield group.problem
+
+
+def _by_library(product: Product, library: str | None, as_stock: Callable[[], ir.Node]) -> ir.Node:
+    if product.b.get_dtype() == torch.int8 and product.scale_b is not None:
+        # ATen's own op for int8 weights is far slower than what was timed: widening them first.
+        wide = ir.scaled(product.b, product.scale_b, product.out_dtype)
+        product = replace(product, b=wide, scale_b=None)
+        as_stock = functools.partial(hooks.stock_lowering(aten.mm.default), product.a, wide)
+    if library is None:
+        return as_stock()
+    product = product.in_memory().broadcast().in_memory()
+    return blas.routed_call(
+        library, product.a, product.b, product.bias, product.alpha, product.beta
+    )
+
+
+def _only_bias(product: Product) -> ir.Node:
+    if product.bias is None:
+        return ir.zeros(product.size, product.out_dtype, product.a.get_device())
+    return ir.scaled(product.broadcast().bias, product.beta, product.out_dtype)
+
+
+def _can_be_reduced(product: Product) -> bool:
+    return product.scale_a is None and product.a.get_dtype() == product.b.get_dtype()
+
+
+def _by_reduction(product: Product) -> ir.Node:
+    """With no BLAS, what the template does not take is summed by one of Inductor's reductions."""
+    result = ir.scaled(ir.summed_products(product.a, product.b), product.alpha, product.out_dtype)
+    return result if product.bias is None else ir.added(result, _only_bias(product))
+
+
+def _addbmm(
+    lowering: _GemmLowering, stock: object, bias: ir.Node, a: ir.Node, b: ir.Node, **factors: Any
 ) -> ir.Node:
-    device = a.get_device()
-    target = selector.target(device)
-    if target is None:
-        return library()
-    if reason := _beyond_template([a, b] if bias is None else [a, b, bias], alpha, beta):
-        return ir.library_call(library, reason)
-
-    *batch, m, k = a.get_size()
-    n = b.get_size()[-1]
-    size = [*batch, m, n]
-    # As in BLAS, a term whose factor is 0 is not read, so its NaNs do not spread.
-    bias = None if bias is None or beta == 0 else ir.broadcast(bias, size)
-    if alpha == 0 or any(map(ir.is_zero, [*size, k])):
-        return ir.zeros(size, like=a) if bias is None else ir.scaled(bias, beta)
-
-    a, b = ir.in_memory(a), ir.in_memory(b)
-    bias = None if bias is None else ir.in_memory(bias)
-    problem = _problem(a, b, bias)
-    config = selector.select(
-        problem,
-        device,
-        library_surcharge=library_surcharge(ir.current_fx_node(), problem, target),
-        upcoming=_upcoming(device),
-    )
-    if isinstance(config, LibraryChoice):
-        if config.library:
-            library = functools.partial(blas.routed_call, config.library, a, b, bias, alpha, beta)
-        return ir.library_call(library, config.reason)
-
-    sizes = {"m": m, "n": n, "k": k}
-    return ir.template_call(
-        ir.triton_template(gemm.NAME, triton_source(gemm.NAME), gemm.grid),
-        operands=[a, b],
-        epilogue_operands=[] if bias is None else [bias],
-        epilogue=ir.scale_and_add(alpha, beta),
-        size=size,
-        num_warps=config.num_warps,
-        num_stages=config.num_stages,
-        constants=gemm.constants(
-            config,
-            target.chip,
-            rows=problem.m.value,
-            batched=bool(batch),
-            dtype=problem.dtype,
-            divides=lambda block, axis: ir.is_multiple_of(sizes[axis], block),
-        ),
-        compiler_options=config.compiler_options(),
-    )
-
-
-def _beyond_template(operands: Sequence[ir.Node], alpha: Any, beta: Any) -> str | None:
-    dtypes = {operand.get_dtype() for operand in operands}
-    if len(dtypes) > 1 or len({operand.get_device() for operand in operands}) > 1:
-        return "the operands differ in dtype or device"
-    if not dtypes <= _DTYPES.keys():
-        return f"the GEMM template takes fp16, bf16 and fp32, not {dtypes.pop()}"
-    if not all(isinstance(factor, int | float) for factor in (alpha, beta)):
-        return "alpha or beta is not a constant"
-    return None
-
-
-def _upcoming(device: torch.device) -> Iterator[GemmProblem]:
-    """Predict the graph's later products from its traced strides, so that they are tuned together.
-
-    Inductor sometimes lays a buffer out differently. Such a product is tuned when it is reached.
-    """
-    for node in ir.later_fx_nodes():
-        if node.target not in PRODUCT_OPS + BIASED_OPS:
-            continue
-        *biases, a, b = operands = [ir.as_traced(argument) for argument in node.args]
-        size = [*a.get_size()[:-1], b.get_size()[-1]]
-        alpha, beta = node.kwargs.get("alpha", 1), node.kwargs.get("beta", 1)
-        if a.get_device() != device or _beyond_template(operands, alpha, beta):
-            continue
-        if alpha != 0 and not any(map(ir.is_zero, [*size, *a.get_size()])):
-            bias = ir.as_traced(node.args[0], broadcast_to=size) if biases and beta != 0 else None
-            yield _problem(a, b, bias)
-
-
-def _problem(a: ir.Node, b: ir.Node, bias: ir.Node | None) -> GemmProblem:
-    *batch, m, k = map(_dim, a.get_size())
-    dtype = _DTYPES[a.get_dtype()]
-    return GemmProblem(
-        dtype="tf32" if dtype == "fp32" and settings.tf32_allowed() else dtype,
-        batch=batch[0] if batch else None,
-        m=m,
-        n=_dim(b.get_size()[-1]),
-        k=k,
-        a=_operand(a),
-        b=_operand(b),
-        bias=None if bias is None else _operand(bias),
-    )
-
-
-def _operand(node: ir.Node) -> Operand:
-    # The stride of an axis of length 1 is arbitrary, and must not make two problems of one.
-    axes = zip(node.get_size(), node.get_stride(), strict=True)
-    strides = tuple(_dim(0 if size == 1 else stride) for size, stride in axes)
-    return Operand(strides, ir.is_aligned(node, ALIGNMENT_BYTES))
-
-
-def _dim(size: ir.Expr) -> Dim:
-    if ir.is_constant(size):
-        return Dim(ir.hint(size))
-    divisor = next(d for d in DIVISORS if d == 1 or ir.is_multiple_of(size, d))
-    return Dim(max(ir.hint(size), divisor), divisor)  # an empty example would be nothing to time
+    """A sum over the batch is one product, whose K runs through every matrix in turn."""
+    (batch, m, k), n = a.get_size(), b.get_size()[-1]
+    wide = ir.reshaped(ir.permuted(a, [1, 0, 2]), [m, batch * k])
+    tall = ir.reshaped(b, [batch * k, n])
+    addmm = aten.addmm.default
+    return lowering(addmm, hooks.stock_lowering(addmm), bias, wide, tall, **factors)

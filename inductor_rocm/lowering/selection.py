@@ -51,6 +51,9 @@ class Selector(Protocol):
     ) -> GemmConfig | LibraryChoice:
         """Return our template's config, or the library to call instead."""
 
+    def timing(self, problem: GemmProblem, device: torch.device) -> Entry | None:
+        """What the clock says of a problem, or None where nothing is timed."""
+
 
 class RankedSelector:
     """Takes the best-ranked config that fits. The emulator's times would say nothing."""
@@ -66,6 +69,9 @@ class RankedSelector:
 
     def select(self, problem: GemmProblem, device: torch.device, **_: object) -> GemmConfig:
         return self._choose(problem)
+
+    def timing(self, problem: GemmProblem, device: torch.device) -> None:
+        return None
 
 
 class DeviceSelector:
@@ -107,6 +113,11 @@ class DeviceSelector:
             choice = _without_library(entry, problem, target)
         log.info("%s: %s", problem, choice)
         return choice
+
+    def timing(self, problem: GemmProblem, device: torch.device) -> Entry | None:
+        target = self.target(device)
+        assert target is not None
+        return None if self._options.tune == "off" else self._tuner.result(problem, device, target)
 
 
 def _why_library(entry: Entry) -> str:

@@ -6,6 +6,7 @@ its library, and a kernel's time is its count of instructions.
 
 import contextlib
 import dataclasses
+import functools
 
 import torch
 from harness import DEVICE, ON_GPU
@@ -30,7 +31,7 @@ TORCH_DEVICE = torch.empty(0, device=DEVICE).device
 
 # Each is a change to a candidate's source.
 FAULTS = {
-    "skips most of K": ("range(K // BLOCK_K)", "range(0)"),
+    "skips most of K": ("range(steps)", "range(0)"),
     "gives NaN": ("tl.zeros((BLOCK_M, BLOCK_N),", "tl.full((BLOCK_M, BLOCK_N), float('nan'),"),
     "misses one element": ("(idx_n < N)", "(idx_n < N) & (idx_m + idx_n < M + N - 2)"),
     "does not compile": ("tl.zeros", "tl.no_such_function"),
@@ -76,7 +77,10 @@ class Rig:
         spec = dataclasses.replace(
             candidate.spec, source=candidate.spec.source.replace(old, new, 1)
         )
-        return dataclasses.replace(candidate, spec=spec)
+        first, *rest = candidate.kernels
+        return dataclasses.replace(
+            candidate, kernels=(dataclasses.replace(first, spec=spec), *rest)
+        )
 
     def tune(self, problem, upcoming=(), **options):
         self.tuner = tuner.Tuner(parse_options(options), Store())
@@ -131,30 +135,37 @@ class PlantedBench(Bench):
         return super().operands(plan if ON_GPU else dataclasses.replace(plan, flush_bytes=0))
 
     def load(self, candidate, operands):
-        return super().load(candidate, operands) if ON_GPU else EmulatedLaunch(candidate, operands)
+        launch = super().load(candidate, operands)
+        return launch if ON_GPU else CountedLaunch(launch)
+
+    def launcher(self, kernel, arguments):
+        if ON_GPU:
+            return super().launcher(kernel, arguments)
+        return functools.partial(emulate, kernel, triton_build.build(kernel.spec), arguments)
 
     def stopwatch(self, operands):
         ranked = operands.problem.ranked(TARGET)
         return PlantedStopwatch(self.rig, ranked, super().stopwatch(operands) if ON_GPU else None)
 
 
-class EmulatedLaunch:
-    def __init__(self, candidate, operands):
-        self.candidate, self.operands = candidate, operands
-        self.binary = triton_build.build(candidate.spec)
+def emulate(kernel, binary, arguments):
+    spec, buffers = kernel.spec, {}
+    pairs = zip(spec.signature.items(), arguments, strict=True)
+    return emulator.launch(
+        emulator.Program.parse(binary.asm["amdgcn"]),
+        grid=kernel.grid,
+        block=(spec.options["num_warps"] * spec.wave_size, 1, 1),
+        args=[*(kernel_argument(*arg, value, buffers) for arg, value in pairs), None, None],
+        lds_bytes=binary.metadata.shared,
+    )
+
+
+class CountedLaunch:
+    def __init__(self, launch):
+        self.launch = launch
 
     def __call__(self):
-        spec, buffers = self.candidate.spec, {}
-        values = (*self.operands.arguments, *self.candidate.size_args)
-        pairs = zip(spec.signature.items(), values, strict=True)
-        stats = emulator.launch(
-            emulator.Program.parse(self.binary.asm["amdgcn"]),
-            grid=self.candidate.grid,
-            block=(self.candidate.config.num_warps * spec.wave_size, 1, 1),
-            args=[*(kernel_argument(*arg, value, buffers) for arg, value in pairs), None, None],
-            lds_bytes=self.binary.metadata.shared,
-        )
-        self.seconds = stats.wave_instructions * 1e-9
+        self.seconds = sum(stats.wave_instructions for stats in self.launch()) * 1e-9
 
 
 class PlantedStopwatch:

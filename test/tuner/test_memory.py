@@ -101,9 +101,9 @@ def far_rows():
 def test_a_view_of_a_huge_tensor_is_timed_compactly_but_addressed_as_it_is():
     problem = far_rows()
     plan = plan_timing(problem, RADEON, 8 * MIB, 0)
-    operands = Operands(plan, torch.device(DEVICE))
-    assert (operands.a.stride(), operands.a.data_ptr() % 16) == ((259, 1), 2)
-    assert operands.a.untyped_storage().nbytes() == plan.arena_bytes
+    a = Operands(plan, torch.device(DEVICE)).tensors["a"]
+    assert (a.stride(), a.data_ptr() % 16) == ((259, 1), 2)
+    assert a.untyped_storage().nbytes() == plan.arena_bytes
     config = problem.ranked(RADEON)[0]
     spec = gemm_candidate(
         plan.problem, config, RADEON.chip, pointer_ranges=True, stands_for=problem
@@ -119,12 +119,12 @@ def test_a_check_in_small_slices_misses_no_element(shape, dtype):
     operands = Operands(Plan(problem, slice_bytes=512, flush_bytes=0), torch.device(DEVICE))
     for use_library in (True, False):
         assert verify.wrong_answer(operands, operands.library, use_library=use_library) is None
-    count = operands.out.numel()
+    count = operands.tensors["out"].numel()
     for index in (0, count - 1, *random.Random(0).sample(range(count), 5)):
 
         def spoiled(index=index):
             operands.library()
-            operands.out.view(-1)[index] += 0.25
+            operands.tensors["out"].view(-1)[index] += 0.25
 
         assert "off by" in verify.wrong_answer(operands, spoiled, use_library=True)
 

@@ -1,0 +1,59 @@
+"""Reach a graph's inputs, such as its weights, from any point of the lowering."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch._inductor import ir
+from torch._inductor.lowering import lowerings
+from torch._inductor.virtualized import V
+from torch.utils._pytree import tree_leaves
+
+from inductor_rocm.compat.ir import Node
+
+aten = torch.ops.aten
+
+_VIEWS = (
+    aten.permute.default,
+    aten.reshape.default,
+    aten.view.default,
+    aten.slice.Tensor,
+    aten.select.int,
+    aten.unsqueeze.default,
+    aten.split.Tensor,
+    aten.split_with_sizes.default,
+)
+
+
+def view_of_input(node: torch.fx.Node) -> Node | None:
+    """Lower `node` out of turn, if it is a view of an input that has not been written to."""
+    view = _lowered(node)
+    return view if isinstance(view, ir.TensorBox) and is_input(view) else None
+
+
+def is_input(node: Node) -> bool:
+    if not ir.is_storage_and_layout(node):
+        return False
+    graph, name = V.graph, node.get_name()
+    if name not in graph.graph_inputs and name not in graph.constants:
+        return False
+    return name not in graph.mutated_buffers and not graph.is_unspec_arg(name)
+
+
+def _lowered(node: Any) -> Any:
+    if node.op == "placeholder":
+        return V.graph.graph_inputs.get(V.graph.qualify_name(node.target))
+    if node.op == "get_attr":  # a frozen weight
+        return V.graph.get_attr(node.target, (), {})
+    if node.target not in (*_VIEWS, operator.getitem) or node.kwargs:
+        return None
+    source, *rest = node.args
+    if any(isinstance(leaf, torch.fx.Node) for leaf in tree_leaves(rest)):
+        return None
+    if (base := _lowered(source)) is None:
+        return None
+    if node.target is operator.getitem:
+        return base[rest[0]]
+    return lowerings[node.target](base, *rest) if ir.is_storage_and_layout(base) else None

@@ -1,0 +1,129 @@
+"""Projections of one input, such as Q, K and V: finding them, and whether one launch is faster.
+
+Each keeps its own weights and its own output. The kernel picks between their addresses.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from inductor_rocm.autotune.problem import GemmProblem
+from inductor_rocm.cache.entry import TIE, Entry
+from inductor_rocm.compat import inputs, ir
+from inductor_rocm.heuristics.targets import Target
+from inductor_rocm.lowering import lookahead
+from inductor_rocm.lowering.epilogue import RESHAPES, epilogue_seconds, widening_seconds
+from inductor_rocm.lowering.product import Product
+
+aten = torch.ops.aten
+
+_MAX_PRODUCTS = 4  # each output lives from the launch on, however late it is needed
+# The position of the input among the op's arguments.
+_PROJECTIONS: dict[object, int] = {
+    aten.mm.default: 0,
+    aten.addmm.default: 1,
+    aten._weight_int8pack_mm.default: 0,
+}
+
+
+@dataclass(frozen=True)
+class Group:
+    nodes: Sequence[torch.fx.Node]
+    products: Sequence[Product]
+    problem: GemmProblem
+    unfused_seconds: float  # what it loses to separate launches, which may fuse an epilogue
+
+    def looks_faster(self, target: Target) -> bool:
+        """By the cost model. What fails this is not worth timing."""
+        apart = sum(part.estimated_seconds(target) for part in self.problem.parts())
+        return self.problem.estimated_seconds(target) + self.unfused_seconds < apart * (1 - TIE)
+
+    def was_slower(
+        self, timing: Callable[[GemmProblem], Entry | None], target: Target, library_allowed: bool
+    ) -> bool:
+        """Whether the best kernel for each product, launched in a row, beats it by the clock."""
+        parts = self.problem.parts()
+        together, library_together = _seconds(timing(self.problem))
+        ours, library = zip(*(_seconds(timing(part)) for part in parts), strict=True)
+        best = sum(ours) - self.unfused_seconds
+        if library_allowed:
+            rivals = (t + widening_seconds(p, target) for t, p in zip(library, parts, strict=True))
+            best = min(best, sum(map(min, ours, rivals)))
+        # Each timing includes a fixed cost that launches in a row pay once. The library shows how
+        # much, as it was timed both ways.
+        counted_again = sum(library) - library_together
+        if 0 < counted_again < math.inf:
+            best -= counted_again
+        return best < together < math.inf
+
+
+def _seconds(entry: Entry | None) -> list[float]:
+    """Our best time and the library's, for the whole problem. What was not timed is infinite."""
+    if entry is None:
+        return [math.inf, math.inf]
+    trials = entry.best, entry.library
+    return [t.seconds / entry.work_fraction if t and t.seconds else math.inf for t in trials]
+
+
+def find_group(node: torch.fx.Node, product: Product, target: Target) -> Group | None:
+    """Return `node` with the later projections of its input that one launch could compute."""
+    if node.target not in _PROJECTIONS or (kind := _kind(product)) is None:
+        return None
+    members = {node: product}
+    for other in ir.later_fx_nodes(node):
+        if len(members) == _MAX_PRODUCTS:
+            break
+        if other.target in _PROJECTIONS and _has_same_input(node, other):
+            sibling = _read_early(other, product.a, target)
+            if sibling and _kind(sibling) == kind:
+                members[other] = sibling
+    if len(members) == 1:
+        return None
+    first, *rest = problems = [each.problem() for each in members.values()]
+    # Siblings usually share one elementwise kernel, as gate and up do.
+    pairs = zip(members, problems, strict=True)
+    unfused = max(epilogue_seconds(each, problem, target) for each, problem in pairs)
+    return Group([*members], [*members.values()], replace(first, siblings=tuple(rest)), unfused)
+
+
+def _kind(product: Product) -> Hashable:
+    """What siblings must have in common. None for a product that cannot have any."""
+    problem = product.problem()
+    if problem.n.dynamic or (product.alpha, product.beta) != (1, 1):
+        return None
+    return problem.layout, problem.b.aligned, problem.b.dtype, tuple(product.inputs)
+
+
+def _input(node: torch.fx.Node) -> Any:
+    return node.args[_PROJECTIONS[node.target]]
+
+
+def _has_same_input(one: torch.fx.Node, other: torch.fx.Node) -> bool:
+    """Each linear layer flattens its input with a node of its own."""
+    sources = [_input(one), _input(other)]
+    sizes = [ir.as_traced(source).get_size() for source in sources]
+    for index in range(2):
+        while sources[index].target in RESHAPES:
+            sources[index] = sources[index].args[0]
+    return sources[0] is sources[1] and ir.same_size(*sizes)
+
+
+def _read_early(node: torch.fx.Node, a: ir.Node, target: Target) -> Product | None:
+    """Return a later projection of `a`, if it needs nothing else that is yet to be computed."""
+
+    def value(argument: torch.fx.Node) -> ir.Node:
+        if argument is _input(node):
+            return a
+        view = inputs.view_of_input(argument)
+        return ir.as_traced(argument) if view is None else view
+
+    product = lookahead.read(node, target.chip, value)
+    if product is None:
+        return None
+    is_ready = all(inputs.is_input(each) for each in product.inputs.values() if each is not a)
+    return product if is_ready else None
