@@ -122,6 +122,10 @@ class GemmProblem:
         return _order(self.a, "r") + _order(self.b, "c")
 
     @property
+    def fp8_family(self) -> str:
+        return STORAGE[self.a.dtype].fp8_family if self.a.dtype else ""
+
+    @property
     def has_int8_weights(self) -> bool:
         return self.b.dtype == "int8"
 
@@ -147,11 +151,8 @@ class GemmProblem:
 
     def arithmetic(self, chip: Chip) -> str:
         """The type that `chip` multiplies in. Every fp8 value, of either family, is an fp16 one."""
-        if self.dtype == "fp8":
-            families = {STORAGE[self.tensors()[name].dtype].fp8_family for name in ("a", "b")}
-            if families != {chip.fp8_family}:
-                return "fp16"
-        return chip.arithmetic(self.dtype)
+        is_foreign = self.dtype == "fp8" and self.fp8_family != chip.fp8_family
+        return "fp16" if is_foreign else chip.arithmetic(self.dtype)
 
     def tensors(self) -> dict[str, Tensor]:
         """Return the tensors of the first product, by name, with the output last."""

@@ -13,7 +13,7 @@ from torch._inductor import config, ir, lowering
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._inductor.select_algorithm import SymbolicGridFn, TritonTemplate, TritonTemplateKernel
 from torch._inductor.utils import convert_shape_to_inductor
-from torch._inductor.virtualized import V
+from torch._inductor.virtualized import V, ops
 
 Node = Any  # has get_size(), get_stride(), get_dtype() and get_device()
 Expr = Any  # an integer or a sympy expression
@@ -133,8 +133,9 @@ def sum_of_planes(
 
     def element(index: Sequence[Expr]) -> Any:
         terms = (load_plane([sympy.Integer(plane), *index]) for plane in range(int(count)))
-        values = (V.ops.to_dtype(load(index), torch.float32) for load in loads)
-        return V.ops.to_dtype(epilogue(functools.reduce(V.ops.add, terms), *values), dtype)
+        values = [functools.reduce(ops.add, terms)]
+        values += [ops.to_dtype(load(index), torch.float32) for load in loads]
+        return ops.to_dtype(epilogue(*(value.value for value in values)), dtype)
 
     result = ir.Pointwise.create(
         device=planes.get_device(), dtype=dtype, inner_fn=element, ranges=size

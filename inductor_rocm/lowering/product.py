@@ -68,10 +68,10 @@ class Product:
             if dtype not in NAMES:
                 return f"the GEMM template does not take {dtype}"
         a, b, out = (NAMES[t] for t in (self.a.get_dtype(), self.b.get_dtype(), self.out_dtype))
-        if families := {STORAGE[a].fp8_family, STORAGE[b].fp8_family} - {""}:
-            if chip.backend != "hip" and families != {chip.fp8_family}:
+        if family := STORAGE[a].fp8_family:
+            if chip.backend != "hip" and family != chip.fp8_family:
                 return f"Triton does not build {a} products for {chip.arch}"
-            fits = self.scale_a is not None and out in FLOATS
+            fits = STORAGE[b].fp8_family == family and self.scale_a is not None and out in FLOATS
         else:
             fits = (a, b, out) == ("int8", "int8", "int32") or (a in FLOATS and b in (a, "int8"))
         if not fits:
