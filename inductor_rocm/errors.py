@@ -58,6 +58,10 @@ class EmulatedBesideGpuWarning(UserWarning):
     """A graph of CPU tensors is emulated, though the chip that `arch` names is in use."""
 
 
+class UnusableLibraryWarning(UserWarning):
+    """The BLAS library that was asked for, or that PyTorch would call, cannot serve on this GPU."""
+
+
 class IgnoredOptionWarning(UserWarning):
     """A valid option value changes nothing in this release."""
 

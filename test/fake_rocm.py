@@ -5,10 +5,14 @@ fake, so kernels are built but never launched. It prints what happened on each G
 """
 
 import json
+import os
 import re
 import sys
+import tempfile
 import types
 import warnings
+from pathlib import Path
+from unittest import mock
 
 import torch
 import triton
@@ -151,6 +155,23 @@ def build_candidates(index):
         return [vars(build.result()) for build in builds]
 
 
+def probed(index, faults, **options):
+    """Compile where there is room for a probe, whose process is a mock with `faults` planted."""
+    from inductor_rocm.blas import health, probe
+
+    script = Path(__file__).parent / "tuner" / "mock_probe.py"
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, INDUCTOR_ROCM_CACHE_DIR=folder),
+        mock.patch.object(health, "_known", {}),
+        mock.patch.object(
+            probe, "COMMAND", [sys.executable, script, os.devnull, json.dumps(faults)]
+        ),
+        mock.patch.object(torch.cuda, "mem_get_info", lambda device: (2**33, 2**34)),
+    ):
+        return compile_on(index, tune="off", **options)
+
+
 def main():
     pretend()
     from inductor_rocm.cache.store import Store
@@ -167,6 +188,10 @@ def main():
         "contradiction": compile_on(0, arch="gfx1100"),
         "tuning off": compile_on(0, tune="off"),
         "no memory": compile_on(1),
+        "rocblas aborts": probed(0, {"rocblas": "aborts"}),
+        "rocblas aborts on rdna2": probed(2, {"rocblas": "aborts"}),
+        "hipblaslt asked for": probed(1, {}, blas="hipblaslt"),
+        "hipblaslt asked for on rdna2": probed(2, {}, blas="hipblaslt"),
         "candidates": build_candidates(0),
         "keys": [vars(entry.key) for _, entry in Store().entries()],
     }

@@ -68,6 +68,27 @@ def test_the_library_stays_unless_it_was_beaten(results, case, words):
     assert [kernel["template"] for kernel in results[case]["kernels"]] == [None]
 
 
+@pytest.mark.parametrize(
+    ("case", "reason", "warning"),
+    [
+        ("rocblas aborts", "hipBLASLt (rocBLAS cannot compute fp16", "use hipBLASLt instead"),
+        ("hipblaslt asked for", "hipBLASLt (blas='hipblaslt')", None),
+        ("hipblaslt asked for on rdna2", "rocBLAS: tuning is off", "no kernels for gfx1030"),
+    ],
+)
+def test_a_product_goes_to_a_library_that_works(results, case, reason, warning):
+    (call,) = results[case]["library_calls"]
+    assert (call["op"], call["reason"][: len(reason)]) == ("aten.mm", reason)
+    assert [warning in text for text in results[case]["warnings"]] == [True] * bool(warning)
+
+
+def test_the_template_serves_a_chip_that_no_library_does(results):
+    result = results["rocblas aborts on rdna2"]
+    assert [kernel["template"] for kernel in result["kernels"]] == ["gemm"]
+    assert result["library_calls"] == []
+    assert "our GEMM template instead" in result["warnings"][0]
+
+
 def test_the_tuner_builds_and_keys_for_rocm(results):
     assert [0 < built["vgprs"] <= 256 for built in results["candidates"]] == [True] * 3
     (key,) = results["keys"]

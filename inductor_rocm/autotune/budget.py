@@ -9,16 +9,12 @@ from pathlib import Path
 
 import torch
 
-from inductor_rocm.heuristics.targets import MIB, Target
+from inductor_rocm.compat import gpu
+from inductor_rocm.heuristics.targets import Target
 
 # Other processes keep allocating, and loading a kernel takes memory that PyTorch does not count.
 _SHARE_OF_FREE = 0.9
 _MEMINFO = Path("/proc/meminfo")
-
-# What PyTorch may allocate, and keep, at a thread's first GEMM: one workspace for each of its two
-# libraries. These are the largest defaults for any chip of the vendor.
-_LIBRARY_WORKSPACES = {"hip": (128 + 76) * MIB, "cuda": (32 + 1) * MIB}
-_RADEON_WORKSPACES = (32 + 76) * MIB
 
 
 def available_bytes(device: torch.device, limit: int | None) -> int:
@@ -45,22 +41,14 @@ def _host_available_bytes() -> int:
     return os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
-def library_workspace_bytes(target: Target) -> int:
-    is_radeon = target.chip.family.startswith("RDNA")
-    return _RADEON_WORKSPACES if is_radeon else _LIBRARY_WORKSPACES[target.chip.backend]
-
-
 def flush_bytes(target: Target) -> int:
     """How much must be read to leave nothing else in the caches, Infinity Cache included."""
     return 2 * max(target.l2_bytes, target.infinity_cache_bytes)  # replacement is not exactly LRU
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """The allocator has an error type for it. The driver and the libraries only say so."""
-    text = str(error).lower()
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
-        words in text for words in ("out of memory", "outofmemory", "alloc_failed")
-    )
+    is_typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return is_typed or gpu.says_out_of_memory(str(error))
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ import concurrent.futures
 import functools
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields
 
 from inductor_rocm.autotune import budget, verify
@@ -18,6 +18,7 @@ from inductor_rocm.autotune.operands import Operands
 from inductor_rocm.autotune.plan import Plan, least_bytes, plan_timing
 from inductor_rocm.autotune.problem import GemmProblem
 from inductor_rocm.autotune.race import race
+from inductor_rocm.blas.support import workspace_bytes
 from inductor_rocm.cache.entry import Entry, Key, Outcome, Status, Trial
 from inductor_rocm.compat import settings
 from inductor_rocm.compat.triton_build import Resources
@@ -29,8 +30,9 @@ from inductor_rocm.tables import format_bytes
 _CANDIDATES = {"quick": 3, "full": 8}
 _NEIGHBOURS = 6
 _MAX_REPLACEMENTS = 8  # if this many candidates fail, the next is unlikely to do better
-_LIBRARY = None  # stands where a config would
 _OUT_OF_TIME = "the time budget ran out"
+
+Rival = GemmConfig | str | None  # our kernel, a named library, or PyTorch's own choice of library
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ def plan_within(
 
 
 def _workspace_bytes(target: Target, options: Options) -> int:
-    return 0 if options.blas == "none" else budget.library_workspace_bytes(target)
+    return 0 if options.blas == "none" else workspace_bytes(target.chip)
 
 
 class Job:
@@ -68,10 +70,11 @@ class Job:
         self.problem = problem
         self._shop = shop
         self._ranked = problem.ranked(shop.target)
-        self._trials: dict[GemmConfig | None, Trial] = {t.config: t for t in faults if t.config}
+        self._trials: dict[Rival, Trial] = {t.config: t for t in faults if t.config}
         self._candidates: dict[GemmConfig, Candidate] = {}
         self._builds: dict[GemmConfig, concurrent.futures.Future[Resources | BuildFailure]] = {}
         self._best: GemmConfig | None = None
+        self._libraries: Sequence[str | None] = ()
         self._plan: Plan | None = None
         self._timed = problem  # what the times on record were taken on
         self._reason = shop.bench.obstacle() or (_OUT_OF_TIME if shop.out_of_time() else "")
@@ -118,13 +121,14 @@ class Job:
         if (best := self._best) and not self._reason:
             self._submit((c for c in self._ranked if _are_neighbours(c, best)), _NEIGHBOURS)
 
-    def measure(self) -> None:
+    def measure(self, libraries: Sequence[str | None]) -> None:
         """Await the builds, then check and time them. Running out of memory leads to a new plan."""
-        while self._builds and self._plan:
+        self._libraries = libraries
+        while self._has_rivals() and self._plan:
             self._await_builds()
             if self._shop.out_of_time():
                 self._stop(_OUT_OF_TIME)
-            if not self._builds:
+            if not self._has_rivals():
                 return
             with self._shop.bench.session():
                 fitted = self._try_contest(self._plan)
@@ -133,6 +137,11 @@ class Job:
                 self._make_plan(self._plan.arena_bytes // 2 + workspace)
             elif not self._best and not self._reason:
                 self._replace(_CANDIDATES["quick"])
+
+    def _has_rivals(self) -> bool:
+        """The libraries race each other even if none of our kernels is left."""
+        unraced = len(self._libraries) > 1 and not self._trials.keys() >= {*self._libraries}
+        return bool(self._builds) or (unraced and not self._reason)
 
     def _await_builds(self) -> None:
         """Leave only finished, good builds. Each that fails gives its place to the next in rank."""
@@ -174,20 +183,32 @@ class Job:
         return True
 
     def _contest(self, operands: Operands) -> None:
-        """Race the new candidates that are right against the library and the best so far."""
+        """Race the new candidates that are right against the libraries and the best so far."""
         shop = self._shop
-        launches: dict[GemmConfig | None, Callable[[], None]] = {}
-        if shop.options.blas != "none" and self._survives(_LIBRARY, operands.library):
-            launches[_LIBRARY] = operands.library
+        launches: dict[Rival, Callable[[], None]] = {}
 
-        def enter(config: GemmConfig) -> None:
-            if (launch := self._load(config, operands)) is None:
-                return
-            if fault := verify.wrong_answer(operands, launch, use_library=_LIBRARY in launches):
-                self._record(config, Outcome.WRONG, detail=fault)
+        def enter(rival: Rival) -> None:
+            # The first library to pass a check that uses no BLAS is the reference for the rest.
+            references = [name for name in self._libraries if name in launches]
+            if isinstance(rival, GemmConfig):
+                if (launch := self._load(rival, operands)) is None:
+                    return
             else:
-                launches[config] = launch
+                launch = functools.partial(operands.library, rival)
+                if settings.library_rounds_sums(self.problem.dtype):  # no check would pass it
+                    launch()
+                    launches[rival] = launch
+                    return
+            fault = verify.wrong_answer(
+                operands, launch, use_library=bool(references), library=next(iter(references), None)
+            )
+            if fault:
+                self._record(rival, Outcome.WRONG, detail=fault)
+            else:
+                launches[rival] = launch
 
+        for library in self._libraries:
+            self._survives(library, functools.partial(enter, library))
         if self._best:
             if (incumbent := self._load(self._best, operands)) is None:
                 return
@@ -198,10 +219,12 @@ class Job:
                 self._record(config, Outcome.NOT_TIMED, detail=_OUT_OF_TIME)
             else:
                 self._survives(config, functools.partial(enter, config))
-        if launches.keys() - {_LIBRARY}:
+        if launches:
             self._timed = operands.problem
             stopwatch = shop.bench.stopwatch(operands)
-            times = race(stopwatch, launches, baseline=_LIBRARY, out_of_time=shop.out_of_time)
+            times = race(
+                stopwatch, launches, libraries=self._libraries, out_of_time=shop.out_of_time
+            )
             self._judge(times, verify.least_seconds(operands.problem, shop.target))
             if shop.out_of_time():
                 self._reason = _OUT_OF_TIME
@@ -218,38 +241,38 @@ class Job:
                 self._record(config, Outcome.NOT_TIMED, detail=self._reason)
             return None
 
-    def _survives(self, config: GemmConfig | None, attempt: Callable[[], None]) -> bool:
+    def _survives(self, rival: Rival, attempt: Callable[[], None]) -> bool:
         try:
             attempt()
         except Exception as error:
             if budget.is_out_of_memory(error):
                 raise
-            self._record(config, Outcome.FAILED, detail=f"{type(error).__name__}: {error}")
+            self._record(rival, Outcome.FAILED, detail=f"{type(error).__name__}: {error}")
             return False
         return True
 
-    def _judge(self, times: dict[GemmConfig | None, float], least: float) -> None:
-        if times.get(_LIBRARY, least) < least:  # then it is our figures for the card that are off
-            least = times[_LIBRARY] / 2
+    def _judge(self, times: dict[Rival, float], least: float) -> None:
+        quickest = min((times[name] for name in self._libraries if name in times), default=least)
+        if quickest < least:  # then it is our figures for the card that are off
+            least = quickest / 2
         plausible = {}
-        for config, seconds in times.items():
+        for rival, seconds in times.items():
             if seconds < least:
                 detail = f"the hardware needs at least {least * 1e6:.1f} us"
-                self._record(config, Outcome.TOO_FAST, seconds, detail)
+                self._record(rival, Outcome.TOO_FAST, seconds, detail)
                 continue
-            self._record(config, Outcome.TIMED, seconds)
-            if config:
-                plausible[config] = seconds
+            self._record(rival, Outcome.TIMED, seconds)
+            if isinstance(rival, GemmConfig):
+                plausible[rival] = seconds
         self._best = min(plausible, key=plausible.__getitem__, default=None)
 
     def _record(
-        self,
-        config: GemmConfig | None,
-        outcome: Outcome,
-        seconds: float | None = None,
-        detail: str = "",
+        self, rival: Rival, outcome: Outcome, seconds: float | None = None, detail: str = ""
     ) -> None:
-        self._trials[config] = Trial(config=config, outcome=outcome, seconds=seconds, detail=detail)
+        config, library = (rival, None) if isinstance(rival, GemmConfig) else (None, rival)
+        self._trials[rival] = Trial(
+            config=config, library=library, outcome=outcome, seconds=seconds, detail=detail
+        )
 
     def _stop(self, reason: str) -> None:
         self._reason = reason

@@ -7,6 +7,7 @@ import importlib.metadata
 
 import torch
 
+from inductor_rocm.autotune.libraries import requested
 from inductor_rocm.autotune.problem import GemmProblem
 from inductor_rocm.cache.entry import Key
 from inductor_rocm.compat import settings, triton_build
@@ -18,6 +19,8 @@ from inductor_rocm.templates import gemm, triton_source
 
 def cache_key(problem: GemmProblem, target: Target, options: Options) -> Key:
     switches = {"blas_library": "none"} if options.blas == "none" else settings.blas_switches()
+    if request := requested(options):
+        switches["blas_only"] = request[0]
     is_amd = target.chip.backend == "hip"
     return Key(
         problem=str(problem),

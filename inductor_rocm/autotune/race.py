@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Container, Hashable, Mapping
 from typing import TypeVar
 
 from inductor_rocm.autotune.timing import Stopwatch
 
 Key = TypeVar("Key", bound=Hashable)
 
-# After this many rounds, a rival this much slower than the leader is dropped.
+# After this many rounds, a rival this much slower than the leader of its side is dropped.
 _CUTS = {2: 1.3, 5: 1.08}
 _MIN_ROUNDS, _MAX_ROUNDS = 3, 21
 _ENOUGH_SECONDS = 0.03  # of the leader's kernel time; long kernels need few rounds
@@ -20,10 +20,10 @@ def race(
     stopwatch: Stopwatch,
     launches: Mapping[Key, Callable[[], object]],
     *,
-    baseline: Key,
+    libraries: Container[Key],
     out_of_time: Callable[[], bool],
 ) -> dict[Key, float]:
-    """Return each launch's median time. `baseline`, if present, and its best rival run to the end.
+    """Return each launch's median time. The best of `libraries` and of the rest run to the end.
 
     Rivals take turns within each round, so that a drifting clock speed affects them alike.
     """
@@ -33,10 +33,16 @@ def race(
         for key, seconds in stopwatch.round({key: launches[key] for key in running}).items():
             samples[key].append(seconds)
         fastest = {key: min(samples[key]) for key in running}
-        leader = min((fastest[key] for key in running if key != baseline), default=0.0)
+        leaders = {
+            key: min(
+                fastest[rival] for rival in running if (rival in libraries) == (key in libraries)
+            )
+            for key in running
+        }
+        leader = min(fastest.values())
         if out_of_time() or (done >= _MIN_ROUNDS and done * leader >= _ENOUGH_SECONDS):
             break
         if cut := _CUTS.get(done):
-            running = [key for key in running if key == baseline or fastest[key] <= cut * leader]
+            running = [key for key in running if fastest[key] <= cut * leaders[key]]
         running.append(running.pop(0))  # nobody always goes first
     return {key: statistics.median(times) for key, times in samples.items()}

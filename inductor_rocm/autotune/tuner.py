@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import math
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
@@ -17,6 +18,7 @@ from inductor_rocm.autotune.bench import Bench
 from inductor_rocm.autotune.builder import Builder
 from inductor_rocm.autotune.job import Job, Workshop, plan_within
 from inductor_rocm.autotune.keys import cache_key
+from inductor_rocm.autotune.libraries import Router, Routes
 from inductor_rocm.autotune.problem import GemmProblem
 from inductor_rocm.autotune.progress import Progress
 from inductor_rocm.cache.entry import Entry, Key, Status
@@ -39,11 +41,26 @@ class Tuner:
         self._options, self._store = options, store
         self._seconds_left = math.inf if options.time_budget is None else options.time_budget
         self._results: dict[Key, Entry] = {}
+        self._router = Router(options, store)
 
     @property
     def provisional(self) -> bool:
         """Whether some result falls short of what was asked for."""
-        return not all(map(self._is_thorough, self._results.values()))
+        return self._router.provisional or not all(map(self._is_thorough, self._results.values()))
+
+    def routes(self, problem: GemmProblem, device: torch.device, target: Target) -> Routes:
+        """Return the library calls that may compute `problem`."""
+        with self._spending() as deadline:
+            return self._router.routes(problem, Bench(device), target, deadline)
+
+    @contextlib.contextmanager
+    def _spending(self) -> Iterator[float]:
+        """Charge the block to the time budget, and yield the moment at which that ends."""
+        deadline = time.monotonic() + self._seconds_left
+        try:
+            yield deadline
+        finally:
+            self._seconds_left = max(deadline - time.monotonic(), 0)
 
     def result(
         self,
@@ -55,16 +72,17 @@ class Tuner:
         """Return what is known of `problem`. If it has to be tuned, so are the `upcoming` ones."""
         bench = Bench(device)
         key = cache_key(problem, target, self._options)
-        if entry := self._results.get(key) or self._cached(key, problem, target, bench):
-            self._results[key] = entry
+        if entry := self._results.get(key):
             return entry
 
-        deadline = time.monotonic() + self._seconds_left
-        with contextlib.ExitStack() as locks:
-            # A rank waits only while it holds no lock, so ranks cannot deadlock.
+        with self._spending() as deadline, contextlib.ExitStack() as locks:
+            cached = functools.partial(self._cached, target=target, bench=bench, deadline=deadline)
+            if entry := cached(key, problem):
+                return self._results.setdefault(key, entry)
+            # A rank waits for a problem only while it holds no lock, so ranks cannot deadlock.
             patience = min(self._seconds_left + _LOCK_GRACE_SECONDS, _LOCK_PATIENCE_SECONDS)
             locks.enter_context(self._store.lock(key, timeout=patience))
-            if entry := self._cached(key, problem, target, bench):
+            if entry := cached(key, problem):
                 self._results[key] = entry
             else:
                 batch = {key: problem}
@@ -73,11 +91,10 @@ class Tuner:
                     if other_key in batch or other_key in self._results:
                         continue
                     is_ours = locks.enter_context(self._store.lock(other_key, timeout=0))
-                    if is_ours and not self._cached(other_key, other, target, bench):
+                    if is_ours and not cached(other_key, other):
                         batch[other_key] = other
                 with Builder(_build_processes()) as builder:
                     self._tune(batch, Workshop(self._options, target, bench, builder, deadline))
-        self._seconds_left = max(deadline - time.monotonic(), 0)
         return self._results[key]
 
     def _stored(self, key: Key, problem: GemmProblem, target: Target) -> Entry | None:
@@ -87,13 +104,19 @@ class Tuner:
             return None
         return entry
 
-    def _cached(self, key: Key, problem: GemmProblem, target: Target, bench: Bench) -> Entry | None:
+    def _cached(
+        self, key: Key, problem: GemmProblem, target: Target, bench: Bench, deadline: float
+    ) -> Entry | None:
         """The stored entry, unless this run should try for a better one."""
         entry = self._stored(key, problem, target)
         if entry is None or (entry.run and entry.run == _distributed_run()):
             return entry  # ranks must agree, however little the first of them could afford
         if not self._is_thorough(entry):
             return None
+        libraries = self._router.routes(problem, bench, target, deadline).names
+        untried = {*libraries} - {trial.library for trial in entry.libraries}
+        if untried and (entry.best or len(libraries) > 1):
+            return None  # it was tuned where a library was broken, or could not be probed
         if entry.status is Status.REDUCED:
             available = bench.available_bytes(self._options.memory_budget)
             plan = plan_within(problem, target, self._options, available)
@@ -112,11 +135,16 @@ class Tuner:
             trials = entry.trials if (entry := earlier[key]) else ()
             jobs[key] = Job(problem, [trial for trial in trials if trial.is_fault], shop)
 
+        # Any probe runs now: while the candidates build, and before their memory is taken.
+        libraries = {
+            key: self._router.routes(problem, shop.bench, shop.target, shop.deadline).names
+            for key, problem in batch.items()
+        }
         with Progress(len(jobs)) as progress:
             for may_widen in (self._options.tune == "full", False):
                 for key, job in list(jobs.items()):
                     progress.show(len(batch) - len(jobs), job.problem)
-                    job.measure()
+                    job.measure(libraries[key])
                     if may_widen:
                         job.widen()
                     if not job.waiting:
@@ -126,8 +154,8 @@ class Tuner:
         if entry.reason:
             log.info("%s: %s, because %s", entry.key.problem, entry.status.value, entry.reason)
         if earlier and earlier.status.merit > entry.status.merit:
-            tried = {trial.config for trial in earlier.trials}
-            faults = [t for t in entry.trials if t.is_fault and t.config not in tried]
+            tried = {trial.candidate for trial in earlier.trials}
+            faults = [t for t in entry.trials if t.is_fault and t.candidate not in tried]
             entry = dataclasses.replace(earlier, trials=(*earlier.trials, *faults), run=entry.run)
         self._results[entry.key] = entry
         self._store.put(entry)

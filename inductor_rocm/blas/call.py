@@ -14,10 +14,15 @@ _switch = torch.backends.cuda.preferred_blas_library
 _switch_lock = threading.RLock()  # the switch is process-wide
 
 
+def switch_value() -> str:
+    """PyTorch's preference as the user left it, even while another thread is in a routed call."""
+    with _switch_lock:
+        return str(_switch()).rpartition(".")[2].lower()
+
+
 def preferred() -> str:
     """The library that PyTorch calls when left to itself: "rocblas", "hipblaslt" or "ck"."""
-    with _switch_lock:
-        value = str(_switch()).rpartition(".")[2].lower()
+    value = switch_value()
     return _NAMES.get(value, value)
 
 

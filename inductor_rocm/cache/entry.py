@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from enum import Enum
 
 from inductor_rocm.heuristics import GemmConfig
 
+LIBRARIES = ("hipblaslt", "rocblas")  # on NVIDIA, cuBLASLt and cuBLAS
 TIE = 0.02  # a smaller lead is within the noise, and the library keeps its place
 
 
@@ -60,6 +62,12 @@ class Trial:
     outcome: Outcome
     seconds: float | None = None  # of one launch on the problem that was timed
     detail: str = ""  # why it failed
+    library: str | None = None  # with no config: the library that was named, or PyTorch's choice
+
+    @property
+    def candidate(self) -> GemmConfig | str | None:
+        """What was tried. No two trials of an entry have the same."""
+        return self.config or self.library
 
     @property
     def is_fault(self) -> bool:
@@ -84,8 +92,19 @@ class Entry:
         return next((trial for trial in self.trials if trial.outcome is Outcome.BEST), None)
 
     @property
+    def libraries(self) -> list[Trial]:
+        return [trial for trial in self.trials if trial.config is None]
+
+    @property
     def library(self) -> Trial | None:
-        return next((trial for trial in self.trials if trial.config is None), None)
+        """The fastest library that was right, if any was. PyTorch's own choice wins a tie."""
+
+        def standing(trial: Trial) -> tuple[bool, float, bool]:
+            seconds = math.inf if trial.seconds is None else trial.seconds
+            is_named = trial.library is not None
+            return trial.is_fault, seconds if is_named else seconds * (1 - TIE), is_named
+
+        return min(self.libraries, key=standing, default=None)
 
     def winner(self, library_surcharge: float = 0.0) -> Trial | None:
         """Return our best kernel if it beats the library, and otherwise None.
@@ -95,7 +114,7 @@ class Entry:
         best, library = self.best, self.library
         if best is None or best.seconds is None:
             return None
-        if library is None or library.seconds is None:
+        if library is None or library.seconds is None or library.is_fault:
             return best
         rival = library.seconds + library_surcharge * self.work_fraction
         return best if best.seconds < rival * (1 - TIE) else None

@@ -42,7 +42,7 @@ def format_entry(entry: Entry) -> str:
     lines = [f"{name:<9} {fields.clean(value)}" for name, value in facts.items() if value]
     chosen = _chosen(entry)
     trials = sorted(entry.trials, key=lambda t: (t.is_fault, t.seconds is None, t.seconds))
-    rows = [(str(t.config or "library"), _time(t), _verdict(entry, t, chosen)) for t in trials]
+    rows = [(_name(t), _time(t), _verdict(entry, t, chosen)) for t in trials]
     if rows:
         lines += ["", format_table(("candidate", "time", "result"), rows)]
     return "\n".join(lines)
@@ -67,6 +67,7 @@ def summary_as_dict(entry_id: str, entry: Entry) -> dict[str, Any]:
         "created": entry.created,
         "choice": chosen and ("template" if chosen.config else "library"),
         "config": encode_config(chosen.config) if chosen and chosen.config else None,
+        "library": chosen and chosen.library,
         "seconds": chosen and chosen.seconds,
     }
 
@@ -80,7 +81,7 @@ def summary_as_row(entry_id: str, entry: Entry) -> tuple[str | None, ...]:
         entry.key.arch,
         entry.status.value,
         entry.effort,
-        str(chosen.config or "library") if chosen else None,
+        _name(chosen) if chosen else None,
         _time(chosen) if chosen else None,
         format_date(entry.created),
     )
@@ -106,10 +107,15 @@ def _verdict(entry: Entry, trial: Trial, chosen: Trial | None) -> str:
     elif trial.seconds > chosen.seconds:
         verdict = f"{trial.seconds / chosen.seconds - 1:.1%} slower"
     elif chosen.config is None and trial.seconds >= chosen.seconds * (1 - TIE):
-        verdict = f"within {TIE:.0%} of the library, which wins a tie"
+        keeper = "the library" if trial.config else "PyTorch's own choice"
+        verdict = f"within {TIE:.0%} of {keeper}, which wins a tie"
     else:
         verdict = "not the best verified kernel"
     return _joined(verdict, fields.clean(trial.detail))
+
+
+def _name(trial: Trial) -> str:
+    return str(trial.candidate or "library")
 
 
 def _time(trial: Trial) -> str | None:

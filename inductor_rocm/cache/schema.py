@@ -13,7 +13,7 @@ from typing import Any
 
 from inductor_rocm.cache import fields
 from inductor_rocm.cache.configs import decode_config, encode_config
-from inductor_rocm.cache.entry import Entry, Key, Outcome, Status, Trial
+from inductor_rocm.cache.entry import LIBRARIES, Entry, Key, Outcome, Status, Trial
 from inductor_rocm.cache.errors import FormatError, InvalidData, NewerFormat
 
 VERSION = 1
@@ -32,7 +32,7 @@ _OUTCOMES = {outcome.value: outcome for outcome in Outcome}
 _KEY_TEXTS = ("problem", "arch", "runtime", "torch", "triton", "template")
 _KEY_FIELDS = {*_KEY_TEXTS, "cus", "settings"}
 _TRIAL_REQUIRED = {"config", "outcome"}
-_TRIAL_FIELDS = _TRIAL_REQUIRED | {"seconds", "detail"}
+_TRIAL_FIELDS = _TRIAL_REQUIRED | {"seconds", "detail", "library"}
 _ENTRY_REQUIRED = {"key", "effort", "status", "created", "trials"}
 _ENTRY_FIELDS = _ENTRY_REQUIRED | {"reason", "timed_problem", "work_fraction", "run"}
 
@@ -142,6 +142,7 @@ def _encode_trial(trial: Trial) -> dict[str, Any]:
         "outcome": trial.outcome.value,
         "seconds": trial.seconds,
         "detail": fields.clean(trial.detail),
+        **({"library": trial.library} if trial.library else {}),
     }
 
 
@@ -168,4 +169,15 @@ def _decode_trial(value: object) -> Trial:
         outcome=fields.choice(data["outcome"], "outcome", _OUTCOMES),
         seconds=None if seconds is None else fields.number(seconds, "seconds", _MAX_SECONDS),
         detail="" if detail == "" else fields.text(detail, "detail"),
+        library=_decode_library(data.get("library"), has_config=config is not None),
     )
+
+
+def _decode_library(value: object, *, has_config: bool) -> str | None:
+    if value is None:
+        return None
+    if has_config:
+        raise InvalidData("a trial has either a config or a library, and this one has both")
+    if fields.text(value, "library") not in LIBRARIES:
+        raise NewerFormat(f"the library {fields.quote(value)} is unknown")
+    return str(value)

@@ -80,7 +80,10 @@ class Store:
 
     def lock(self, key: Key, *, timeout: float) -> contextlib.AbstractContextManager[bool]:
         """Claim the tuning of one problem. Yields False if another holder outlasts `timeout`."""
-        return files.locked(self.path(schema.entry_id(key), LOCK), timeout)
+        return self.lock_id(schema.entry_id(key), timeout=timeout)
+
+    def lock_id(self, file_id: str, *, timeout: float) -> contextlib.AbstractContextManager[bool]:
+        return files.locked(self.path(file_id, LOCK), timeout)
 
     def generation(self) -> str:
         """Return a token that changes when graphs compiled from earlier entries are out of date."""

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from inductor_rocm.cache import files
+from inductor_rocm.cache import files, probes
 from inductor_rocm.cache.entry import Entry
 from inductor_rocm.cache.errors import CacheIOError, InvalidData, NewerFormat
 from inductor_rocm.cache.selection import Selection
@@ -84,8 +84,11 @@ def prune(store: Store, selection: Selection, *, dry_run: bool = False) -> Remov
 
 
 def clear(store: Store, *, newer_too: bool = False) -> Removal:
-    """Delete every entry and leftover, except a later release's entries unless `newer_too`."""
+    """Delete every entry, probe and leftover. A later release's entries need `newer_too`."""
     removal = _sweep(store, lambda entry: newer_too or not _is_newer(entry), dry_run=False)
+    for probe_id in store.ids(probes.SUFFIX):
+        removal.bytes += _size(store.path(probe_id, probes.SUFFIX))
+        _unlink(store.path(probe_id, probes.SUFFIX))
     if store.folder.is_dir():  # even if it was empty: a graph may rest on unsaved results
         store.invalidate()
     return removal

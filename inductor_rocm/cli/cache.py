@@ -55,7 +55,7 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     sub = add("prune", _prune, "delete corrupt entries, leftovers, and what the filters match")
     sub.add_argument("--dry-run", action="store_true", help="only say what would be deleted")
     _add_filters(sub)
-    sub = add("clear", _clear, "delete every entry")
+    sub = add("clear", _clear, "delete every entry, and what is known of the BLAS libraries")
     sub.add_argument("--all", action="store_true", help="also delete a later release's entries")
     sub = add("export", _export, "write entries to one file")
     sub.add_argument("file", help="where to write, or - for standard output")

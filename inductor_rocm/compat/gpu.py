@@ -16,6 +16,12 @@ def spin(ticks: int) -> None:
     torch.cuda._sleep(ticks)
 
 
+def says_out_of_memory(message: str) -> bool:
+    """The driver and the libraries have no error type for it."""
+    words = ("out of memory", "outofmemory", "alloc_failed", "memory_error")
+    return any(word in message.lower() for word in words)
+
+
 def unpooled_bytes(count: int, device: torch.device) -> torch.Tensor:
     """Allocate from the ordinary pool.
 

@@ -12,6 +12,8 @@ import torch
 from torch._inductor import config, list_mode_options
 from torch._inductor.codegen import triton_utils
 
+from inductor_rocm.blas import call
+
 # Stock max-autotune sets these. We tune inside our own lowerings instead, within a budget.
 _STOCK_TUNING = ("max_autotune", "coordinate_descent_tuning")
 
@@ -104,12 +106,33 @@ def allowing_tf32(allowed: bool) -> Iterator[None]:
 def blas_switches() -> dict[str, str]:
     """PyTorch's settings that change which kernel the vendor library runs."""
     matmul = torch.backends.cuda.matmul
-    return {
-        "blas_library": str(torch.backends.cuda.preferred_blas_library()).split(".")[-1].lower(),
+    switches = {
+        "blas_library": call.switch_value(),
         "fp16_accumulation": str(matmul.allow_fp16_accumulation),
-        "fp16_reduced_precision_reduction": str(matmul.allow_fp16_reduced_precision_reduction),
-        "bf16_reduced_precision_reduction": str(matmul.allow_bf16_reduced_precision_reduction),
     }
+    for dtype in ("fp16", "bf16"):
+        name = f"{dtype}_reduced_precision_reduction"
+        switches[name] = str(getattr(matmul, f"allow_{name}"))
+    return switches | ({"blas_routing": "off"} if why_blas_is_fixed() else {})
+
+
+def why_blas_is_fixed() -> str | None:
+    """Say why a graph cannot choose the library for a call, if that is so."""
+    if config.cpp_wrapper or config.fx_wrapper:
+        return "cpp_wrapper and fx_wrapper leave the library to PyTorch"
+    if torch.backends.cuda.is_built() and torch.cuda.tunable.is_enabled():
+        return "TunableOp chooses the library"
+    if not all(
+        getattr(torch.backends.cuda.matmul, f"allow_{dtype}_reduced_precision_reduction_split_k")
+        for dtype in ("fp16", "bf16")
+    ):
+        return "only one library can be told not to split K"
+    return None
+
+
+def library_rounds_sums(dtype: str) -> bool:
+    """Whether the user has let the library accumulate in less than fp32."""
+    return dtype == "fp16" and torch.backends.cuda.matmul.allow_fp16_accumulation
 
 
 def compile_processes() -> int:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import logging
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
 
 from inductor_rocm.autotune.fit import first_that_fits
+from inductor_rocm.autotune.libraries import Routes
 from inductor_rocm.autotune.problem import GemmProblem
 from inductor_rocm.autotune.tuner import Tuner
 from inductor_rocm.cache.entry import Entry, Outcome, Status
@@ -99,19 +100,20 @@ class DeviceSelector:
         target = self.target(device)
         assert target is not None
         if self._options.tune == "off":
-            allowed = self._options.library_allowed
-            return LibraryChoice("tuning is off") if allowed else self._untimed(problem, target)
+            if not self._options.library_allowed:
+                return self._untimed(problem, target)
+            routes = self._tuner.routes(problem, device, target)
+            if not routes.names:
+                return self._untimed(problem, target)
+            return _library_choice(routes, routes.names[0], "tuning is off")
 
         entry = self._tuner.result(problem, device, target, upcoming)
-        choice: GemmConfig | LibraryChoice
+        choice: GemmConfig | LibraryChoice | None = None
         if self._options.library_allowed:
-            winner = entry.winner(library_surcharge)
-            choice = (
-                winner.config if winner and winner.config else LibraryChoice(_why_library(entry))
-            )
-        else:
-            choice = _without_library(entry, problem, target)
-        log.info("%s: %s", problem, choice)
+            routes = self._tuner.routes(problem, device, target)
+            choice = _with_library(entry, routes, library_surcharge)
+        choice = choice or _without_library(entry, problem, target)
+        log.info("%s: %s", problem, choice.reason if isinstance(choice, LibraryChoice) else choice)
         return choice
 
     def timing(self, problem: GemmProblem, device: torch.device) -> Entry | None:
@@ -120,18 +122,45 @@ class DeviceSelector:
         return None if self._options.tune == "off" else self._tuner.result(problem, device, target)
 
 
-def _why_library(entry: Entry) -> str:
-    best, library = entry.best, entry.library
-    if best and best.seconds and library and library.seconds:
-        times = (
-            f"{library.seconds * 1e6:.1f} us against {best.seconds * 1e6:.1f} us for {best.config}"
+def _with_library(
+    entry: Entry, routes: Routes, surcharge: float
+) -> GemmConfig | LibraryChoice | None:
+    """Return None if no library works. An imported entry may know of one that is broken here."""
+    faulty = {trial.library for trial in entry.libraries if trial.is_fault}
+    sound = [name for name in routes.names if name not in faulty]
+    if not sound:
+        return None
+    entry = replace(entry, trials=tuple(t for t in entry.trials if t.config or t.library in sound))
+    if entry.library and (winner := entry.winner(surcharge)):
+        return winner.config
+    name = entry.library.library if entry.library else sound[0]
+    return _library_choice(routes, name, _why_library(entry, routes))
+
+
+def _library_choice(routes: Routes, name: str | None, why: str) -> LibraryChoice:
+    note = f" ({routes.note})" if routes.note else ""
+    return LibraryChoice(f"{routes.title(name)}{note}: {why}", name)
+
+
+def _why_library(entry: Entry, routes: Routes) -> str:
+    reasons = []
+    library, best = entry.library, entry.best
+    rivals = [trial for trial in (*entry.libraries, best) if trial and trial is not library]
+    times = [
+        f"{trial.seconds * 1e6:.1f} us for {trial.config or routes.title(trial.library)}"
+        for trial in rivals
+        if trial.seconds
+    ]
+    if library and library.seconds and times:
+        where = " on a smaller problem" if entry.timed_problem else ""
+        reasons.append(
+            f"it took {library.seconds * 1e6:.1f} us against {' and '.join(times)}{where}"
         )
-        return f"the library took {times}" + (
-            " on a smaller problem" if entry.timed_problem else ""
-        )
-    if entry.status in (Status.UNTIMED, Status.CUT_SHORT):
-        return f"not timed: {entry.reason}"
-    return "none of our candidates passed; `inductor-rocm cache show` says why"
+    if entry.status is Status.UNTIMED:
+        reasons.append(f"not timed: {entry.reason}")
+    elif best is None:
+        reasons.append("none of our candidates passed; `inductor-rocm cache show` says why")
+    return "; ".join(reasons) or "it was not timed against our kernel"
 
 
 def _without_library(entry: Entry, problem: GemmProblem, target: Target) -> GemmConfig:
@@ -148,5 +177,5 @@ def _without_library(entry: Entry, problem: GemmProblem, target: Target) -> Gemm
     details = "; ".join(f"{t.config}: {t.outcome.value} ({t.detail})" for t in faults.values())
     raise NoWorkingKernel(
         f"no candidate for {problem} passed on {target.product}: {details}. Leave `kernels` and "
-        "`blas` at 'auto', so that the library can serve."
+        "`blas` at 'auto', so that a library can serve if one works on this GPU."
     )

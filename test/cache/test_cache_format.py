@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 from inductor_rocm.cache import exports, fields, schema
 from inductor_rocm.cache.configs import decode_config, encode_config
-from inductor_rocm.cache.entry import Entry, Key, Outcome, Status, Trial
-from inductor_rocm.cache.errors import FormatError, InvalidData
+from inductor_rocm.cache.entry import LIBRARIES, Entry, Key, Outcome, Status, Trial
+from inductor_rocm.cache.errors import FormatError, InvalidData, NewerFormat
 from inductor_rocm.cache.store import Store
 from inductor_rocm.cache.transfer import read_export
 from inductor_rocm.heuristics import GemmConfig, rank_gemm
@@ -34,12 +34,13 @@ configs = st.builds(
     num_stages=st.integers(1, 5),
     split_k=st.integers(1, 64),
 )
-trials = st.builds(
-    Trial,
-    config=st.none() | configs,
-    outcome=st.sampled_from([outcome for outcome in Outcome if outcome is not Outcome.BEST]),
-    seconds=st.none() | st.floats(0, 100),
-    detail=texts,
+results = {
+    "outcome": st.sampled_from([outcome for outcome in Outcome if outcome is not Outcome.BEST]),
+    "seconds": st.none() | st.floats(0, 100),
+    "detail": texts,
+}
+trials = st.builds(Trial, config=configs, **results) | st.builds(
+    Trial, config=st.none(), library=st.none() | st.sampled_from(LIBRARIES), **results
 )
 best = st.builds(Trial, config=configs, outcome=st.just(Outcome.BEST), seconds=st.floats(0, 100))
 keys = st.builds(
@@ -70,7 +71,8 @@ def test_an_entry_survives_both_formats(entry):
 
 
 def test_every_field_of_the_classes_is_stored():
-    stored = schema.encode_entry(make_entry())
+    trial = Trial(config=None, library="rocblas", outcome=Outcome.TIMED)
+    stored = schema.encode_entry(dataclasses.replace(make_entry(), trials=(trial,)))
     for cls, data in ((Entry, stored), (Key, stored["key"]), (Trial, stored["trials"][0])):
         assert set(data) == {field.name for field in dataclasses.fields(cls)}
 
@@ -159,6 +161,28 @@ def test_version_1_also_has_an_outcome_that_the_samples_lack(tmp_path):
     (tmp_path / "export.json").write_text(text.replace('"hung"', '"too-big"'), encoding="utf-8")
     read = read_export(str(tmp_path / "export.json"))
     assert Outcome.TOO_BIG in {trial.outcome for entry in read for trial in entry.trials}
+
+
+def test_version_1_with_named_libraries_opens_whole():
+    path = SAMPLES / "v1-libraries" / "export.json"
+    read = read_export(str(path))
+    assert _holds(list(map(schema.encode_entry, read)), json.loads(path.read_bytes())["entries"])
+    assert [entry.library.library for entry in read] == ["hipblaslt", None, "rocblas"]
+    assert [entry.winner() for entry in read] == [None, None, None]
+
+
+@pytest.mark.parametrize(
+    ("change", "error"),
+    [
+        ({"library": "tensile"}, NewerFormat),
+        ({"library": ["rocblas"]}, InvalidData),
+        ({"library": "rocblas", "config": encode_config(CONFIG)}, InvalidData),
+    ],
+)
+def test_a_trial_names_a_known_library_or_has_a_config(change, error):
+    trial = {"config": None, "outcome": "timed"} | change
+    with pytest.raises(error, match="library"):
+        schema.decode_entry(schema.encode_entry(make_entry()) | {"trials": [trial]})
 
 
 def test_a_version_1_cache_answers_for_its_keys(tmp_path):

@@ -7,15 +7,20 @@ its library, and a kernel's time is its count of instructions.
 import contextlib
 import dataclasses
 import functools
+import json
+import sys
+import tempfile
+from pathlib import Path
 
 import torch
 from harness import DEVICE, ON_GPU
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from inductor_rocm import backend, emulator
-from inductor_rocm.autotune import job, tuner
+from inductor_rocm.autotune import job, libraries, tuner
 from inductor_rocm.autotune.bench import Bench
 from inductor_rocm.autotune.candidate import gemm_candidate
+from inductor_rocm.blas import health, probe
 from inductor_rocm.cache.store import Store
 from inductor_rocm.compat import gpu, triton_build
 from inductor_rocm.devices import device_target
@@ -40,17 +45,44 @@ FAULTS = {
 }
 
 
+class PlantedProbe:
+    """Puts `mock_probe.py` in the place of the probe's process."""
+
+    def __init__(self, monkeypatch):
+        self._monkeypatch, self._folder = monkeypatch, tempfile.TemporaryDirectory()
+        self._log = Path(self._folder.name, "requests")
+        self._log.touch()
+        self.plant()
+
+    def plant(self, **faults):
+        """Give the fault of each route, or of `start`. This also forgets what was probed."""
+        script = Path(__file__).with_name("mock_probe.py")
+        command = [sys.executable, "-S", str(script), str(self._log), json.dumps(faults)]
+        self._monkeypatch.setattr(probe, "COMMAND", command)
+        self.forget()
+
+    def forget(self):
+        """Know only what a new process would."""
+        self._monkeypatch.setattr(health, "_known", {})
+        self._monkeypatch.setattr(libraries, "_warned", set())
+
+    @property
+    def requests(self):
+        return [json.loads(line) for line in self._log.read_text().splitlines()]
+
+
 class Rig:
     """The settings of the planted faults, and a record of what the tuner did."""
 
     def __init__(self, monkeypatch):
         self.faults = {}  # by a config's place in the ranking
-        self.claimed_seconds = {}  # by place in the ranking, or "library"
+        self.claimed_seconds = {}  # by place in the ranking, a library's name, or "library"
         self.free_bytes = 2**30
         self.failing_allocations = range(0)
         self.allocations = self.rounds = 0
         self.plans, self.built = [], []
 
+        self.probe = PlantedProbe(monkeypatch)
         monkeypatch.setattr(tuner, "Bench", lambda device: PlantedBench(device, self))
         monkeypatch.setattr(job, "gemm_candidate", self._candidate)
         if not ON_GPU:
@@ -178,5 +210,10 @@ class PlantedStopwatch:
             times = self.real.round(launches)
         else:
             times = {key: getattr(launch, "seconds", 1.0) for key, launch in launches.items()}
-        places = {key: "library" if key is None else self.ranked.index(key) for key in times}
-        return {key: self.rig.claimed_seconds.get(places[key], times[key]) for key in times}
+        return {key: self._claimed(key, seconds) for key, seconds in times.items()}
+
+    def _claimed(self, key, seconds):
+        claims = self.rig.claimed_seconds
+        if key is None or isinstance(key, str):
+            return claims.get(key, claims.get("library", seconds))
+        return claims.get(self.ranked.index(key), seconds)

@@ -78,7 +78,7 @@ def test_clear_losers_are_dropped_early():
     calls = []
     times = {"library": 9e-5, "best": 1e-5, "close": 1.05e-5, "behind": 1.2e-5, "hopeless": 5e-5}
     launches = {key: lambda key=key: calls.append(key) or times[key] for key in times}
-    assert race(Clock(), launches, baseline="library", out_of_time=lambda: False) == times
+    assert race(Clock(), launches, libraries=["library"], out_of_time=lambda: False) == times
     assert [calls.count(key) for key in times] == [21, 21, 21, 5, 2]
 
 
