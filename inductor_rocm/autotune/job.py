@@ -115,6 +115,8 @@ class Job:
                 stands_for=self.problem,
             )
             self._builds[config] = self._shop.builder.submit(candidate.spec)
+            for finishing in candidate.kernels[1:]:  # loading finds these in Triton's cache
+                self._shop.builder.submit(finishing.spec)
 
     def widen(self) -> None:
         """Start on the best-ranked configs that differ from the best so far in one setting."""

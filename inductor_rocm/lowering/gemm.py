@@ -11,9 +11,10 @@ import torch
 
 from inductor_rocm.autotune.problem import GemmProblem
 from inductor_rocm.compat import blas, hooks, ir
+from inductor_rocm.errors import KernelDoesNotFit, NoWorkingKernel
 from inductor_rocm.heuristics import GemmConfig
 from inductor_rocm.heuristics.targets import Target
-from inductor_rocm.lowering import template
+from inductor_rocm.lowering import no_blas, template
 from inductor_rocm.lowering.epilogue import epilogue_seconds, widening_seconds
 from inductor_rocm.lowering.lookahead import later_products
 from inductor_rocm.lowering.product import READERS, Product
@@ -30,7 +31,9 @@ def gemm_lowerings(selector: Selector, options: Options) -> dict[Any, hooks.Lowe
     lowering = _GemmLowering(selector, options)
     table: dict[Any, hooks.Lowering] = {op: functools.partial(lowering, op) for op in READERS}
     if options.blas == "none":
-        table[aten.addbmm.default] = functools.partial(_addbmm, lowering)
+        op = aten.addmm.default
+        addmm = functools.partial(lowering, op, hooks.stock_lowering(op))
+        table[aten.addbmm.default] = lambda _, *args, **kw: no_blas.addbmm(addmm, *args, **kw)
     return table
 
 
@@ -54,11 +57,10 @@ class _GemmLowering:
         if isinstance(written, str):
             return ir.library_call(as_stock, written)
         if reason := written.beyond_template(target.chip):
-            if self._options.blas == "none" and _can_be_reduced(written):
-                return _by_reduction(written)
-            return ir.library_call(as_stock, reason)
+            reduced = no_blas.by_reduction(written) if self._options.blas == "none" else None
+            return ir.library_call(as_stock, reason) if reduced is None else reduced
         if written.multiplies_nothing:
-            return _only_bias(written)
+            return written.bias_term()
 
         is_own_node = node.target is op  # and not, say, a convolution that is lowered as a product
         product = (with_int8_weights(written, node) if is_own_node else written).in_memory()
@@ -92,7 +94,10 @@ class _GemmLowering:
         if not group.looks_faster(target):
             return None
         problem, device = group.problem, product.a.get_device()
-        config = self._select(problem, product, target, widening_seconds(problem, target))
+        try:
+            config = self._select(problem, product, target, widening_seconds(problem, target))
+        except (KernelDoesNotFit, NoWorkingKernel):  # they may still work apart
+            return None
         if isinstance(config, LibraryChoice):
             return None
         timing = functools.partial(self._selector.timing, device=device)
@@ -127,30 +132,3 @@ def _by_library(product: Product, library: str | None, as_stock: Callable[[], ir
     return blas.routed_call(
         library, product.a, product.b, product.bias, product.alpha, product.beta
     )
-
-
-def _only_bias(product: Product) -> ir.Node:
-    if product.bias is None:
-        return ir.zeros(product.size, product.out_dtype, product.a.get_device())
-    return ir.scaled(product.broadcast().bias, product.beta, product.out_dtype)
-
-
-def _can_be_reduced(product: Product) -> bool:
-    return product.scale_a is None and product.a.get_dtype() == product.b.get_dtype()
-
-
-def _by_reduction(product: Product) -> ir.Node:
-    """With no BLAS, what the template does not take is summed by one of Inductor's reductions."""
-    result = ir.scaled(ir.summed_products(product.a, product.b), product.alpha, product.out_dtype)
-    return result if product.bias is None else ir.added(result, _only_bias(product))
-
-
-def _addbmm(
-    lowering: _GemmLowering, stock: object, bias: ir.Node, a: ir.Node, b: ir.Node, **factors: Any
-) -> ir.Node:
-    """A sum over the batch is one product, whose K runs through every matrix in turn."""
-    (batch, m, k), n = a.get_size(), b.get_size()[-1]
-    wide = ir.reshaped(ir.permuted(a, [1, 0, 2]), [m, batch * k])
-    tall = ir.reshaped(b, [batch * k, n])
-    addmm = aten.addmm.default
-    return lowering(addmm, hooks.stock_lowering(addmm), bias, wide, tall, **factors)

@@ -60,6 +60,11 @@ class Product:
         small = {name: node for name, node in self.inputs.items() if name not in ("a", "b")}
         return replace(self, **{name: ir.broadcast(n, self.size) for name, n in small.items()})
 
+    def bias_term(self) -> ir.Node:
+        if self.bias is None:
+            return ir.zeros(self.size, self.out_dtype, self.a.get_device())
+        return ir.scaled(self.broadcast().bias, self.beta, self.out_dtype)
+
     def beyond_template(self, chip: Chip) -> str | None:
         """Say why the GEMM template cannot compute it, if that is so."""
         if len({node.get_device() for node in self.inputs.values()}) > 1:
