@@ -77,6 +77,7 @@ class Rig:
     def __init__(self, monkeypatch):
         self.faults = {}  # by a config's place in the ranking
         self.claimed_seconds = {}  # by place in the ranking, a library's name, or "library"
+        self.claimed_by_problem = None  # or a function of a problem, and whether a library ran it
         self.free_bytes = 2**30
         self.failing_allocations = range(0)
         self.allocations = self.rounds = 0
@@ -176,8 +177,8 @@ class PlantedBench(Bench):
         return functools.partial(emulate, kernel, triton_build.build(kernel.spec), arguments)
 
     def stopwatch(self, operands):
-        ranked = operands.problem.ranked(TARGET)
-        return PlantedStopwatch(self.rig, ranked, super().stopwatch(operands) if ON_GPU else None)
+        real = super().stopwatch(operands) if ON_GPU else None
+        return PlantedStopwatch(self.rig, operands.problem, real)
 
 
 def emulate(kernel, binary, arguments):
@@ -201,8 +202,9 @@ class CountedLaunch:
 
 
 class PlantedStopwatch:
-    def __init__(self, rig, ranked, real):
-        self.rig, self.ranked, self.real = rig, ranked, real
+    def __init__(self, rig, problem, real):
+        self.rig, self.problem, self.real = rig, problem, real
+        self.ranked = problem.ranked(TARGET)
 
     def round(self, launches):
         self.rig.rounds += 1
@@ -213,7 +215,9 @@ class PlantedStopwatch:
         return {key: self._claimed(key, seconds) for key, seconds in times.items()}
 
     def _claimed(self, key, seconds):
-        claims = self.rig.claimed_seconds
-        if key is None or isinstance(key, str):
+        claims, is_library = self.rig.claimed_seconds, key is None or isinstance(key, str)
+        if self.rig.claimed_by_problem:
+            return self.rig.claimed_by_problem(self.problem, is_library)
+        if is_library:
             return claims.get(key, claims.get("library", seconds))
         return claims.get(self.ranked.index(key), seconds)
