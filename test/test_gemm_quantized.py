@@ -127,7 +127,7 @@ def test_every_fp8_value_keeps_its_meaning_on_every_chip(arch, dtype, launches):
     assert (launches.gemms[0].constants["WIDEN_TO"] is None) == is_native
 
 
-@on("gfx942")
+@on("gfx942", "gfx950")  # so deep a step gets gfx950's widest instruction
 def test_fp8_may_be_split_and_reached_through_the_functional_form(arch, launches):
     F = torch.nn.functional
 
@@ -138,9 +138,10 @@ def test_fp8_may_be_split_and_reached_through_the_functional_form(arch, launches
     e4m3, _ = own_fp8(arch)
     args = randn(20, 1024, dtype=e4m3), randn(32, 1024, dtype=e4m3).T
     args += torch.rand(20, 1, device=DEVICE), torch.rand(1, 32, device=DEVICE)
-    with forced(split_k=2, block_k=128):
+    with forced(split_k=2, block_k=128, matrix_instr_nonkdim=0 if ON_GPU else 16):
         assert_scaled_right(ours(layer, arch)(*args), *args)
     assert [gemm.constants["SPLIT_K"] for gemm in launches.gemms] == [2]
+    assert arch != "gfx950" or instructions(launches.gemms[0]) == {"v_mfma_f32_16x16x128_f8f6f4"}
 
 
 @pytest.mark.skipif(ON_GPU, reason="builds for AMD")
