@@ -68,7 +68,7 @@ def test_library_calls_have_reasons():
     report = inductor_rocm.explain(model, args, arch="gfx1100")
     reasons = {call.op.removeprefix("aten."): call.reason for call in report.library_calls}
     assert reasons == {
-        "mm": "the GEMM template takes fp16, bf16 and fp32, not torch.float64",
+        "mm": "the GEMM template does not take torch.float64",
         "linalg_cholesky_ex": "Inductor generates no code for it",
         "convolution": "there is no convolution template",
         "_scaled_dot_product_flash_attention_for_cpu": "there is no attention template",

@@ -65,7 +65,8 @@ def check_pretrained(model, tokens, output, arch, launches):
         result = ours(model, arch, fullgraph=False)(**tokens)[output]
         assert_accurate(result, model(**tokens)[output], in_float64(model)(**tokens)[output])
     linear_layers = [m for m in model.modules() if isinstance(m, torch.nn.Linear | Conv1D)]
-    assert len([g for g in launches.gemms if not g.constants["BATCHED"]]) == len(linear_layers)
+    products = [1 + g.constants["SIBLINGS"] for g in launches.gemms if not g.constants["BATCHED"]]
+    assert sum(products) == len(linear_layers)
 
 
 @on("gfx1101", sweep=["gfx942"])
