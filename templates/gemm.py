@@ -49,6 +49,7 @@ def constants(problem: GemmProblem, config: GemmConfig, chip: Chip) -> dict[str,
         "SIBLING_TILES_N": sum(-(-part.n.value // config.block_n) for part in problem.siblings),
         "SIBLING_SCALES": finishes_siblings and problem.scale_b is not None,
         "SIBLING_BIASES": finishes_siblings and problem.bias is not None,
+        "UNMARKED": repr(" ".join(unmarked_operands(problem))),
         "ACC_TYPE": "tl.int32" if problem.dtype == "int8" else "tl.float32",
         "WIDEN_TO": _WIDE_TYPES[dtype] if widens else None,
         "FNUZ": problem.fp8_family == "fnuz",
@@ -56,6 +57,17 @@ def constants(problem: GemmProblem, config: GemmConfig, chip: Chip) -> dict[str,
         "SUM_BY_STEP": dtype == "fp32" or sums_coarsely,
         "PIN_RESULT": chip.matrix_unit == "wmma" and dtype in chip.matrix_dtypes,
     }
+
+
+def unmarked_operands(problem: GemmProblem) -> list[str]:
+    """The operands that the compiler must not be told are small.
+
+    With constant strides it proves their offsets small by itself, and moves their addresses with
+    scalar instructions. Told that a whole tensor is small, it moves every lane's offset instead.
+    """
+    weights = {f"B{number or ''}": part.b for number, part in enumerate(problem.parts())}
+    operands = {"A": problem.a, **weights}.items()
+    return [name for name, each in operands if not any(s.dynamic for s in each.strides[-2:])]
 
 
 def grid(

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,8 +60,9 @@ def gemm_candidate(
     larger one is addressed as that one will be, since 64-bit offsets cost time.
     """
     tensors, real_tensors = (_tensors(each, config) for each in (problem, stands_for or problem))
-    marks_small = pointer_ranges and chip.backend == "hip"
-    writer = functools.partial(_Writer, tensors, real_tensors, chip, marks_small)
+    marked = set(tensors) if pointer_ranges and chip.backend == "hip" else set()
+    marked -= {name.lower() for name in gemm.unmarked_operands(problem)}
+    writer = functools.partial(_Writer, tensors, real_tensors, chip, marked)
     kernels = [_product(writer(), problem, config)]
     if config.split_k > 1:
         kernels += [_finish(writer(), suffix) for suffix in part_suffixes(problem)]
@@ -143,10 +144,10 @@ class _Writer:
         tensors: Mapping[str, Tensor],
         real_tensors: Mapping[str, Tensor],
         chip: Chip,
-        marks_small: bool,
+        marked: Set[str],  # the tensors that the compiler is told are small, if they are
     ) -> None:
         self.tensors, self.chip = tensors, chip
-        self._real_tensors, self._marks_small = real_tensors, marks_small
+        self._real_tensors, self._marked = real_tensors, marked
         self._pointers: dict[str, str] = {}
         self._size_args: dict[str, int] = {}
 
@@ -183,7 +184,11 @@ class _Writer:
             + textwrap.indent(f"INDEX_DTYPE: tl.constexpr = tl.int{index_bits}\n{body}\n", "    "),
             signature=signature,
             aligned=[pointer for pointer, tensor in real.items() if tensor.aligned],
-            within_2gib=small if self._marks_small else [],
+            within_2gib=[
+                pointer
+                for name, pointer in self._pointers.items()
+                if name in self._marked and pointer in small
+            ],
             options=options,
             backend=self.chip.backend,
             arch=self.chip.arch,

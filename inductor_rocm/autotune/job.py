@@ -7,7 +7,7 @@ import functools
 import math
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 from inductor_rocm.autotune import budget, verify
 from inductor_rocm.autotune.bench import Bench
@@ -29,6 +29,8 @@ from inductor_rocm.tables import format_bytes
 
 _CANDIDATES = {"quick": 3, "full": 8}
 _NEIGHBOURS = 6
+# A config's other settings follow from these.
+_FREE_SETTINGS = ("block_m", "block_n", "block_k", "num_warps", "num_stages", "split_k")
 _MAX_REPLACEMENTS = 8  # if this many candidates fail, the next is unlikely to do better
 _OUT_OF_TIME = "the time budget ran out"
 
@@ -305,6 +307,6 @@ class Job:
 
 
 def _are_neighbours(one: GemmConfig, other: GemmConfig) -> bool:
-    pairs = [(getattr(one, field.name), getattr(other, field.name)) for field in fields(one)]
+    pairs = [(getattr(one, name), getattr(other, name)) for name in _FREE_SETTINGS]
     changes = [sorted(pair) for pair in pairs if pair[0] != pair[1]]
-    return len(changes) == 1 and changes[0][1] <= 2 * changes[0][0]
+    return type(one) is type(other) and len(changes) == 1 and changes[0][1] <= 2 * changes[0][0]

@@ -13,7 +13,7 @@ from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from torch._inductor.graph import GraphLowering
-from torch._inductor.lowering import lowerings
+from torch._inductor.lowering import constrain_to_fx_strides, lowerings, make_fallback
 
 T = TypeVar("T")
 
@@ -35,6 +35,8 @@ def holding(variable: ContextVar[T], value: T) -> Iterator[T]:
 
 def lowerings_in_force(ours: Mapping[Any, Lowering]) -> contextlib.AbstractContextManager[Any]:
     for op in ours:
+        if op not in lowerings:  # Inductor would do the same when it first met the op
+            make_fallback(op, constrain_to_fx_strides, warn=False)
         if not isinstance(lowerings[op], _Dispatch):
             lowerings[op] = _Dispatch(op, lowerings[op])
     return holding(_lowerings, ours)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,6 +21,7 @@ Expr = Any  # an integer or a sympy expression
 Epilogue = Callable[..., Any]  # from one element of each operand to one of the result
 
 _UNKNOWN_SIZE = 1024  # stands in for a size that depends on data
+_SMALL_TENSOR = ["tt.pointer_range", 32]
 _LIBRARY_REASON = "inductor_rocm_library_reason"
 
 
@@ -187,6 +189,19 @@ class _Kernel(TritonTemplateKernel):
         # strides would be passed as 32-bit integers.
         wide = "INDEX_DTYPE : tl.constexpr = tl.int64" in self.defines
         return "tl.int64" if wide else "tl.int32"
+
+    def jit_lines(self) -> str:
+        """Do not tell the compiler that the operands named in `UNMARKED` are under 2 GiB."""
+        lines = super().jit_lines()
+        meta: Any = self.triton_meta
+        before = repr(meta)
+        operands = ast.literal_eval(self.meta.get("UNMARKED", "''")).split()
+        buffers = {self.named_input_nodes[name].get_name() for name in operands}
+        for index, buffer in enumerate(self.args.python_argdefs()[1]):
+            attributes = meta["configs"][0].get((index,), [])
+            if buffer in buffers and _SMALL_TENSOR in attributes:
+                attributes.remove(_SMALL_TENSOR)
+        return lines.replace(before, repr(meta))
 
 
 class _Template(TritonTemplate):

@@ -109,7 +109,7 @@ def test_a_view_of_a_huge_tensor_is_timed_compactly_but_addressed_as_it_is():
         plan.problem, config, RADEON.chip, pointer_ranges=True, stands_for=problem
     ).spec
     assert "tl.int64" in spec.source
-    assert spec.within_2gib == spec.aligned == ["b_ptr", "out_ptr"]
+    assert (spec.aligned, spec.within_2gib) == (["b_ptr", "out_ptr"], ["out_ptr"])
 
 
 @pytest.mark.parametrize("dtype", ["fp16", "bf16", "fp32"])
