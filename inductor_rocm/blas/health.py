@@ -60,6 +60,8 @@ def health(
                 except probe.Inconclusive as error:  # not saved, but too slow to try per graph
                     return _known.setdefault(probe_id, Health({}, str(error), may_change=True))
                 probes.save(store, probe_id, subject, faults)
+                if any(faults.values()):  # a graph that was compiled with no probe may call it
+                    store.invalidate()
     return _known.setdefault(probe_id, Health(faults))
 
 

@@ -23,6 +23,7 @@ from inductor_rocm.processes import python_environment
 COMMAND = [sys.executable, "-m", checks.__name__]
 CHECK_TIMEOUT_SECONDS = 60.0  # a library loads its kernels from disk in a second or two
 _START_TIMEOUT_SECONDS = 120.0
+_EXIT_TIMEOUT_SECONDS = 10.0
 _LEAST_FREE_BYTES = 320 * MIB  # with less, a sound library may fail without saying why
 
 
@@ -64,9 +65,9 @@ def _started(request: dict[str, Any]) -> Iterator[_Child]:
             )
         except OSError as error:
             raise Inconclusive(f"its process could not be started: {error}") from None
-        stack.enter_context(process)  # waits, so the GPU has its memory back when we go on
-        stack.callback(process.kill)
-        yield _Child(process, log)
+        child = _Child(process, log)
+        stack.callback(child.stop)
+        yield child
 
 
 class _Child:
@@ -105,11 +106,21 @@ class _Child:
             raise Inconclusive("the time budget ran out")
         raise TimeoutError(f"no answer in {timeout:g} s")
 
-    def _ending(self) -> str:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(5)
+    def stop(self) -> None:
+        """Wait until the GPU has its memory back, unless the process is stuck in the driver."""
+        assert self._process.stdout is not None
         self._process.kill()
-        status = self._process.wait()
+        self._process.stdout.close()
+        self._status()
+
+    def _status(self) -> int | None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_EXIT_TIMEOUT_SECONDS)
+        return self._process.returncode
+
+    def _ending(self) -> str:
+        if (status := self._status()) is None:
+            return "it stopped answering"
         self._log.seek(0)
         lines = self._log.read().decode(errors="replace").strip().splitlines()
         # rocBLAS follows its error with a list of the files that it does have.

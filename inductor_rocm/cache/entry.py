@@ -10,6 +10,7 @@ from inductor_rocm.heuristics import GemmConfig
 
 LIBRARIES = ("hipblaslt", "rocblas")  # on NVIDIA, cuBLASLt and cuBLAS
 TIE = 0.02  # a smaller lead is within the noise, and the library keeps its place
+SWITCH_SECONDS = 3e-6  # of the host's time, to call a library by name; its lead must repay that
 
 
 class Outcome(str, Enum):
@@ -101,8 +102,9 @@ class Entry:
 
         def standing(trial: Trial) -> tuple[bool, float, bool]:
             seconds = math.inf if trial.seconds is None else trial.seconds
-            is_named = trial.library is not None
-            return trial.is_fault, seconds if is_named else seconds * (1 - TIE), is_named
+            if trial.library:
+                return trial.is_fault, seconds + SWITCH_SECONDS * self.work_fraction, True
+            return trial.is_fault, seconds * (1 - TIE), False
 
         return min(self.libraries, key=standing, default=None)
 

@@ -106,9 +106,10 @@ def _verdict(entry: Entry, trial: Trial, chosen: Trial | None) -> str:
         verdict = "not compared" if entry.status is not Status.UNTIMED else "not timed"
     elif trial.seconds > chosen.seconds:
         verdict = f"{trial.seconds / chosen.seconds - 1:.1%} slower"
+    elif trial.library and chosen.config is None:
+        verdict = "too close to PyTorch's own choice to be worth switching"
     elif chosen.config is None and trial.seconds >= chosen.seconds * (1 - TIE):
-        keeper = "the library" if trial.config else "PyTorch's own choice"
-        verdict = f"within {TIE:.0%} of {keeper}, which wins a tie"
+        verdict = f"within {TIE:.0%} of the library, which wins a tie"
     else:
         verdict = "not the best verified kernel"
     return _joined(verdict, fields.clean(trial.detail))

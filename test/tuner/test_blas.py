@@ -86,7 +86,7 @@ def saved_probes():
     ("lt", "ours", "routed", "words"),
     [
         (1e-5, 9e-5, ["hipblaslt"], f"{LT}: it took 10.0 us against 20.0 us for {PLAIN} and 90.0"),
-        (1.98e-5, 9e-5, [], f"{PLAIN}: it took 20.0 us against 19.8 us for {LT}"),  # a tie
+        (1.8e-5, 9e-5, [], f"{PLAIN}: it took 20.0 us against 18.0 us for {LT}"),  # too close
         (1e-5, 1.5e-5, ["hipblaslt"], LT),  # beating PyTorch's choice is not enough
         (1e-5, 0.9e-5, [], None),
     ],
@@ -305,6 +305,14 @@ def test_a_probe_that_the_budget_cannot_hold_is_not_started(budget, rig):
     assert (found.names, tuner.provisional, rig.probe.requests) == ((None,), False, [])
     assert next(iter(budget)) in found.note
     assert routes().names == routes(**budget).names == (None, "hipblaslt")
+
+
+def test_a_graph_that_was_cached_unprobed_leaves_a_library_that_proves_broken(rig, calls):
+    rig.probe.plant(rocblas="aborts")
+    assert libraries_run(rig.compile(torch.mm, tune="off", time_budget=1), calls) == []
+    with pytest.warns(UnusableLibraryWarning):
+        rig.tune(PROBLEM)
+    assert libraries_run(rig.compile(torch.mm, tune="off", time_budget=1), calls) == ["hipblaslt"]
 
 
 def test_the_time_budget_ends_a_probe(rig, monkeypatch):
