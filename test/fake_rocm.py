@@ -28,6 +28,7 @@ GPUS = [
 ]
 current = 0
 loaded = []
+grids = []
 
 
 def properties(device=None):
@@ -52,17 +53,23 @@ def properties(device=None):
     )
 
 
+def spills(binary):
+    """As HIP reports them: words of scratch memory. The code object says, in MessagePack."""
+    size = binary.partition(b".private_segment_fixed_size")[2]
+    return (size[0] if size[0] < 0x80 else int.from_bytes(size[1 : size[0] - 0xCA], "big")) // 4
+
+
 class Driver:
     """Enough of Triton's driver for a kernel to be loaded."""
 
     utils = types.SimpleNamespace(
         get_device_properties=lambda device: {"max_shared_mem": 65536},
-        load_binary=lambda name, binary, shared, device: (None, None, 0, 0, 1024),
+        load_binary=lambda name, binary, shared, device: (None, None, 0, spills(binary), 1024),
     )
 
     def launcher_cls(self, source, metadata):
         loaded.append(metadata)
-        return print
+        return lambda x, *rest: grids.append(x * metadata.num_warps * metadata.warp_size)
 
     def get_current_device(self):
         return current
@@ -138,6 +145,53 @@ def compile_on(index, **options):
     return result
 
 
+def generated(index, function, shapes, dtype, dynamic_rows=False):
+    """Return the one kernel that Inductor generates for `function`, loaded and ready to run."""
+    global current
+    from torch._dynamo.source import ConstantSource
+    from torch._subclasses import FakeTensorMode
+    from torch.fx.experimental.proxy_tensor import make_fx
+    from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+    from inductor_rocm.backend import compile_with
+    from inductor_rocm.options import parse_options
+
+    current, graphs, sizes = index, [], ShapeEnv()
+
+    def dynamic(rows):
+        symbol = sizes.create_symbol(rows, ConstantSource("rows"), DimDynamic.DUCK)
+        return sizes.create_symintnode(symbol, hint=rows)
+
+    with FakeTensorMode(shape_env=sizes):
+        inputs = [
+            torch.empty(dynamic(rows) if dynamic_rows else rows, *rest, device=index, dtype=dtype)
+            for rows, *rest in shapes
+        ]
+        module = make_fx(function)(*inputs)
+    compile_with(parse_options(), module, inputs, graphs.append)
+    (kernel,) = [value for value in graphs[0].namespace.values() if hasattr(value, "launchers")]
+    return kernel
+
+
+def spills_of_what_is_timed(shape, count):
+    def sums(*inputs):
+        total = sum(inputs)
+        return [(each * total).sum(-1) for each in inputs]
+
+    kernel = generated(0, sums, [shape] * count, torch.float64)
+    return [launcher.n_spills for launcher in kernel.launchers]
+
+
+def threads_launched(row_counts):
+    from inductor_rocm.compat import settings
+
+    kernel = generated(1, lambda x: (x.amax(-1),), [(64, 512)], torch.half, dynamic_rows=True)
+    with torch._inductor.config.patch(settings.dynamic_launcher()):
+        for rows in row_counts:
+            kernel.run(None, None, rows, 512, stream=0)
+    return grids
+
+
 def build_candidates(index):
     """Build what the tuner would time, in its own worker processes."""
     from inductor_rocm.ahead import dense_problem
@@ -192,6 +246,8 @@ def main():
         "rocblas aborts on rdna2": probed(2, {"rocblas": "aborts"}),
         "hipblaslt asked for": probed(1, {}, blas="hipblaslt"),
         "hipblaslt asked for on rdna2": probed(2, {}, blas="hipblaslt"),
+        "all spill": spills_of_what_is_timed((512, 4096), 12),
+        "growing": threads_launched([64, 2**20, 2**26, 64]),
         "candidates": build_candidates(0),
         "keys": [vars(entry.key) for _, entry in Store().entries()],
     }

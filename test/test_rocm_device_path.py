@@ -89,6 +89,16 @@ def test_the_template_serves_a_chip_that_no_library_does(results):
     assert "our GEMM template instead" in result["warnings"][0]
 
 
+def test_a_generated_kernel_whose_configs_all_spill_gets_one_that_does_not(results):
+    assert set(results["all spill"]) == {0}
+
+
+def test_a_dynamic_size_never_outgrows_the_grid(results):
+    small, large, huge, _ = results["growing"]
+    assert large == small * 2**20 // 64  # the config stays while it can
+    assert large * 2**6 >= 2**32 > huge
+
+
 def test_the_tuner_builds_and_keys_for_rocm(results):
     assert [0 < built["vgprs"] <= 256 for built in results["candidates"]] == [True] * 3
     (key,) = results["keys"]

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -18,10 +18,12 @@ import torch
 from torch._inductor.codegen.triton import TritonKernel
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
+from inductor_rocm.compat import fitting
 from inductor_rocm.compat.hooks import holding
 
 _MARK = "inductor_rocm"
 _mark: ContextVar[dict[str, Any] | None] = ContextVar("mark", default=None)
+_fitted: ContextVar[bool] = ContextVar("fitted", default=False)
 
 
 @dataclass(frozen=True)
@@ -36,8 +38,26 @@ class Trial:
     reset: Callable[[], None]  # zeroes the arguments that the kernel wants zeroed
 
 
-def marking(mark: dict[str, Any]) -> contextlib.AbstractContextManager[object]:
-    return holding(_mark, mark)
+@contextlib.contextmanager
+def marking(mark: dict[str, Any]) -> Iterator[None]:
+    with holding(_mark, mark), fitted_configs():
+        yield
+
+
+def fitted_configs() -> contextlib.AbstractContextManager[object]:
+    """Have the kernels that are generated in this block take their configs through `fitting`."""
+    _install_import()
+    return holding(_fitted, True)
+
+
+@functools.cache
+def _install_import() -> None:
+    stock = vars(TritonKernel)["gen_common_triton_imports"].__func__
+
+    def imports(cls: type) -> str:
+        return stock(cls) + fitting.IMPORT if _fitted.get() else stock(cls)
+
+    TritonKernel.gen_common_triton_imports = classmethod(imports)  # type: ignore[method-assign,assignment]
 
 
 @functools.cache
@@ -52,9 +72,11 @@ def install(time: Callable[[Trial], float | None]) -> None:
 
     @functools.wraps(stock_bench)
     def bench(self: Any, launcher: Any, *args: Any, **kwargs: Any) -> float:
+        if _MARK not in self.inductor_meta:
+            return stock_bench(self, launcher, *args, **kwargs)
         too_many_spills = (launcher.n_spills or 0) > self.inductor_meta.get("spill_threshold", 16)
-        if _MARK not in self.inductor_meta or (too_many_spills and not self.custom_kernel):
-            return stock_bench(self, launcher, *args, **kwargs)  # which refuses the latter at once
+        if too_many_spills and not self.custom_kernel:
+            return math.inf
         seconds = time(_trial(self, launcher, args))
         if seconds is None:
             self.save_cache_hook = None  # an untimed choice must not be remembered

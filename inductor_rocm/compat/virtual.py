@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import importlib
+import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -24,7 +25,7 @@ from torch._inductor.runtime import triton_helpers
 from torch._inductor.runtime.hints import DeviceProperties
 from torch.utils import _triton
 
-from inductor_rocm.compat import triton_build
+from inductor_rocm.compat import first_launch, fitting, triton_build
 from inductor_rocm.heuristics.chips import MAX_WORKGROUP_THREADS
 from inductor_rocm.heuristics.targets import Target
 
@@ -55,6 +56,7 @@ def virtual_device(target: Target, loader: str) -> Iterator[None]:
         wrapper = _wrapper_class(target, loader)
         codegen = dataclasses.replace(common.device_codegens["cpu"], wrapper_codegen=wrapper)
         for patch in (
+            first_launch.fitted_configs(),
             mock.patch.dict(common.device_codegens, cpu=codegen),
             mock.patch.object(DeviceProperties, "create", staticmethod(properties)),
             # The real one asks Triton's driver, and would remember the answer for stock compiles.
@@ -186,11 +188,17 @@ class BuiltKernel:
         return self.result.make_launcher()
 
 
-def build_configs(name: str, source: str) -> Iterator[BuiltKernel]:
-    """Build a generated kernel with each of Inductor's configs for it, its favourite first."""
+def best_build(name: str, source: str, fits: Callable[[BuiltKernel], bool]) -> BuiltKernel:
+    """Build a kernel with the first config that `fits` and does not spill, or the nearest to it."""
     with _as_rocm():
         autotuner = getattr(PyCodeCache.load(source), name)
-    for candidate in autotuner.configs:
+
+    def build(candidate: Any) -> BuiltKernel:
         with _as_rocm():
-            result = autotuner._precompile_config(candidate)
-        yield BuiltKernel(autotuner, result)
+            return BuiltKernel(autotuner, autotuner._precompile_config(candidate))
+
+    builds = ((candidate, build(candidate)) for candidate in autotuner.configs)
+    ranked = fitting.least_spilling(
+        autotuner, builds, build, lambda built: built.spills if fits(built) else math.inf
+    )
+    return next(ranked, None) or build(autotuner.configs[0])

@@ -43,20 +43,18 @@ class Loader:
 
     def triton(self, name: str, source: str, device_str: str = "cpu") -> EmulatedKernel:
         """Build the first config that the chip can launch, if possible without spills."""
-        spilling = []
-        for built in virtual.build_configs(name, source):
-            fits_lds = built.lds_bytes <= self._chip.lds_per_workgroup
-            if fits_lds and built.threads <= MAX_WORKGROUP_THREADS:
-                if not built.spills:
-                    return EmulatedKernel(self._chip.arch, built)
-                spilling.append(built)
-        if spilling:
-            return EmulatedKernel(self._chip.arch, min(spilling, key=lambda built: built.spills))
+        built = virtual.best_build(name, source, self._fits)
+        if self._fits(built):
+            return EmulatedKernel(self._chip.arch, built)
         raise KernelDoesNotFit(
             f"{name} needs {built.lds_bytes} bytes of LDS and {built.threads} threads, and "
             f"{self._chip.arch} allows {self._chip.lds_per_workgroup} and {MAX_WORKGROUP_THREADS}. "
             "The option epilogue_fusion=False makes a template's kernel smaller."
         )
+
+    def _fits(self, built: virtual.BuiltKernel) -> bool:
+        fits_lds = built.lds_bytes <= self._chip.lds_per_workgroup
+        return fits_lds and built.threads <= MAX_WORKGROUP_THREADS
 
     def wait(self, scope: dict[str, Any]) -> None:
         """Each kernel is built when it is defined, so there is nothing to wait for."""

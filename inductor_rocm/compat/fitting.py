@@ -1,0 +1,222 @@
+"""Fit the configs of our graphs' pointwise and reduction kernels to an AMD chip.
+
+A kernel's configs are made as its source is imported, perhaps in one of Inductor's compile workers.
+So in our graphs that source takes this module for Inductor's `triton_heuristics`.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+import math
+import re
+import types
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+from torch._inductor.runtime import triton_heuristics as stock
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+from inductor_rocm.heuristics.generated import Blocking, Limits
+
+IMPORT = f"from {__name__} import triton_heuristics\n"
+
+Built = TypeVar("Built")
+
+_HEURISTICS = ("pointwise", "reduction", "persistent_reduction")
+_BLOCK = re.compile(r"[XYZ]BLOCK|R\d_BLOCK")
+_MAX_DERIVED = 5  # builds, each of which at least halves what a thread holds
+
+# The wave size of the chip for which one of our kernels' configs are being made.
+_wave_size: ContextVar[int | None] = ContextVar("wave_size", default=None)
+
+
+def is_amd(device: Any) -> bool:
+    return device.type == "hip"
+
+
+def least_spilling(
+    kernel: Any,
+    builds: Iterable[tuple[Any, Built]],
+    build: Callable[[Any], Built],
+    spills: Callable[[Built], float],
+) -> Iterator[Built]:
+    """Yield those of `builds`, each given with its config, that do not spill.
+
+    If all do, lighter configs are built, and the least spilling of all is yielded. `spills` is
+    infinite for a kernel that cannot be launched, and such a one is never yielded.
+    """
+    tried = []
+    for config, built in builds:
+        tried.append((count := spills(built), config, built))
+        if not count:
+            yield built
+    count, config, _ = min(tried, key=lambda each: each[0])
+    if not count:
+        return
+    for _ in range(_MAX_DERIVED if isinstance(kernel, FittedKernel) else 0):
+        if (blocking := kernel.limits.relieved(_blocking(config), count)) is None:
+            break
+        config = _with_blocking(config, blocking)
+        built = build(config)
+        tried.append((count := spills(built), config, built))
+        if not count:
+            break
+    count, _, built = min(tried, key=lambda each: each[0])
+    if count < math.inf:
+        yield built
+
+
+class FittedKernel(CachingAutotuner):
+    """Inductor times configs that spill a little, and keeps its first if all spill a lot."""
+
+    limits: Limits
+
+    def _make_launchers(self) -> None:
+        if len(self.launchers) == len(self.compile_results):
+            return
+        errors = []
+
+        def load(result: Any) -> tuple[Any, Any] | None:
+            self.compile_results, self.launchers = [result], []
+            try:
+                CachingAutotuner._make_launchers(self)
+            except RuntimeError as error:  # too much LDS, say
+                errors.append(error)
+                return None
+            return self.compile_results[0], self.launchers[0]
+
+        results = self.compile_results
+        kept: list[Any] = list(
+            least_spilling(
+                self,
+                ((result.config, load(result)) for result in results),
+                lambda config: load(self._build(config)),
+                lambda loaded: math.inf if loaded is None else loaded[1].n_spills or 0,
+            )
+        )
+        self.compile_results = [result for result, _ in kept] or results
+        self.launchers = [launcher for _, launcher in kept]
+        if not kept:
+            raise errors[0]
+
+    def _build(self, config: Any) -> Any:
+        if self.fn.fn is None:  # a worker or a cache sent us the kernel without its function
+            self.fn = self._reload_kernel().fn
+        return self._precompile_config(config)
+
+
+class GrowingKernel(FittedKernel):
+    """Its x axis is dynamic, so it may outgrow the grid that the traced size was fitted to."""
+
+    rows_argument: int
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        if args[self.rows_argument] > self.limits.rows:
+            self._grow(args[self.rows_argument])
+        return super().run(*args, **kwargs)
+
+    def _grow(self, rows: int) -> None:
+        if not self.launchers:
+            self.precompile()
+        with self.lock:
+            limits = replace(self.limits, rows=rows)
+            configs = [launcher.config for launcher in self.launchers]
+            if not all(limits.allow(_blocking(config)) for config in configs):
+                fitted = _with_blocking(configs[0], limits.launchable(_blocking(configs[0])))
+                self.limits = limits
+                self.compile_results, self.launchers = [self._build(fitted)], []
+                self._cached_launcher = None
+                self._make_launchers()
+            most = min(limits.most_rows(_blocking(each.config)) for each in self.launchers)
+            self.limits = replace(limits, rows=max(most, rows))
+
+
+def _blocking(config: Any) -> Blocking:
+    blocks = {name: size for name, size in config.kwargs.items() if _BLOCK.fullmatch(name)}
+    knobs = config.kwargs.get("waves_per_eu", 0), config.kwargs.get("NUM_STAGES", 1)
+    return Blocking(blocks, config.num_warps, *knobs)
+
+
+def _with_blocking(config: Any, blocking: Blocking) -> Any:
+    config = copy.deepcopy(config)
+    config.kwargs.update(blocking.blocks)
+    config.num_warps = blocking.num_warps
+    if "NUM_STAGES" in config.kwargs:
+        config.kwargs["NUM_STAGES"] = blocking.loop_stages
+    if not blocking.waves_per_eu:
+        config.kwargs.pop("waves_per_eu", None)
+    return config
+
+
+def _limits(size_hints: dict[str, int], config: Any, meta: dict[str, Any], wave: int) -> Limits:
+    blocks = _blocking(config).blocks
+    floors = {"XBLOCK": meta.get("min_xblock") or 1, "R0_BLOCK": meta.get("min_rblock") or 1}
+    if "strict_sum_rblock" in meta:  # the order of summation is promised
+        floors["R0_BLOCK"] = blocks.get("R0_BLOCK", 1)
+    for name, least in meta.get("tma_min_block_sizes", {}).items():
+        floors[name] = max(floors.get(name, 1), least)
+    uncut = [size for axis, size in size_hints.items() if f"{axis.upper()}BLOCK" not in blocks]
+    rows = (
+        1 if "RSPLIT_SIZE" in meta else size_hints["x"]
+    )  # a mixed-order reduction's grid is small
+    return Limits(wave_size=wave, rows=rows, whole=math.prod(uncut), floors=floors)
+
+
+def _fitted(heuristic: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(heuristic)
+    def decorator(**kwargs: Any) -> Any:
+        device = kwargs["triton_meta"]["device"]
+        token = _wave_size.set(device.warp_size if is_amd(device) else None)
+        try:
+            return heuristic(**kwargs)
+        finally:
+            _wave_size.reset(token)
+
+    return decorator
+
+
+def _cached_autotune(size_hints: Any, configs: list[Any], *args: Any, **kwargs: Any) -> Any:
+    wave_size, meta = _wave_size.get(), kwargs.get("inductor_meta") or {}
+    # The blocks of a combined kernel, or of one with a matrix product, have rules of their own.
+    if not wave_size or "combo_grid_meta" in meta or kwargs["triton_meta"].get("native_matmul"):
+        return _stock_cached_autotune(size_hints, configs, *args, **kwargs)
+    limits = _limits(size_hints, configs[0], meta, wave_size)
+
+    def autotuner(fn: Any, **arguments: Any) -> FittedKernel:
+        is_static = re.search(r"^\s+xnumel = \d+$", fn.src, re.MULTILINE)
+        kernel: FittedKernel
+        if is_static or "RSPLIT_SIZE" in meta or "xnumel" not in fn.arg_names:
+            kernel = FittedKernel(fn, **arguments)
+        else:
+            kernel = GrowingKernel(fn, **arguments)
+            kernel.rows_argument = fn.arg_names.index("xnumel")
+        kernel.limits = limits
+        return kernel
+
+    configs = [_with_blocking(each, limits.launchable(_blocking(each))) for each in configs]
+    kwargs["caching_autotuner_cls"] = autotuner
+    return _stock_cached_autotune(size_hints, configs, *args, **kwargs)
+
+
+def _num_warps(
+    num_warps: int, max_num_warps: int = 8, min_num_warps: int = 2, *args: Any, **kwargs: Any
+) -> int:
+    """Undo the halving that is meant for waves of 64."""
+    undo = 2 if _wave_size.get() == 32 and torch.version.hip else 1
+    return _stock_num_warps(num_warps, undo * max_num_warps, undo * min_num_warps, *args, **kwargs)
+
+
+# Both pass straight through, except within the heuristics below.
+_stock_cached_autotune, _stock_num_warps = stock.cached_autotune, stock._num_warps
+stock.cached_autotune = _cached_autotune
+if "warp_size" not in inspect.signature(_stock_num_warps).parameters:  # as in torch 2.11
+    stock._num_warps = _num_warps
+
+triton_heuristics = types.SimpleNamespace(
+    **vars(stock) | {name: _fitted(getattr(stock, name)) for name in _HEURISTICS}
+)
