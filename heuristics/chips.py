@@ -30,15 +30,17 @@ class Chip:
     lds_per_cu: int
     flops_per_clock: Mapping[str, int] = field(hash=False)  # dense, per CU, by input dtype
     matrix_dtypes: tuple[str, ...]  # the dtypes that run on the matrix unit
-    max_stages: int
+    tuned_stages: int  # the deepest pipeline that wins published GEMM searches; 0 without any
     matrix_unit: str = ""  # "mfma", "wmma", or nothing
     fp8_family: str = ""  # "fnuz" or "ocp": the encoding that its fp8 instructions read
     cus_per_die: int = 0  # where a device is several dies, each with its own L2
     cus_per_processor: int = 1  # RDNA pools two CUs, and HIP counts the pairs
-    loads_bypass_registers: bool = False  # global memory is copied straight into LDS
+    direct_loads_from: tuple[int, int] | None = None  # the first Triton to load straight into LDS
     matrix_operand_copies: int = 1  # gfx11 WMMA wants A and B in both halves of the wave
     waves_per_matrix_op: int = 1  # above 1 where waves share an instruction and its LDS reads
     matrix_tile: int = 0  # Triton's `matrix_instr_nonkdim`; 0 where there is only one shape
+    max_kpack: int = 1
+    max_step_bytes: int = 1024  # of one row along K; a deeper step runs out of registers
     backend: str = "hip"  # Triton's name for the vendor
 
     def arithmetic(self, dtype: str) -> str:
@@ -77,7 +79,7 @@ _CDNA1 = Chip(
     lds_per_cu=64 * KIB,
     flops_per_clock={"fp16": 1024, "bf16": 512, "fp32": 256, "int8": 1024},
     matrix_dtypes=("fp16", "bf16", "fp32", "int8"),
-    max_stages=2,  # a third stage doubles the LDS, which leaves room for one workgroup per CU
+    tuned_stages=0,
     matrix_unit="mfma",
     matrix_tile=16,  # it wins most published searches, and needs a quarter of the accumulators
 )
@@ -89,6 +91,8 @@ _CDNA2 = replace(
     vgprs_per_simd=512,
     vgpr_granule=8,
     max_vgprs=512,
+    tuned_stages=2,
+    max_kpack=2,
     flops_per_clock={"fp16": 1024, "bf16": 1024, "fp32": 256, "int8": 1024},
 )
 _CDNA3 = replace(
@@ -117,8 +121,9 @@ _CDNA4 = replace(
     matrix_dtypes=("fp16", "bf16", "fp32", "int8", "fp8"),
     fp8_family="ocp",
     cus_per_die=32,
-    max_stages=3,  # 160 KiB holds three stages of a 128x128x64 tile
-    loads_bypass_registers=True,
+    tuned_stages=3,
+    direct_loads_from=(3, 7),
+    max_kpack=1,  # its instructions are twice as deep, and Triton refuses more
 )
 _RDNA2 = Chip(
     arch="gfx1030",
@@ -133,7 +138,7 @@ _RDNA2 = Chip(
     lds_per_cu=64 * KIB,
     flops_per_clock={"fp16": 256, "bf16": 128, "fp32": 128, "int8": 512},
     matrix_dtypes=(),
-    max_stages=1,  # no published tuning result says that more is safe
+    tuned_stages=0,
     cus_per_processor=2,
 )
 _RDNA3 = replace(
@@ -142,7 +147,7 @@ _RDNA3 = replace(
     family="RDNA3",
     flops_per_clock={"fp16": 512, "bf16": 512, "fp32": 256, "int8": 512},
     matrix_dtypes=("fp16", "bf16", "int8"),
-    max_stages=2,  # as on CDNA, a third stage doubles the LDS
+    tuned_stages=2,
     matrix_unit="wmma",
     matrix_operand_copies=2,
 )
@@ -156,6 +161,7 @@ _RDNA4 = replace(
     flops_per_clock={"fp16": 1024, "bf16": 1024, "fp32": 256, "int8": 2048, "fp8": 2048},
     matrix_dtypes=("fp16", "bf16", "int8", "fp8"),
     fp8_family="ocp",
+    tuned_stages=3,
     matrix_operand_copies=1,
 )
 
@@ -170,7 +176,7 @@ CHIPS: Mapping[str, Chip] = {
         replace(_RDNA3, arch="gfx1100", vgprs_per_simd=1536, vgpr_granule=24),
         replace(_RDNA3, arch="gfx1101", vgprs_per_simd=1536, vgpr_granule=24),
         _RDNA3,
-        replace(_RDNA3, arch="gfx1103"),
+        replace(_RDNA3, arch="gfx1103", tuned_stages=0),
         _RDNA3_5,
         replace(_RDNA3_5, arch="gfx1151", vgprs_per_simd=1536, vgpr_granule=24),
         _RDNA4,

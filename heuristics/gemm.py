@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import operator
+from typing import Any
 
 from inductor_rocm.errors import InvalidValue, suggest
 from inductor_rocm.heuristics.config import ITEM_BYTES, LAYOUTS, GemmConfig
-from inductor_rocm.heuristics.one_row import rank_one_row
+from inductor_rocm.heuristics.cost import Size
+from inductor_rocm.heuristics.footprint import WIDEST_LOAD, Inputs, Loads
+from inductor_rocm.heuristics.stages import triton_release
 from inductor_rocm.heuristics.targets import Target, find_target
-from inductor_rocm.heuristics.tiles import least_clocks, rank_tiles
-
-_LAUNCH_SECONDS = 2e-6
+from inductor_rocm.heuristics.tiles import Ranking
 
 
 def rank_gemm(
@@ -27,29 +29,34 @@ def rank_gemm(
 ) -> list[GemmConfig]:
     """Return every legal config for `batch` products of an m x k and a k x n matrix, best first.
 
-    `arch` is a target or a product name. `dtype` is "fp16", "bf16", "fp32", or "tf32" for fp32 that
-    may be rounded where the chip has instructions for that. `layout` is the storage of A and then
-    B, "r" for row-major and "c" for column-major; a linear layer's is "rc".
+    `arch` is a target or a product name. `dtype` is "fp16", "bf16", "fp32", "int8", "fp8", or
+    "tf32" for fp32 that may be rounded where the chip has instructions for that. `layout` is the
+    storage of A and then B, "r" for row-major and "c" for column-major; a linear layer's is "rc".
+    With `weights="int8"`, B is stored as int8 and widened to `dtype` in the kernel. `triton` is the
+    version that will build the kernel, such as "3.6.0"; the default is the newest that we know.
     """
     target = arch if isinstance(arch, Target) else find_target(arch)
-    if dtype not in ITEM_BYTES:
-        raise InvalidValue(f"unknown dtype {dtype!r}: {suggest(dtype, ITEM_BYTES)}")
-    if layout not in LAYOUTS:
-        raise InvalidValue(f"unknown layout {layout!r}: {suggest(layout, LAYOUTS)}")
-    dtype = target.chip.arithmetic(dtype)
-    m, n, k, batch = _size("m", m), _size("n", n), _size("k", k), _size("batch", batch)
-
-    tiles = rank_tiles(target, dtype, layout, batch, m, n, k)
-    if m > 1:
-        return tiles
-    # Both kinds are bound by memory, and neither model can tell which comes nearer to its speed.
-    # So every short list gets two one-row configs, which usually win, for each ordinary tile.
-    rows = rank_one_row(target, dtype, layout, batch, n, k)
-    places = [*enumerate(rows), *((2 * place + 1.5, config) for place, config in enumerate(tiles))]
-    return [config for _, config in sorted(places, key=operator.itemgetter(0))]
+    ranked = ranking(
+        target,
+        m=m,
+        n=n,
+        k=k,
+        dtype=dtype,
+        batch=batch,
+        layout=layout,
+        weights=weights,
+        triton=triton,
+    )
+    return [each.config for each in ranked.candidates]
 
 
-def best_seconds(
+def best_seconds(target: Target, **problem: Any) -> float:
+    """The model's time for its best config, launches included. The arguments are `rank_gemm`'s."""
+    ranked = ranking(target, **problem)
+    return ranked.estimate(ranked.candidates[0]).clocks / (target.clock_ghz * 1e9)
+
+
+def ranking(
     target: Target,
     *,
     m: int,
@@ -60,15 +67,37 @@ def best_seconds(
     layout: str = "rc",
     weights: str | None = None,
     triton: str | None = None,
-) -> float:
-    """Return the model's time for its best config, launches included."""
-    m, n, k, batch = _size("m", m), _size("n", n), _size("k", k), _size("batch", batch)
-    clocks = least_clocks(target, target.chip.arithmetic(dtype), layout, batch, m, n, k)
-    return _LAUNCH_SECONDS + clocks / (target.clock_ghz * 1e9)
+) -> Ranking:
+    """`rank_gemm`'s list, with what the model expects of each config."""
+    size = Size(_size("batch", batch), _size("m", m), _size("n", n), _size("k", k))
+    inputs = describe_inputs(target, size, dtype, layout, weights)
+    return Ranking(target, inputs, size, triton_release(triton))
+
+
+def describe_inputs(
+    target: Target, size: Size, dtype: str, layout: str, weights: str | None
+) -> Inputs:
+    """The operands are taken to be dense, so a row's length decides how the next is aligned."""
+    if not isinstance(dtype, str) or dtype not in ITEM_BYTES:
+        raise InvalidValue(f"unknown dtype {dtype!r}: {suggest(str(dtype), ITEM_BYTES)}")
+    if layout not in LAYOUTS:
+        raise InvalidValue(f"unknown layout {layout!r}: {suggest(str(layout), LAYOUTS)}")
+    if weights not in (None, "int8"):
+        raise InvalidValue(f"weights must be 'int8', or None if B has A's dtype, not {weights!r}")
+    if weights and ITEM_BYTES[dtype] == 1:
+        raise InvalidValue(f"int8 weights cannot be widened to {dtype}. Leave `weights` out.")
+
+    def loads(stored: str, width: int, along_k: bool) -> Loads:
+        item_bytes, along_k = ITEM_BYTES[stored], along_k or width == 1
+        row_bytes = (size.k if along_k else width) * item_bytes
+        return Loads(item_bytes, along_k, math.gcd(row_bytes, WIDEST_LOAD))
+
+    a, b = loads(dtype, size.m, layout[0] == "r"), loads(weights or dtype, size.n, layout[1] == "c")
+    return Inputs(target.chip.arithmetic(dtype), a, b)
 
 
 def _size(name: str, value: int) -> int:
     """Validate a size. An empty problem launches nothing, so it ranks like the smallest."""
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < 0:
-        raise InvalidValue(f"{name} must be a whole number, 0 or more, not {value!r}")
+    if isinstance(value, bool) or not hasattr(value, "__index__") or not 0 <= value < 2**63:
+        raise InvalidValue(f"{name} must be a whole number from 0 to 2**63 - 1, not {value!r}")
     return max(operator.index(value), 1)

@@ -48,9 +48,10 @@ def nvidia_device_target(
         },
         matrix_dtypes=matrix_dtypes,
         fp8_family="ocp" if "fp8" in matrix_dtypes else "",
-        max_stages=5,
-        loads_bypass_registers=True,
+        tuned_stages=5,
+        direct_loads_from=(0, 0),
         waves_per_matrix_op=4 if capability[0] in (9, 10) else 1,
+        max_step_bytes=512,
         backend="cuda",
     )
     return Target(name, chip, processors, clock_ghz, l2_bytes, 0, memory_bytes, bandwidth_gbs)

@@ -36,6 +36,11 @@ class Target:
         return self.chip.arch
 
     @property
+    def processors(self) -> int:
+        """The CUs, or pairs of them, that workgroups are placed on."""
+        return max(self.cus // self.chip.cus_per_processor, 1)
+
+    @property
     def dies(self) -> int:
         """How many L2 caches the device's workgroups are dealt out to, in turn."""
         return max(self.cus // self.chip.cus_per_die, 1) if self.chip.cus_per_die else 1
@@ -144,7 +149,7 @@ def _unlisted(arch: str) -> Target:
         UnlistedArchWarning,
         stacklevel=3,
     )
-    chip = replace(stand_in, arch=arch, max_stages=1)
+    chip = replace(stand_in, arch=arch, tuned_stages=0)
     return replace(find_target(stand_in.arch), product=arch, chip=chip, memory_bytes=None)
 
 

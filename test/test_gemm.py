@@ -59,7 +59,7 @@ def one_row(x, column_major, row_major, bias, batched_x, batched_w):
 def test_one_row_runs_on_the_vector_unit(arch, dtype, launches):
     sizes = [(1, 2500), (70, 2500), (2500, 70), (70,), (3, 1, 300), (3, 300, 40)]
     assert_matches_eager(ours(one_row, arch), one_row, *(randn(*s, dtype=dtype) for s in sizes))
-    assert [launch.constants["BLOCK_M"] for launch in launches] == [1, 1, 1]
+    assert [launch.constants["BLOCK_M"] for launch in launches.gemms] == [1, 1, 1]
     assert not any(launch.matrix_instructions for launch in launches)
 
 

@@ -105,8 +105,7 @@ def test_occupancy(arch, vgprs, lds_bytes, num_warps, waves):
 def test_rankings_are_legal_and_follow_the_shape(arch, dtype):
     large, few_rows = (rank_gemm(arch, m=m, n=4096, k=4096, dtype=dtype) for m in (4096, 4))
     assert len(large) == len(set(large)) >= 8
-    assert set(large) == set(few_rows)
-    assert all(config.num_stages <= CHIPS[arch].max_stages for config in large)
+    assert set(large) == {config for config in few_rows if config.split_k == 1}
     assert few_rows[0].block_m <= 32
     assert large[0].block_m * large[0].block_n >= 32 * 64
 
