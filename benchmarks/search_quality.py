@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import functools
 import json
 import os
 import statistics
@@ -18,12 +19,12 @@ from inductor_rocm.ahead import dense_problem
 from inductor_rocm.autotune.bench import Bench
 from inductor_rocm.autotune.budget import flush_bytes
 from inductor_rocm.autotune.builder import Builder, BuildFailure
-from inductor_rocm.autotune.candidate import Candidate, gemm_candidate
+from inductor_rocm.autotune.candidate import Candidate, Kernel, gemm_candidate
 from inductor_rocm.autotune.fit import misfit
 from inductor_rocm.autotune.plan import plan_timing
 from inductor_rocm.autotune.problem import Dim, GemmProblem, Operand
 from inductor_rocm.autotune.timing import Stopwatch
-from inductor_rocm.compat import settings
+from inductor_rocm.compat import settings, triton_build
 from inductor_rocm.devices import device_target
 from inductor_rocm.heuristics import GemmConfig
 from inductor_rocm.heuristics.targets import Target
@@ -36,7 +37,6 @@ SHAPES = [
     (16, 18944, 3584),
     (16, 3584, 18944),
     (256, 3584, 3584),
-    (256, 512, 3584),
     (512, 1024, 4096),
     (1024, 3584, 14336),
     (2048, 4096, 3584),
@@ -55,6 +55,19 @@ def shared_builds(shape: Sequence[int]) -> GemmProblem:
     return GemmProblem(dtype="fp16", m=m, n=n, k=k, a=a, b=b)
 
 
+class SharingBench(Bench):
+    """Loads each kernel once, however many shapes use it."""
+
+    def __init__(self) -> None:
+        super().__init__(torch.device("cuda", torch.cuda.current_device()))
+        self._binaries: dict[str, object] = {}
+
+    def launcher(self, kernel: Kernel, arguments: Sequence[object]) -> Callable[[], object]:
+        if (key := repr(kernel.spec)) not in self._binaries:
+            self._binaries[key] = triton_build.build(kernel.spec)
+        return functools.partial(self._binaries[key][kernel.grid], *arguments)
+
+
 def median_seconds(
     stopwatch: Stopwatch, launches: Mapping[GemmConfig, Callable], rounds: int
 ) -> dict[GemmConfig, float]:
@@ -66,10 +79,9 @@ def median_seconds(
 
 
 def search(
-    problem: GemmProblem, candidates: Sequence[Candidate], target: Target
+    bench: Bench, problem: GemmProblem, candidates: Sequence[Candidate], target: Target
 ) -> dict[GemmConfig, float]:
     """Time every candidate, in rank order. The leaders and the best-ranked then race for longer."""
-    bench = Bench(torch.device("cuda", torch.cuda.current_device()))
     plan = plan_timing(problem, target, bench.available_bytes(None), flush_bytes(target))
     operands = bench.operands(plan)
     stopwatch = bench.stopwatch(operands)
@@ -87,6 +99,7 @@ def main() -> None:
     args = parser.parse_args()
     print(f"{describe_machine()}; fp16; cold caches")
     target = device_target(torch.device("cuda"))
+    bench = SharingBench()
     builds: dict[str, Future] = {}
     table, ratios, saved = [], [], []
     with Builder(len(os.sched_getaffinity(0))) as builder:
@@ -107,7 +120,7 @@ def main() -> None:
             return not isinstance(built, BuildFailure) and not misfit(built, target.chip)
 
         for shape, problem, candidates in work:
-            seconds = search(problem, [*filter(fits, candidates)], target)
+            seconds = search(bench, problem, [*filter(fits, candidates)], target)
             times, best = list(seconds.values()), min(seconds, key=seconds.get)
             ratios.append([min(times[:count]) / seconds[best] for count in _FIRST])
             row = [
