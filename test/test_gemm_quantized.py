@@ -129,10 +129,14 @@ def test_every_fp8_value_keeps_its_meaning_on_every_chip(arch, dtype, launches):
 
 @on("gfx942", "gfx950")  # so deep a step gets gfx950's widest instruction
 def test_fp8_may_be_split_and_reached_through_the_functional_form(arch, launches):
-    F = torch.nn.functional
+    F, is_old = torch.nn.functional, torch.__version__ < (2, 12)
 
     def layer(a, b, scale_a, scale_b):
         by_row = F.ScalingType.RowWise
+        if is_old:  # its Dynamo traces the op, but not the function
+            recipe = [1], []
+            op = torch.ops.aten._scaled_mm_v2
+            return op(a, b, [scale_a], *recipe, [scale_b], *recipe, None, torch.bfloat16)
         return F.scaled_mm(a, b, scale_a, by_row, scale_b, by_row, output_dtype=torch.bfloat16)
 
     e4m3, _ = own_fp8(arch)
