@@ -34,6 +34,14 @@ class KernelDoesNotFit(InductorRocmError):
     """A kernel needs more LDS or threads than the chip allows."""
 
 
+class BuildFailed(InductorRocmError):
+    """A compiler rejected a HIP kernel. The message has the source's path and the log."""
+
+
+class LaunchFailed(InductorRocmError, RuntimeError):
+    """The driver would not load or launch a HIP kernel."""
+
+
 class NoGpu(InductorRocmError):
     """The task needs a supported GPU, and there is none."""
 
@@ -60,6 +68,10 @@ class EmulatedBesideGpuWarning(UserWarning):
 
 class UnusableLibraryWarning(UserWarning):
     """The BLAS library that was asked for, or that PyTorch would call, cannot serve on this GPU."""
+
+
+class HipFallbackWarning(UserWarning):
+    """Kernels are Triton's although `kernels="hip"`, since the compiler is missing or failed."""
 
 
 class IgnoredOptionWarning(UserWarning):

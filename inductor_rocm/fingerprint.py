@@ -48,7 +48,6 @@ def source_digest() -> str:
     folders = {
         Path(str(package.__file__)).parent for package in (inductor_rocm, heuristics, templates)
     }
-    files = {
-        file for folder in folders for kind in ("*.py", "*.jinja") for file in folder.rglob(kind)
-    }
+    kinds = ("*.py", "*.jinja", "*.h")
+    files = {file for folder in folders for kind in kinds for file in folder.rglob(kind)}
     return digest(*sorted(hashlib.sha256(file.read_bytes()).digest() for file in files))

@@ -72,7 +72,7 @@ def test_the_wheel_has_every_source_file_and_replaces_nothing(wheel):
         f"inductor_rocm/{path.relative_to(ROOT).as_posix().removeprefix('inductor_rocm/')}"
         for folder in ("inductor_rocm", "heuristics", "templates")
         for path in (ROOT / folder).rglob("*")
-        if path.suffix in (".py", ".jinja", ".typed")
+        if path.suffix in (".py", ".jinja", ".h", ".typed")
     }
     assert names == sources
     required = [line for line in metadata.splitlines() if line.startswith("Requires-Dist")]

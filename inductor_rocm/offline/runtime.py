@@ -73,12 +73,7 @@ class EmulatedKernel:
 
     @functools.cached_property
     def _program(self) -> emulator.Program:
-        if not emulator.supports(self.arch):
-            raise CannotEmulate(
-                f"the emulator cannot run {self.arch}. `inductor_rocm.explain` builds its kernels "
-                "without running them."
-            )
-        return emulator.Program.parse(self.built.assembly)
+        return parse(self.arch, self.built.assembly)
 
     def _launch(self, grid: tuple[int, int, int], arguments: list[tuple[str, str, Any]]) -> None:
         if 0 in grid:
@@ -91,8 +86,21 @@ class EmulatedKernel:
             block=(self.built.threads, 1, 1),
             args=[*args, None, None],  # Triton appends two scratch pointers, which go unused
             lds_bytes=self.built.lds_bytes,
-            check_barriers=os.environ.get(CHECK_BARRIERS_VARIABLE, "0") not in ("", "0"),
+            check_barriers=checks_barriers(),
         )
+
+
+def parse(arch: str, assembly: str) -> emulator.Program:
+    if not emulator.supports(arch):
+        raise CannotEmulate(
+            f"the emulator cannot run {arch}. `inductor_rocm.explain` builds its kernels without "
+            "running them."
+        )
+    return emulator.Program.parse(assembly)
+
+
+def checks_barriers() -> bool:
+    return os.environ.get(CHECK_BARRIERS_VARIABLE, "0") not in ("", "0")
 
 
 def kernel_argument(name: str, kind: str, value: Any, buffers: dict[int, emulator.Buffer]) -> Any:

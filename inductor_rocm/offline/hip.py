@@ -1,0 +1,30 @@
+"""Launch a HIP kernel on the emulator."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from inductor_rocm import emulator
+from inductor_rocm.hip.kernel import Grid, Kernel
+from inductor_rocm.offline import runtime
+
+
+class EmulatedHipKernel(Kernel):
+    @functools.cached_property
+    def _program(self) -> emulator.Program:
+        return runtime.parse(self.arch, self.binary.assembly)
+
+    def run(self, grid: Grid, *args: Any, stream: int | None = None) -> None:
+        if 0 in grid:
+            return
+        buffers: dict[int, emulator.Buffer] = {}
+        pairs = zip(self.source.parameters.items(), args, strict=True)
+        emulator.launch(
+            self._program,
+            grid=grid,
+            block=(self.source.threads, 1, 1),
+            args=[runtime.kernel_argument(*parameter, arg, buffers) for parameter, arg in pairs],
+            lds_bytes=self.source.dynamic_lds_bytes,
+            check_barriers=runtime.checks_barriers(),
+        )
