@@ -20,6 +20,7 @@ from inductor_rocm.dependencies import require_triton
 from inductor_rocm.devices import device_target
 from inductor_rocm.errors import ArchMismatch, EmulatedBesideGpuWarning
 from inductor_rocm.heuristics.targets import Target
+from inductor_rocm.hip.fuser.fuser import Fuser, compiler_identities
 from inductor_rocm.lowering.epilogue import epilogue_judge
 from inductor_rocm.lowering.gemm import gemm_lowerings
 from inductor_rocm.lowering.selection import DeviceSelector, RankedSelector, Selector
@@ -66,23 +67,31 @@ def compile_with(
         stock_patches = {**settings.stock_mode(options.mode), **options.inductor}
         return inductor.compile_stock(module, inputs, stock_patches)
 
+    patches, compilers = settings.our_mode(options.mode), None
+    if options.kernels == "hip":
+        patches |= settings.hip_fuser()
+        compilers = compiler_identities(place.targets, emulated=not targets)
+
     @contextlib.contextmanager
     def extension() -> Iterator[inductor.GraphExtension]:
         with place.scope():
             selector = place.selector()
+            fuser = Fuser(selector.target) if options.kernels == "hip" else None
             yield inductor.GraphExtension(
                 lowerings=gemm_lowerings(selector, options),
                 may_fuse=epilogue_judge(selector.target),
-                is_provisional=lambda: selector.provisional,
+                fuser=fuser,
+                is_provisional=lambda: selector.provisional or bool(fuser and fuser.provisional),
             )
 
     return inductor.compile_extended(
         module,
         inputs,
-        patches={**settings.our_mode(options.mode), **options.inductor, **place.patches},
+        patches={**patches, **options.inductor, **place.patches},
         cache_tag=fingerprint.digest(
             dataclasses.replace(options, inductor={}),  # Inductor hashes its own options
             place.state,
+            compilers,
             fingerprint.source_digest(),
             fingerprint.codegen_environment(),
         ),
@@ -95,6 +104,7 @@ def compile_with(
 class _Place:
     """Where a graph will run."""
 
+    targets: Sequence[Target]
     scope: Callable[[], contextlib.AbstractContextManager[object]]  # entered round each lowering
     selector: Callable[[], Selector]
     patches: Mapping[str, Any]  # to Inductor's configuration
@@ -105,6 +115,7 @@ def _on_gpu(options: Options, targets: list[Target], store: Store) -> _Place:
     require_triton()
     generated.install()
     return _Place(
+        targets=targets,
         scope=lambda: generated.within_budget(options.memory_budget),
         selector=lambda: DeviceSelector(options, Tuner(options, store)),
         patches={},
@@ -117,6 +128,7 @@ def _on_virtual_device(options: Options) -> _Place:
     assert target is not None
     require_compiler(target)
     return _Place(
+        targets=[target],
         scope=lambda: virtual_device(target),
         selector=lambda: RankedSelector(target),
         patches=settings.virtual_device(),

@@ -38,7 +38,6 @@ CHOICES: Mapping[str, tuple[str, ...]] = {
     "mode": tuple(MODES),
 }
 _WITHOUT_EFFECT = {
-    ("kernels", "hip"): "there are no HIP kernels, so this is the same as 'auto'",
     ("conv", "templates"): "there is no convolution template, so convolutions go to the library",
 }
 

@@ -19,6 +19,8 @@ from torch.utils._pytree import tree_leaves
 from inductor_rocm.compat import hooks, settings
 from inductor_rocm.compat.choices import Choices, FusionJudge
 from inductor_rocm.compat.compiled import CompiledGraph, describe
+from inductor_rocm.compat.hip_scheduling import fusing_with
+from inductor_rocm.hip.fuser.fuser import Fuser
 
 Observer = Callable[[CompiledGraph], None]
 
@@ -29,6 +31,7 @@ class GraphExtension:
 
     lowerings: Mapping[Any, hooks.Lowering]
     may_fuse: FusionJudge
+    fuser: Fuser | None  # writes the fused kernels in HIP, in place of Triton
     # Asked afterwards. If a later run might choose better, Inductor must not cache this graph.
     is_provisional: Callable[[], bool]
 
@@ -64,6 +67,7 @@ def compile_extended(
             extension() as active,
             V.set_choices_handler(cast(Any, Choices(active.may_fuse))),
             hooks.lowerings_in_force(active.lowerings),
+            fusing_with(active.fuser),
             hooks.watching_codegen() as graphs,
         ):
             output = compile_fx_inner(*args, **kwargs)

@@ -12,8 +12,10 @@ from torch._inductor import ir
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._inductor.virtualized import V
 
+from inductor_rocm.compat.hip_scheduling import fallbacks
 from inductor_rocm.compat.ir import hint, library_reason
 from inductor_rocm.compat.virtual import BuiltKernel
+from inductor_rocm.hip.kernel import Kernel as HipKernel
 
 
 @dataclass(frozen=True)
@@ -32,12 +34,15 @@ class CompiledGraph:
     peak_bytes: int  # of the buffers that it allocates, and of the inputs that it frees
     output_bytes: int
     namespace: Mapping[str, Any]  # of the generated module
+    fallbacks: Mapping[str, str]  # for each Triton kernel that the HIP fuser refused, the reason
 
-    def kernels(self) -> list[TritonKernel]:
+    def kernels(self) -> list[TritonKernel | HipKernel]:
         """On a GPU, ask after the first run, when each kernel has settled on one config."""
-        found = []
+        found: list[TritonKernel | HipKernel] = []
         for name, value in self.namespace.items():
-            if isinstance(built := getattr(value, "built", None), BuiltKernel):
+            if isinstance(value, HipKernel):
+                found.append(value)
+            elif isinstance(built := getattr(value, "built", None), BuiltKernel):
                 found.append(_kernel(name, built.autotuner, built.result))
             elif isinstance(value, CachingAutotuner):
                 chosen = value.launchers[0].config
@@ -78,6 +83,7 @@ def describe(graphs: Sequence[Any]) -> CompiledGraph:
         peak_bytes=peak_bytes,
         output_bytes=output_bytes,
         namespace=sys.modules[f"torch._inductor.runtime.compile_tasks.{graph.cache_key}"].__dict__,
+        fallbacks={name: why for body in graphs for name, why in fallbacks(body).items()},
     )
 
 

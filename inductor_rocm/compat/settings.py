@@ -72,6 +72,11 @@ def virtual_device() -> dict[str, Any]:
     )
 
 
+def hip_fuser() -> dict[str, Any]:
+    """Keep Inductor from fusions that only its Triton code generator can write."""
+    return _existing({"triton.mix_order_reduction": False})
+
+
 def recording() -> dict[str, Any]:
     """What a report needs: a graph that is really lowered, and kernels that keep their assembly."""
     return _existing(

@@ -9,6 +9,7 @@ from inductor_rocm.compat import triton_build
 from inductor_rocm.compat.compiled import CompiledGraph, TritonKernel
 from inductor_rocm.heuristics.chips import Chip
 from inductor_rocm.heuristics.targets import Target
+from inductor_rocm.hip.kernel import Kernel as HipKernel
 from inductor_rocm.report.model import Kernel, LibraryCall, Report
 
 # By a word in the op's name. The first that matches counts.
@@ -33,7 +34,13 @@ def build_report(
     return Report(
         arch=target.arch,
         product=target.product,
-        kernels=[_measure(kernel, target.chip) for graph in distinct for kernel in graph.kernels()],
+        kernels=[
+            _measure_hip(kernel, target.chip)
+            if isinstance(kernel, HipKernel)
+            else _measure_triton(kernel, target.chip, graph.fallbacks.get(kernel.name))
+            for graph in distinct
+            for kernel in graph.kernels()
+        ],
         library_calls=[
             LibraryCall(op=op, reason=reason or _usual_reason(op))
             for graph in graphs
@@ -52,7 +59,27 @@ def _usual_reason(op: str) -> str:
     return next(matches, "Inductor generates no code for it")
 
 
-def _measure(kernel: TritonKernel, chip: Chip) -> Kernel:
+def _measure_hip(kernel: HipKernel, chip: Chip) -> Kernel:
+    source, binary = kernel.source, kernel.binary
+    lds_bytes = binary.lds_bytes + source.dynamic_lds_bytes
+    num_warps = -(-source.threads // chip.wave_size)
+    return Kernel(
+        name=source.name,
+        language="hip",
+        template=source.template,
+        config={"num_warps": num_warps, "num_stages": 1, **source.config},
+        vgprs=binary.vgprs,
+        spills=binary.spills,
+        lds_bytes=lds_bytes,
+        waves_per_simd=chip.waves_per_simd(
+            vgprs=binary.vgprs, lds_bytes=lds_bytes, num_warps=num_warps
+        ),
+        source=source.standalone,
+        assembly=binary.assembly,
+    )
+
+
+def _measure_triton(kernel: TritonKernel, chip: Chip, fallback_reason: str | None) -> Kernel:
     used, num_warps = triton_build.resources(kernel.binary), kernel.config["num_warps"]
     assert used.vgprs is not None  # on NVIDIA, the kernel has been loaded by now
     assert used.spills is not None
@@ -69,6 +96,7 @@ def _measure(kernel: TritonKernel, chip: Chip) -> Kernel:
         ),
         source=kernel.source,
         assembly=kernel.binary.asm["amdgcn" if chip.backend == "hip" else "ptx"],
+        fallback_reason=fallback_reason,
     )
 
 

@@ -27,6 +27,7 @@ class Kernel:
     waves_per_simd: int
     source: str = field(repr=False)
     assembly: str = field(repr=False)
+    fallback_reason: str | None = None  # why generated code is Triton although `kernels="hip"`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,9 +79,11 @@ class Report:
         calls = [
             (call.op, count, call.reason) for call, count in Counter(self.library_calls).items()
         ]
+        fallbacks = [(_short(k.name), k.fallback_reason) for k in self.kernels if k.fallback_reason]
         sections = [
             f"Built for {self.arch} ({self.product})",
             format_table(header, rows) if rows else "No kernels.",
+            *([format_table(("kernel left to Triton", "reason"), fallbacks)] if fallbacks else []),
             format_table(("library call", "count", "reason"), calls)
             if calls
             else "No library calls.",
@@ -104,5 +107,7 @@ def _short(name: str) -> str:
 
 
 def _brief(config: Mapping[str, int]) -> str:
+    if "width" in config:  # the HIP fuser's
+        return f"w{config['num_warps']} v{config['width']}"
     tile = "x".join(str(value) for key, value in config.items() if "block" in key)
     return f"{tile} w{config['num_warps']} s{config['num_stages']}".lstrip()

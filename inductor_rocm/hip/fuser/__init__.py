@@ -1,0 +1,1 @@
+"""Turns a fused group of pointwise ops and reductions into HIP C++. docs/hip.md has an outline."""

@@ -1,0 +1,69 @@
+"""From a program to a kernel's source and the call that launches it."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+
+from inductor_rocm.heuristics.targets import Target
+from inductor_rocm.hip.fuser.code import Code, Names
+from inductor_rocm.hip.fuser.ir import Op, Program
+from inductor_rocm.hip.fuser.layouts import Layout, Reduction, choose_layout
+from inductor_rocm.hip.fuser.loops import BodyWriter
+from inductor_rocm.hip.source import KernelSource
+
+_UNNAMED = "unnamed_kernel"
+
+
+@dataclass(frozen=True)
+class Generated:
+    source: KernelSource
+    category: str  # as Inductor names them: pointwise, a reduction, or a persistent reduction
+    arguments: list[str]  # of `Kernel.run`, in Python
+
+    def named(self, name: str) -> KernelSource:
+        text = self.source.text.replace(_UNNAMED, name, 1)
+        return dataclasses.replace(self.source, name=name, text=text)
+
+
+def generate(program: Program, target: Target) -> Generated:
+    program, layout = choose_layout(program, target)
+    names, body = Names(program), Code()
+    workgroups = BodyWriter(program, names, body).write(layout)
+    parameters = list(names.parameters())
+
+    code = Code()
+    code.add(*(f'#include "{header}"' for header in _headers(program)))
+    code.add("", "namespace inductor_rocm {", "", f"KERNEL({layout.threads}) {_UNNAMED}(")
+    declarations = ",\n".join(f"    {kind} {name}" for name, kind, _, _ in parameters)
+    with code.block(f"{declarations})"):
+        code.add(*body.lines)
+    code.add("", "}  // namespace inductor_rocm", "")
+
+    source = KernelSource(
+        name=_UNNAMED,
+        parameters={name: kind for name, _, kind, _ in parameters},
+        threads=layout.threads,
+        text="\n".join(code.lines),
+        config={name: n for name, n in vars(layout).items() if isinstance(n, int)},
+    )
+    arguments = [f"({workgroups}, 1, 1)", *(argument for *_, argument in parameters)]
+    return Generated(source, _category(layout), arguments)
+
+
+def _category(layout: Layout) -> str:
+    if not isinstance(layout, Reduction):
+        return "poi"
+    return "red" if layout.chunks is None else "per"
+
+
+def _headers(program: Program) -> list[str]:
+    values = program.values
+    wanted = {
+        "math.h": True,
+        "reduce.h": program.r_size is not None,
+        "random.h": any(v.op is Op.CALL and v.detail.startswith("random") for v in values),
+        "check.h": any(value.op is Op.CHECK for value in values),
+        "atomic.h": any(store.is_atomic for store in program.stores),
+    }
+    return [header for header, is_wanted in wanted.items() if is_wanted]

@@ -1,0 +1,89 @@
+"""How values differ between the lanes of a vector, and so which accesses can be wide.
+
+A thread takes `width` neighbours along one axis, starting at a multiple of `width`.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from inductor_rocm.hip.fuser.ir import Buffer, Op, Program, Store, Value
+
+VECTOR_BYTES = 16
+_INDEX_TYPES = (torch.int32, torch.int64)
+_QUOTIENTS, _REMAINDERS = ("/", "floor_div"), ("%", "floor_mod")
+
+
+class Lanes:
+    def __init__(self, program: Program, axis: str, width: int) -> None:
+        self.axis, self.width = axis, width
+        self._stores = program.stores
+        self._steps: dict[Value, int | None] = {}
+        self._factors: dict[Value, int] = {}  # a power of two that divides the first lane's value
+        for value in program.values:
+            self._factors[value] = math.gcd(self._factor(value), VECTOR_BYTES)
+            self._steps[value] = self._step(value) if width > 1 else 0
+
+    def step(self, value: Value) -> int | None:
+        """What the value gains from each lane to the next. None if it must be computed for each."""
+        return self._steps[value]
+
+    def is_vector_load(self, load: Value) -> bool:
+        return load.op is Op.LOAD and self._is_vector(load.detail, *load.args)
+
+    def is_vector_store(self, store: Store) -> bool:
+        """All the stores to a buffer are vectors or none is, which keeps them in their order."""
+        peers = (other for other in self._stores if other.buffer == store.buffer)
+        return all(not s.is_atomic and self._is_vector(s.buffer, s.index, s.mask) for s in peers)
+
+    def _is_vector(self, buffer: Buffer, index: Value, mask: Value | None = None) -> bool:
+        alignment = min(self.width, VECTOR_BYTES // buffer.dtype.itemsize)
+        is_aligned = buffer.is_aligned and self._factors[index] % alignment == 0
+        return is_aligned and self._steps[index] == 1 and (mask is None or self._steps[mask] == 0)
+
+    def _factor(self, value: Value) -> int:
+        if value.dtype not in _INDEX_TYPES:
+            return 1
+        factors = [self._factors[arg] for arg in value.args]
+        match value.op, value.detail:
+            case Op.CONSTANT, number:
+                return number
+            case Op.SCALAR, scalar:
+                return scalar.multiple_of
+            case Op.AXIS, self.axis:
+                return self.width
+            case Op.CAST, _:
+                return factors[0]
+            case Op.INFIX, "*":
+                return math.prod(factors)
+            case (Op.INFIX, "+" | "-" | "%") | (Op.CALL, "floor_mod"):
+                return min(factors)
+        return 1
+
+    def _step(self, value: Value) -> int | None:
+        if value.op is Op.AXIS:
+            return int(value.detail == self.axis)
+        if value.op is Op.REDUCE:
+            return None if self.axis == "x" else 0
+        steps = [self._steps[arg] for arg in value.args]
+        if all(step == 0 for step in steps):
+            return 0
+        known = [step for step in steps if step is not None]
+        if known != steps or value.op not in (Op.CAST, Op.INFIX, Op.CALL):
+            return None
+        if value.op is Op.CAST:
+            return known[0] if value.dtype in _INDEX_TYPES else None
+        if value.detail in ("+", "-"):
+            return known[0] + known[1] if value.detail == "+" else known[0] - known[1]
+        if value.detail == "*":
+            factor = value.args[0]  # a constant is always written first
+            return factor.detail * known[1] if factor.is_constant else None
+        # An aligned vector lies wholly on one side of each multiple of its width.
+        if known == [1, 0] and all(self._factors[arg] % self.width == 0 for arg in value.args):
+            if value.detail in (*_QUOTIENTS, "<", ">="):
+                return 0
+            if value.detail in _REMAINDERS:
+                return 1
+        return None

@@ -1,0 +1,167 @@
+"""Share out a kernel's work among threads. Nothing is timed."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+
+from inductor_rocm.heuristics.chips import MAX_WORKGROUP_THREADS
+from inductor_rocm.heuristics.targets import Target
+from inductor_rocm.hip.fuser.accesses import Access, accesses
+from inductor_rocm.hip.fuser.ir import Op, Program, Value
+from inductor_rocm.hip.fuser.lanes import VECTOR_BYTES, Lanes
+from inductor_rocm.hip.fuser.reductions import in_two_passes
+from inductor_rocm.hip.fuser.sections import held_words
+
+_THREADS = 256  # a wave for each SIMD of a CDNA compute unit, and two for each of an RDNA pair
+_BUSY_THREADS_PER_CU = 1024  # with this many, a compute unit hides the latency of memory
+_MOST_CHUNKS = 4  # the vectors that a thread has in flight for each access
+_HELD_WORDS = 32  # of a resident row, in each thread: half of what 1024 threads may have on NVIDIA
+_SEGMENT_BYTES = 64  # neighbouring threads cover at least this, which is a burst of DRAM
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flat:
+    """Pointwise. A workgroup takes a run of `x`, and each thread `chunks` vectors of it."""
+
+    threads: int
+    width: int
+    chunks: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tiled:
+    """Pointwise with a transposition. `x` is cut into lines, and a workgroup takes a rectangle."""
+
+    threads: int
+    width: int
+    line: Value
+    across: int  # threads along a line
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reduction:
+    """`parts` threads share each `x`. Neighbouring threads and a vector's lanes follow `axis`."""
+
+    threads: int
+    width: int
+    axis: str
+    parts: int
+    chunks: int | None  # the vectors in each thread, if the row stays in registers
+
+
+Layout = Flat | Tiled | Reduction
+
+
+def choose_layout(program: Program, target: Target) -> tuple[Program, Layout]:
+    """Return the layout, and the program in the form that suits it."""
+    traffic = accesses(program)
+    if program.r_size is None:
+        return program, _tiled(program, traffic) or _flat(program, traffic, target)
+    along_r = sum(access.bytes for access in traffic if access.stride("r") == 1)
+    along_x = sum(a.bytes for a in traffic if a.origin.per_element and a.stride("x") == 1)
+    if along_x > along_r and program.x_size.hint > 1:
+        return program, _columns(program, program.r_size, traffic, target)
+    return _rows(program, program.r_size, traffic, target)
+
+
+def _flat(program: Program, traffic: list[Access], target: Target) -> Flat:
+    size, width = program.x_size, _width(program, traffic, "x")
+    vectors = -(-size.hint // width)
+    threads = _THREADS
+    if size.is_constant:
+        threads = _clamp(_ceil_power(vectors), target.chip.wave_size, _THREADS)
+    wanted = VECTOR_BYTES // (width * _main_itemsize(traffic))
+    spare = _floor_power(vectors // (target.cus * _BUSY_THREADS_PER_CU))
+    return Flat(threads=threads, width=width, chunks=_clamp(min(wanted, spare), 1, _MOST_CHUNKS))
+
+
+def _tiled(program: Program, traffic: list[Access]) -> Tiled | None:
+    """Worthwhile if much of the traffic is scattered along `x`, but adjacent from line to line."""
+    quotients = (v for v in program.values if v.op is Op.INFIX and v.detail == "/")
+    divisors = [v.args[1] for v in quotients if v.args[0].op is Op.AXIS]
+    sizes = [divisor for divisor in divisors if divisor.op in (Op.CONSTANT, Op.SCALAR)]
+    scattered = [access for access in traffic if access.stride("x") > 1]
+    gains = {s: sum(a.bytes for a in scattered if a.stride("x", s.hint) == 1) for s in sizes}
+    line = max(gains, key=gains.__getitem__, default=None)
+    if line is None or 8 * gains[line] < sum(access.bytes for access in traffic):
+        return None
+    if min(line.hint, program.x_size.hint // max(line.hint, 1)) < 32:
+        return None
+    others = [access for access in traffic if access not in scattered]
+    width = min(_width(program, others, "x", whole) for whole in (line, program.x_size))
+    across = min(_SEGMENT_BYTES // (width * _main_itemsize(traffic)), 16)
+    return Tiled(threads=_THREADS, width=width, line=line, across=across)
+
+
+def _rows(
+    program: Program, size: Value, traffic: list[Access], target: Target
+) -> tuple[Program, Reduction]:
+    two_pass = in_two_passes(program)
+    words = max(held_words(two_pass), 1)
+    resident = size.is_constant and 0 < size.hint * words <= MAX_WORKGROUP_THREADS * _HELD_WORDS
+    traffic = [access for access in traffic if access.origin.per_element]
+    width = _width(program, traffic, "r", size if resident else None)
+    vectors = -(-size.hint // width)
+    vector_bytes = width * _main_itemsize(traffic)
+
+    chunks = _MOST_CHUNKS * min(max(VECTOR_BYTES // vector_bytes, 1), 4)
+    if resident:
+        chunks = _clamp(_HELD_WORDS // (words * width), 1, chunks)
+    to_fill = target.cus * _BUSY_THREADS_PER_CU // max(program.x_size.hint, 1)
+    parts = max(-(-vectors // chunks), min(vectors, max(to_fill, _SEGMENT_BYTES // vector_bytes)))
+    wave = target.chip.wave_size
+    # A dynamic row may turn out far longer than it was when traced.
+    parts = _clamp(_ceil_power(parts), 1 if size.is_constant else wave, MAX_WORKGROUP_THREADS)
+
+    threads = parts if parts > wave else _THREADS
+    if parts <= wave and program.x_size.is_constant:
+        threads = _clamp(_ceil_power(parts * program.x_size.hint), wave, _THREADS)
+    held = -(-vectors // parts) if resident else None
+    layout = Reduction(threads=threads, width=width, axis="r", parts=parts, chunks=held)
+    return two_pass if resident else program, layout
+
+
+def _columns(program: Program, size: Value, traffic: list[Access], target: Target) -> Reduction:
+    width = min(_width(program, traffic, "x", program.x_size), 8)  # each lane has its own state
+    vectors = -(-program.x_size.hint // width)
+    fewest = min(_SEGMENT_BYTES // (width * _main_itemsize(traffic)), 32, _ceil_power(vectors))
+    to_fill = _ceil_power(target.cus * _BUSY_THREADS_PER_CU // vectors)
+    parts = min(to_fill, _floor_power(size.hint // 8), 2 * _THREADS // max(fewest, 1))
+    wave = target.chip.wave_size
+    across = _THREADS if parts == 1 else _clamp(_THREADS // parts, fewest, 32)
+    across = max(min(across, _ceil_power(vectors)), wave // parts)
+    return Reduction(threads=across * parts, width=width, axis="x", parts=parts, chunks=None)
+
+
+def _width(program: Program, traffic: list[Access], axis: str, whole: Value | None = None) -> int:
+    """The widest vector that serves half of the traffic. It must divide the size `whole`."""
+    total = sum(access.bytes for access in traffic)
+    width = VECTOR_BYTES // _main_itemsize(traffic)
+    while width > 1:
+        if whole is None or whole.is_multiple_of(width):
+            lanes = Lanes(program, axis, width)
+            if 2 * sum(access.bytes for access in traffic if access.is_vector(lanes)) >= total > 0:
+                break
+        width //= 2
+    return width
+
+
+def _main_itemsize(traffic: list[Access]) -> int:
+    """That of the type which moves the most bytes."""
+    moved: Counter[int] = Counter()
+    for access in traffic:
+        moved[access.buffer.dtype.itemsize] += access.bytes
+    return max(moved, key=lambda itemsize: (moved[itemsize], -itemsize), default=4)
+
+
+def _clamp(number: int, least: int, most: int) -> int:
+    return max(least, min(number, most))
+
+
+def _ceil_power(number: int) -> int:
+    return 1 << max(number - 1, 0).bit_length()
+
+
+def _floor_power(number: int) -> int:
+    return 1 << max(number.bit_length() - 1, 0)
