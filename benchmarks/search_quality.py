@@ -21,13 +21,13 @@ from inductor_rocm.autotune.budget import flush_bytes
 from inductor_rocm.autotune.builder import Builder, BuildFailure
 from inductor_rocm.autotune.candidate import Candidate, Kernel, gemm_candidate
 from inductor_rocm.autotune.fit import misfit
-from inductor_rocm.autotune.plan import plan_timing
+from inductor_rocm.autotune.plan import Plan
 from inductor_rocm.autotune.problem import Dim, GemmProblem, Operand
 from inductor_rocm.autotune.timing import Stopwatch
 from inductor_rocm.compat import settings, triton_build
 from inductor_rocm.devices import device_target
 from inductor_rocm.heuristics import GemmConfig
-from inductor_rocm.heuristics.targets import Target
+from inductor_rocm.heuristics.targets import MIB, Target
 from inductor_rocm.tables import format_table
 
 # Layers of Qwen 2.5 7B, Gemma 2 9B and BERT large. The cost model was fitted on none of them.
@@ -45,6 +45,7 @@ SHAPES = [
     (1024, 1024, 16384),
 ]
 _FIRST = (1, 3, 8)
+_PARTIAL_SUM_BYTES = 64 * MIB
 _FINALISTS, _AT_ONCE = 12, 40
 
 
@@ -82,8 +83,7 @@ def search(
     bench: Bench, problem: GemmProblem, candidates: Sequence[Candidate], target: Target
 ) -> dict[GemmConfig, float]:
     """Time every candidate, in rank order. The leaders and the best-ranked then race for longer."""
-    plan = plan_timing(problem, target, bench.available_bytes(None), flush_bytes(target))
-    operands = bench.operands(plan)
+    operands = bench.operands(Plan(problem, _PARTIAL_SUM_BYTES, flush_bytes(target)))
     stopwatch = bench.stopwatch(operands)
     launches = {c.config: bench.load(c, operands) for c in candidates}
     for launch in launches.values():
