@@ -67,21 +67,20 @@ def compile_with(
         stock_patches = {**settings.stock_mode(options.mode), **options.inductor}
         return inductor.compile_stock(module, inputs, stock_patches)
 
-    patches, compilers = settings.our_mode(options.mode), None
+    patches = settings.our_mode(options.mode)
     if options.kernels == "hip":
         patches |= settings.hip_fuser()
-        compilers = compiler_identities(place.targets, emulated=not targets)
 
     @contextlib.contextmanager
     def extension() -> Iterator[inductor.GraphExtension]:
         with place.scope():
             selector = place.selector()
-            fuser = Fuser(selector.target) if options.kernels == "hip" else None
+            fuser = Fuser(selector.target, takes_loops=options.kernels == "hip")
             yield inductor.GraphExtension(
                 lowerings=gemm_lowerings(selector, options),
                 may_fuse=epilogue_judge(selector.target),
                 fuser=fuser,
-                is_provisional=lambda: selector.provisional or bool(fuser and fuser.provisional),
+                is_provisional=lambda: selector.provisional or fuser.provisional,
             )
 
     return inductor.compile_extended(
@@ -91,7 +90,7 @@ def compile_with(
         cache_tag=fingerprint.digest(
             dataclasses.replace(options, inductor={}),  # Inductor hashes its own options
             place.state,
-            compilers,
+            compiler_identities(place.targets, emulated=not targets),
             fingerprint.source_digest(),
             fingerprint.codegen_environment(),
         ),

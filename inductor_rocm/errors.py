@@ -71,7 +71,7 @@ class UnusableLibraryWarning(UserWarning):
 
 
 class HipFallbackWarning(UserWarning):
-    """Kernels are Triton's although `kernels="hip"`, since the compiler is missing or failed."""
+    """Fused code that was to be HIP is Triton's, since the compiler is missing or failed."""
 
 
 class IgnoredOptionWarning(UserWarning):

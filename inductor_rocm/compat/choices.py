@@ -10,6 +10,7 @@ from torch._inductor.utils import sympy_product
 from torch._inductor.virtualized import V, _choices
 
 from inductor_rocm.compat.fusion import TrialKernel
+from inductor_rocm.compat.hip_templates import is_hip_template
 
 # Given a template as it stands, and as it would be with one more epilogue.
 FusionJudge = Callable[[TrialKernel, TrialKernel], bool]
@@ -42,13 +43,13 @@ class Choices:
             return False
         # A template's index width is settled before fusion, from its own operands. An epilogue
         # that reaches past 2^31 elements, as a store into a huge `cat` does, would overflow it.
-        return _fits_int32(second) or not _fits_int32(template)
+        return is_hip_template(first) or _fits_int32(second) or not _fits_int32(template)
 
     def can_fuse_vertical(self, scheduler: Any, first: Any, second: Any, score: int) -> bool:
         """Inductor asks this once the indices are known to match, and may ask it again."""
         if not self._inner.can_fuse_vertical(scheduler, first, second, score):
             return False
-        if not first.is_template():
+        if not first.is_template() or is_hip_template(first):  # whose own scheduling judges it
             return True
         pair = first.get_name(), second.get_name()
         if pair not in self._verdicts:

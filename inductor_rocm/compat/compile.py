@@ -31,7 +31,7 @@ class GraphExtension:
 
     lowerings: Mapping[Any, hooks.Lowering]
     may_fuse: FusionJudge
-    fuser: Fuser | None  # writes the fused kernels in HIP, in place of Triton
+    fuser: Fuser
     # Asked afterwards. If a later run might choose better, Inductor must not cache this graph.
     is_provisional: Callable[[], bool]
 

@@ -15,7 +15,7 @@ from torch._inductor.virtualized import V
 from inductor_rocm.compat.hip_scheduling import fallbacks
 from inductor_rocm.compat.ir import hint, library_reason
 from inductor_rocm.compat.virtual import BuiltKernel
-from inductor_rocm.hip.kernel import Kernel as HipKernel
+from inductor_rocm.hip.kernel import Kernel
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,12 @@ class TritonKernel:
     config: Mapping[str, Any]
     source: str
     binary: Any  # Triton's compiled kernel
+
+
+@dataclass(frozen=True)
+class HipKernel:
+    name: str
+    built: Kernel
 
 
 @dataclass(frozen=True)
@@ -40,8 +46,8 @@ class CompiledGraph:
         """On a GPU, ask after the first run, when each kernel has settled on one config."""
         found: list[TritonKernel | HipKernel] = []
         for name, value in self.namespace.items():
-            if isinstance(value, HipKernel):
-                found.append(value)
+            if isinstance(value, Kernel):
+                found.append(HipKernel(name, value))
             elif isinstance(built := getattr(value, "built", None), BuiltKernel):
                 found.append(_kernel(name, built.autotuner, built.result))
             elif isinstance(value, CachingAutotuner):

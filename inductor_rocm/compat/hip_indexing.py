@@ -85,7 +85,7 @@ class Indexer:
         return self._lower(self._simplified(expr), torch.int64)
 
     def _symbol(self, digit: _Digit) -> Expr:
-        digit = _Digit(digit.axis, *map(_size, digit[1:]))
+        digit = _Digit(digit.axis, *map(plain_size, digit[1:]))
         if digit.length == 1:
             return sympy.S.Zero
         known = next((symbol for symbol, other in self._digits.items() if other == digit), None)
@@ -161,7 +161,9 @@ class Indexer:
     def _digit(self, digit: _Digit) -> Value:
         divisor, length = (self._uniform(size, self._dtype) for size in digit[1:])
         value = self._divide(self.axis(digit.axis), "/", divisor, True)
-        is_outermost = _size(digit.divisor * digit.length) == _size(self._extents[digit.axis])
+        is_outermost = plain_size(digit.divisor * digit.length) == plain_size(
+            self._extents[digit.axis]
+        )
         return value if is_outermost else self._divide(value, "%", length, True)
 
     def _sum(self, expr: Expr, dtype: torch.dtype) -> Value:
@@ -190,9 +192,10 @@ class Indexer:
         for a, b in itertools.permutations([s for s in coefficients if s in self._digits], 2):
             inner, outer = self._digits[a], self._digits[b]
             adjoin = (
-                inner.axis == outer.axis and _size(inner.divisor * inner.length) == outer.divisor
+                inner.axis == outer.axis
+                and plain_size(inner.divisor * inner.length) == outer.divisor
             )
-            if adjoin and _size(coefficients[a] * inner.length) == _size(coefficients[b]):
+            if adjoin and plain_size(coefficients[a] * inner.length) == plain_size(coefficients[b]):
                 joined = self._symbol(inner._replace(length=inner.length * outer.length))
                 coefficients[joined] = coefficients.get(joined, 0) + coefficients.pop(a)
                 del coefficients[b]
@@ -230,7 +233,7 @@ class Indexer:
         return value
 
 
-def _size(expr: Any) -> Expr:
+def plain_size(expr: Any) -> Expr:
     """One spelling for sizes that are equal."""
     sizevars = V.graph.sizevars
     return sizevars.simplify(sizevars.remove_precomputed_replacements(sympy.sympify(expr)))

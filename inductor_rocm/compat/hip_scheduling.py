@@ -1,6 +1,6 @@
 """Put the fuser in the place of Inductor's Triton code generator, inside our compiles alone.
 
-Inductor still decides what is fused. Templates, and groups that the fuser refuses, go to Triton.
+Inductor still decides what is fused. Triton keeps its templates, and groups that the fuser refuses.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch._inductor import config, metrics
@@ -22,24 +22,22 @@ from torch._inductor.scheduler import Scheduler
 from torch._inductor.utils import get_fused_kernel_name, get_kernel_metadata
 from torch._inductor.virtualized import V
 
+from inductor_rocm.compat.hip_templates import is_hip_template, render
 from inductor_rocm.compat.hip_tracing import trace
 from inductor_rocm.compat.hooks import holding
+from inductor_rocm.heuristics.targets import Target
+from inductor_rocm.hip.fuser.fuser import Fuser
 from inductor_rocm.hip.fuser.generate import generate
 from inductor_rocm.hip.fuser.ir import Unsupported
-
-if TYPE_CHECKING:
-    from inductor_rocm.hip.fuser.fuser import Fuser
+from inductor_rocm.hip.source import KernelSource
 
 log = logging.getLogger(__name__)
 _fuser: ContextVar[Fuser | None] = ContextVar("fuser", default=None)
 
 
-@contextlib.contextmanager
-def fusing_with(fuser: Fuser | None) -> Iterator[None]:
-    if fuser:
-        _install()
-    with holding(_fuser, fuser):
-        yield
+def fusing_with(fuser: Fuser) -> contextlib.AbstractContextManager[object]:
+    _install()
+    return holding(_fuser, fuser)
 
 
 def fallbacks(graph: Any) -> dict[str, str]:
@@ -57,8 +55,8 @@ def _install() -> None:
         backend, fuser = stock(self, device), _fuser.get()
         kind: type = type(backend)
         is_triton = isinstance(backend, TritonScheduling | CUDACombinedScheduling)
-        if fuser and is_triton and fuser.target(device):
-            return _scheduling_class(kind)(self, fuser, device)
+        if fuser and is_triton and (target := fuser.target(device)):
+            return _scheduling_class(kind)(self, fuser, device, target)
         return backend
 
     Scheduler.create_backend = create_backend  # type: ignore[method-assign]
@@ -85,11 +83,50 @@ class _Launch:
 class _HipScheduling:
     """Goes in front of the device's own scheduling class."""
 
-    def __init__(self, scheduler: Scheduler, fuser: Fuser, device: torch.device) -> None:
+    def __init__(
+        self, scheduler: Scheduler, fuser: Fuser, device: torch.device, target: Target
+    ) -> None:
         super().__init__(scheduler)  # type: ignore[call-arg]
         self._stock: Any = super()
         self._scheduler, self._fuser, self._device = scheduler, fuser, device
+        self._target = target
         self.fallbacks: dict[str, str] = {}
+
+    def can_fuse_vertical(self, first: Any, second: Any) -> bool:
+        return self._stock.can_fuse_vertical(first, second) and self._may_fuse(first, second)
+
+    def can_fuse_horizontal(self, first: Any, second: Any) -> bool:
+        return self._stock.can_fuse_horizontal(first, second) and self._may_fuse(first, second)
+
+    def _may_fuse(self, first: Any, second: Any) -> bool:
+        """A HIP template takes an epilogue that the fuser can express, if it adds no spills."""
+        if not is_hip_template(first):
+            return not is_hip_template(second)
+
+        def spills(nodes: Sequence[Any]) -> int:
+            source, _ = render(nodes, self._local_buffers(nodes))
+            return self._fuser.try_build(source, self._device).spills
+
+        try:
+            after = spills([*first.get_nodes(), *second.get_nodes()])
+            return not after or after <= spills(first.get_nodes())
+        except Unsupported as refusal:
+            log.info("%s is not fused into a template: %s", second.get_name(), refusal)
+            return False
+
+    def codegen_template(self, template: Any, epilogue: Any, *args: Any, **kwargs: Any) -> Any:
+        if not is_hip_template(template):
+            return self._stock.codegen_template(template, epilogue, *args, **kwargs)
+        nodes = [template, *epilogue]
+        local = self._local_buffers(nodes)
+        source, arguments = render(nodes, local)
+        key = self._key(source)
+        name, definition = V.graph.wrapper_code.src_to_kernel.get(key), None
+        if name is None:
+            name, definition = _name("tem", nodes), self._fuser.definition(source, self._device)
+        self._emit(_Launch(nodes, local, {}, key, name, definition, arguments))
+        self._scheduler.free_buffers()
+        return None
 
     def codegen_node(self, node: Any) -> None:
         self._generate([node], lambda: self._stock.codegen_node(node))
@@ -107,6 +144,9 @@ class _HipScheduling:
             self._stock.codegen_nested_reduction(node)
 
     def _generate(self, groups: Sequence[Any], in_triton: Callable[[], None]) -> None:
+        if not self._fuser.takes_loops:
+            in_triton()
+            return
         removed = self._scheduler.removed_ops
         kernels = [
             [n for n in group.get_nodes() if n.get_name() not in removed] for group in groups
@@ -130,28 +170,31 @@ class _HipScheduling:
         kernels = V.graph.wrapper_code.src_to_kernel
         before = set(kernels.values())
         yield
-        for name in sorted(set(kernels.values()) - before):
+        for name in sorted(set(kernels.values()) - before) if self._fuser.takes_loops else ():
             log.info("%s is a Triton kernel: %s", name, reason)
             self.fallbacks[name] = reason
 
-    def _prepare(self, nodes: Sequence[Any], names: dict[str, str]) -> _Launch:
+    def _local_buffers(self, nodes: Sequence[Any]) -> set[str]:
         operations = {node.get_name() for node in nodes}
-        outputs = {name for node in nodes for name in node.get_buffer_names()}
         is_local: Any = self._scheduler.can_buffer_be_removed_through_fusion
-        local = {n for n in outputs if n in V.graph.removed_buffers or is_local(n, operations)}
-        overwrites = _overwrites(nodes, outputs, local)
-        program = trace(nodes, local, {old: new for new, old in overwrites.items()})
+        return {
+            n for n in _outputs(nodes) if n in V.graph.removed_buffers or is_local(n, operations)
+        }
 
-        target = self._fuser.target(self._device)
-        assert target is not None
-        generated = generate(program, target)
-        key, definition = f"{target.arch}\n{generated.source.text}", None
+    def _key(self, source: KernelSource) -> str:
+        return f"{self._target.arch} {source}\n{source.text}"
+
+    def _prepare(self, nodes: Sequence[Any], names: dict[str, str]) -> _Launch:
+        local = self._local_buffers(nodes)
+        overwrites = _overwrites(nodes, local)
+        program = trace(nodes, local, {old: new for new, old in overwrites.items()})
+        generated = generate(program, self._target)
+        key, definition = self._key(generated.source), None
         if key not in names:
-            style = config.triton.descriptive_names
-            description = get_fused_kernel_name(nodes, style) if style else ""
-            suffix = V.graph.wrapper_code.next_kernel_suffix()
-            names[key] = "_".join(filter(None, ["hip", generated.category, description, suffix]))
-            definition = self._fuser.define(generated.named(names[key]), self._device)
+            names[key] = _name(generated.category, nodes)
+            source = generated.named(names[key])
+            self._fuser.try_build(source, self._device)
+            definition = self._fuser.definition(source, self._device)
         return _Launch(nodes, local, overwrites, key, names[key], definition, generated.arguments)
 
     def _emit(self, launch: _Launch) -> None:
@@ -174,6 +217,13 @@ class _HipScheduling:
         metrics.generated_kernel_count += 1
 
 
+def _name(category: str, nodes: Sequence[Any]) -> str:
+    style = config.triton.descriptive_names
+    description = get_fused_kernel_name(nodes, style) if style else ""
+    suffix = V.graph.wrapper_code.next_kernel_suffix()
+    return "_".join(filter(None, ["hip", category, description, suffix]))
+
+
 def _require_python_wrapper() -> None:
     options = {
         "cpp_wrapper": V.graph.cpp_wrapper,
@@ -184,13 +234,17 @@ def _require_python_wrapper() -> None:
         raise Unsupported(f"Inductor's option {name} works only with Triton kernels")
 
 
-def _overwrites(nodes: Sequence[Any], outputs: set[str], local: set[str]) -> dict[str, str]:
+def _outputs(nodes: Sequence[Any]) -> set[str]:
+    return {name for node in nodes for name in node.get_buffer_names()}
+
+
+def _overwrites(nodes: Sequence[Any], local: set[str]) -> dict[str, str]:
     """Ask Inductor which outputs may take an input's memory. It may go by way of local buffers."""
     record = Kernel(increase_kernel_count=False)
     with V.set_kernel_handler(record):
         for node in nodes:
             node.decide_inplace_update()
-    overwrites = {}
+    outputs, overwrites = _outputs(nodes), {}
     for new, old in record.inplace_update_buffers.items():
         while old in local and old in record.inplace_update_buffers:
             old = record.inplace_update_buffers[old]

@@ -40,6 +40,9 @@ def trace(nodes: Sequence[Any], local: Set[str], reused: Mapping[str, str]) -> P
     tracer = _Tracer(graph, indexer, local, reused)
     reduces = any(node.is_reduction() for node in nodes)
     for node in nodes:
+        if node.is_template():
+            tracer.take_result(node)
+            continue
         per_element = reduces and (r_size == 1 or node.group[1] != (x_size, 1))
         try:
             variables = SIMDKernel.map_kernel_groups_to_node_sizes(
@@ -67,6 +70,14 @@ class _Tracer(DefaultHandler):
         self._buffers: dict[str, Buffer] = {}
         self._written: dict[str, Value | None] = {}  # None after an atomic addition
         self._mask: Value | None = None
+        self._result: str | None = None
+
+    def take_result(self, template: Any) -> None:
+        """Begin an epilogue with the element that its template computed."""
+        self._node, self._per_element = template, False
+        self._result = name = template.node.get_name()
+        (x,) = self._indexer.split("x", [template.group[1][0]])
+        self.store(name, x, self._graph.make(Op.RESULT, template.node.get_dtype()))
 
     def run(self, node: Any, variables: Sequence[Sequence[Expr]], per_element: bool) -> None:
         self._node, self._per_element = node, per_element
@@ -96,6 +107,8 @@ class _Tracer(DefaultHandler):
         self._mask = outer
 
     def load(self, name: str, index: Expr) -> Value:
+        if name == self._result and self._indexer.address(index) is not self._indexer.axis("x"):
+            raise Unsupported("the epilogue reads the result in another order")
         if name in self._written:
             value = self._written[name]
             if value is None or self._indexer.is_indirect(index):

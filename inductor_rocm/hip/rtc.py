@@ -25,6 +25,10 @@ class _RuntimeCompiler:
         self._call("Version", ctypes.byref(major), ctypes.byref(minor))
         self.version = major.value, minor.value
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker without PyTorch could not find the library by itself."""
+        return _reopen, (type(self), self._library._name)
+
     @property
     def identity(self) -> str:
         # hipRTC gives one version for many releases, so its file counts too.
@@ -76,6 +80,12 @@ class HipRtc(_RuntimeCompiler):
 class Nvrtc(_RuntimeCompiler):
     name = "NVRTC"
 
+    def __init__(self, library: ctypes.CDLL) -> None:
+        super().__init__(library)
+        # NVRTC opens this by its bare name, which finds pip's copy only once that is loaded.
+        for path in Path(library._name).parent.glob("libnvrtc-builtins.so.*"):
+            ctypes.CDLL(str(path))
+
     def compile(self, path: Path, arch: str) -> Binary:
         flags = [f"--gpu-architecture={arch}", "--ptxas-options=--verbose", *NVIDIA_FLAGS]
         if self.version >= (12, 9):
@@ -92,6 +102,11 @@ class Nvrtc(_RuntimeCompiler):
             spills=figure("bytes spill stores") // 4,
             lds_bytes=figure("bytes smem"),
         )
+
+
+@functools.cache
+def _reopen(kind: type[_RuntimeCompiler], path: str) -> _RuntimeCompiler:
+    return kind(ctypes.CDLL(path))
 
 
 def _text(content: bytes) -> str:

@@ -6,10 +6,9 @@ import re
 from collections.abc import Sequence
 
 from inductor_rocm.compat import triton_build
-from inductor_rocm.compat.compiled import CompiledGraph, TritonKernel
+from inductor_rocm.compat.compiled import CompiledGraph, HipKernel, TritonKernel
 from inductor_rocm.heuristics.chips import Chip
 from inductor_rocm.heuristics.targets import Target
-from inductor_rocm.hip.kernel import Kernel as HipKernel
 from inductor_rocm.report.model import Kernel, LibraryCall, Report
 
 # By a word in the op's name. The first that matches counts.
@@ -60,11 +59,11 @@ def _usual_reason(op: str) -> str:
 
 
 def _measure_hip(kernel: HipKernel, chip: Chip) -> Kernel:
-    source, binary = kernel.source, kernel.binary
+    source, binary = kernel.built.source, kernel.built.binary
     lds_bytes = binary.lds_bytes + source.dynamic_lds_bytes
     num_warps = -(-source.threads // chip.wave_size)
     return Kernel(
-        name=source.name,
+        name=kernel.name,
         language="hip",
         template=source.template,
         config={"num_warps": num_warps, "num_stages": 1, **source.config},

@@ -1,11 +1,12 @@
 """The run-time compilers accept what the fuser writes. Neither of them needs a GPU."""
 
 import functools
+import pickle
 
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import ON_GPU
+from harness import ON_GPU, python
 from hip_helpers import FLOATS, INTEGERS, access_bytes
 from torch._inductor.inductor_prims import prepare_softmax_online
 
@@ -98,3 +99,18 @@ def test_a_failed_build_gives_the_log(backend, arch, tmp_path):
     source = KernelSource(name="bad", parameters={}, threads=64, text="#error a planted fault\n")
     with pytest.raises(BuildFailed, match=rf"(?s){tmp_path}/\w+\.hip for {arch}.*a planted fault"):
         build(source, arch, compiler_for(backend), tmp_path)
+
+
+@pytest.mark.parametrize(("backend", "arch"), TARGETS[1:])
+def test_a_worker_builds_without_torch(backend, arch, tmp_path):
+    text = '#include "core.h"\nKERNEL(64) clear(int* x) { *x = 0; }\n'
+    source = KernelSource(name="clear", parameters={"x": "*i32"}, threads=64, text=text)
+    job = pickle.dumps((source, arch, compiler_for(backend), tmp_path))
+    code = (
+        "import pickle, sys; from inductor_rocm.hip.build import build\n"
+        f"build(*pickle.loads({job!r})); print('torch' in sys.modules)"
+    )
+    assert python("-c", code).stdout == "False\n"
+    (stored,) = tmp_path.glob("*.zip")
+    build(*pickle.loads(job))
+    assert list(tmp_path.glob("*.zip")) == [stored]

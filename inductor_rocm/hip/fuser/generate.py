@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from inductor_rocm.heuristics.targets import Target
@@ -32,23 +33,28 @@ def generate(program: Program, target: Target) -> Generated:
     workgroups = BodyWriter(program, names, body).write(layout)
     parameters = list(names.parameters())
 
-    code = Code()
-    code.add(*(f'#include "{header}"' for header in _headers(program)))
-    code.add("", "namespace inductor_rocm {", "", f"KERNEL({layout.threads}) {_UNNAMED}(")
-    declarations = ",\n".join(f"    {kind} {name}" for name, kind, _, _ in parameters)
-    with code.block(f"{declarations})"):
-        code.add(*body.lines)
-    code.add("", "}  // namespace inductor_rocm", "")
-
+    declarations = [f"{kind} {name}" for name, kind, _, _ in parameters]
     source = KernelSource(
         name=_UNNAMED,
         parameters={name: kind for name, _, kind, _ in parameters},
         threads=layout.threads,
-        text="\n".join(code.lines),
+        text=kernel_text(_UNNAMED, layout.threads, headers(program), declarations, body),
         config={name: n for name, n in vars(layout).items() if isinstance(n, int)},
     )
     arguments = [f"({workgroups}, 1, 1)", *(argument for *_, argument in parameters)]
     return Generated(source, _category(layout), arguments)
+
+
+def kernel_text(
+    name: str, threads: int, includes: Sequence[str], parameters: Sequence[str], body: Code
+) -> str:
+    code = Code()
+    code.add(*(f'#include "{header}"' for header in dict.fromkeys(includes)))
+    code.add("", "namespace inductor_rocm {", "", f"KERNEL({threads}) {name}(")
+    with code.block(",\n".join(f"    {parameter}" for parameter in parameters) + ")"):
+        code.add(*body.lines)
+    code.add("", "}  // namespace inductor_rocm", "")
+    return "\n".join(code.lines)
 
 
 def _category(layout: Layout) -> str:
@@ -57,7 +63,7 @@ def _category(layout: Layout) -> str:
     return "red" if layout.chunks is None else "per"
 
 
-def _headers(program: Program) -> list[str]:
+def headers(program: Program) -> list[str]:
     values = program.values
     wanted = {
         "math.h": True,

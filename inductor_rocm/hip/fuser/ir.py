@@ -24,6 +24,7 @@ class Op(enum.Enum):
     CONSTANT = enum.auto()  # none; the number
     SCALAR = enum.auto()  # none; the `Scalar`
     AXIS = enum.auto()  # none; "x" or "r"
+    RESULT = enum.auto()  # none; in a template's epilogue, the element that it computed
     LOAD = enum.auto()  # the index and perhaps a mask; the `Buffer`
     CAST = enum.auto()  # the operand
     PREFIX = enum.auto()  # the operand; C++'s operator

@@ -65,6 +65,8 @@ class Lanes:
     def _step(self, value: Value) -> int | None:
         if value.op is Op.AXIS:
             return int(value.detail == self.axis)
+        if value.op is Op.RESULT:
+            return None
         if value.op is Op.REDUCE:
             return None if self.axis == "x" else 0
         steps = [self._steps[arg] for arg in value.args]

@@ -190,6 +190,8 @@ class Ops:
     def converted(self, x: Operand, dtype: torch.dtype) -> Value:
         """Convert as PyTorch does, also to a type that is only for storage."""
         value = self._value(x)
+        if value.dtype is dtype:
+            return value
         if value.dtype.is_floating_point and dtype in _NARROW_INTEGERS:
             value = self._graph.cast(value, torch.int32)  # C++ wraps round only from an integer
         return self._graph.cast(self._graph.cast(value, compute_type(dtype)), dtype)

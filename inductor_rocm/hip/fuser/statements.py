@@ -94,6 +94,8 @@ class SectionWriter:
         lines = self._each_lane if in_lane else self._before
         if value.op is Op.LOAD:
             text = self._load(value)
+        elif value.op is Op.RESULT:
+            text = Text("result[i]" if in_lane else "result[0]")
         else:
             args = [self._text(arg, in_lane=in_lane) for arg in value.args]
             if value.op is Op.CHECK:
@@ -114,7 +116,8 @@ class SectionWriter:
 
     def _is_inlined(self, value: Value, text: Text) -> bool:
         uses = self._uses[value]
-        if not uses or text.code.isidentifier() or self._lanes.is_vector_load(value):
+        is_element = value.op is Op.RESULT or self._lanes.is_vector_load(value)
+        if not uses or is_element or text.code.isidentifier():
             return True
         if value.op is Op.LOAD:  # it must come before the stores
             return False
