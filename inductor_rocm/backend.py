@@ -129,7 +129,7 @@ def _on_virtual_device(options: Options) -> _Place:
     return _Place(
         targets=[target],
         scope=lambda: virtual_device(target),
-        selector=lambda: RankedSelector(target),
+        selector=lambda: RankedSelector(target, options.kernels),
         patches=settings.virtual_device(),
         state=None,
     )

@@ -80,7 +80,13 @@ def grid(
     *outer, m, n = output_size
     tiles_n = cdiv(n, meta["BLOCK_N"]) + meta["SIBLING_TILES_N"]
     workgroups = cdiv(m, meta["BLOCK_M"]) * tiles_n * meta["SPLIT_K"]
-    if not meta["BATCHED"]:
-        return workgroups, 1, 1
-    layers = maximum(cdiv(outer[-1], _MAX_GRID_Y), 1)
-    return workgroups, cdiv(outer[-1], layers), layers
+    return workgroups, *batch_grid(outer[-1] if meta["BATCHED"] else None, cdiv, maximum)
+
+
+def batch_grid(
+    batch: Any, cdiv: Callable[[Any, Any], Any], maximum: Callable[[Any, Any], Any]
+) -> tuple[Any, Any]:
+    if batch is None:
+        return 1, 1
+    layers = maximum(cdiv(batch, _MAX_GRID_Y), 1)
+    return cdiv(batch, layers), layers

@@ -11,17 +11,19 @@ import torch
 
 from inductor_rocm.autotune import budget
 from inductor_rocm.autotune.candidate import Candidate, Kernel
+from inductor_rocm.autotune.hip_spec import HipSpec
 from inductor_rocm.autotune.operands import Operands
 from inductor_rocm.autotune.plan import Plan
 from inductor_rocm.autotune.timing import Stopwatch
 from inductor_rocm.compat import gpu, triton_build
+from inductor_rocm.hip.kernel import load
 
 
 class Bench:
     """Allocates, launches and times on one GPU. Tests put the CPU in its place."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device = device
+        self.device, self.emulated = device, device.type == "cpu"
 
     def obstacle(self) -> str | None:
         """Say why nothing can be timed now, if that is so."""
@@ -53,6 +55,9 @@ class Bench:
         return lambda: [launch() for launch in launches]
 
     def launcher(self, kernel: Kernel, arguments: Sequence[object]) -> Callable[[], object]:
+        if isinstance(kernel.spec, HipSpec):
+            loaded = load(arch=kernel.spec.arch, emulated=self.emulated, **vars(kernel.spec.source))
+            return functools.partial(loaded.run, kernel.grid, *arguments)
         return functools.partial(triton_build.build(kernel.spec)[kernel.grid], *arguments)
 
     def stopwatch(self, operands: Operands) -> Stopwatch:

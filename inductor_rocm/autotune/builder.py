@@ -18,6 +18,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from inductor_rocm.autotune import worker
+from inductor_rocm.autotune.hip_spec import HipSpec
 from inductor_rocm.cache.entry import Outcome
 from inductor_rocm.compat import triton_build
 from inductor_rocm.compat.triton_build import KernelSpec, Resources
@@ -49,9 +50,13 @@ class Builder:
         self._closed.set()
         self._threads.shutdown(cancel_futures=True)
 
-    def submit(self, spec: KernelSpec) -> Future[Resources | BuildFailure]:
-        """Start a build. If it succeeds, the kernel is in Triton's disk cache."""
-        request = {"spec": dataclasses.asdict(spec), "cache": triton_build.cache_directory()}
+    def submit(self, spec: KernelSpec | HipSpec) -> Future[Resources | BuildFailure]:
+        """Start a build. If it succeeds, the kernel is in its compiler's disk cache."""
+        request: dict[str, Any] = {"cache": triton_build.cache_directory()}
+        if isinstance(spec, HipSpec):
+            request["hip"] = spec.to_text()
+        else:
+            request["triton"] = dataclasses.asdict(spec)
         return self._threads.submit(self._build, request)
 
     def _build(self, request: dict[str, Any]) -> Resources | BuildFailure:

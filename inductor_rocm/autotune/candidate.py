@@ -9,13 +9,14 @@ from __future__ import annotations
 import functools
 import math
 import textwrap
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
 import jinja2
 
 from inductor_rocm.autotune.dtypes import STORAGE
+from inductor_rocm.autotune.hip_spec import HipSpec
 from inductor_rocm.autotune.problem import Dim, GemmProblem, Tensor
 from inductor_rocm.compat.triton_build import KernelSpec
 from inductor_rocm.heuristics import GemmConfig
@@ -28,7 +29,7 @@ _FINISH_BLOCK, _FINISH_WARPS = 512, 4
 
 @dataclass(frozen=True)
 class Kernel:
-    spec: KernelSpec
+    spec: KernelSpec | HipSpec
     grid: tuple[int, int, int]
     tensors: tuple[str, ...]  # the names of its first arguments
     size_args: tuple[int, ...]  # the rest
@@ -42,7 +43,7 @@ class Candidate:
     kernels: tuple[Kernel, ...]  # the template, then any that add up its partial sums
 
     @property
-    def spec(self) -> KernelSpec:
+    def spec(self) -> KernelSpec | HipSpec:
         return self.kernels[0].spec
 
 
@@ -67,6 +68,10 @@ def gemm_candidate(
     if config.split_k > 1:
         kernels += [_finish(writer(), suffix) for suffix in part_suffixes(problem)]
     return Candidate(config, tuple(kernels))
+
+
+def index_bits(tensors: Iterable[Tensor]) -> int:
+    return 32 if max(tensor.span for tensor in tensors) <= _INT32_MAX else 64
 
 
 def part_suffixes(problem: GemmProblem) -> list[str]:
@@ -174,14 +179,14 @@ class _Writer:
 
     def kernel(self, body: str, grid: tuple[int, int, int], **options: int) -> Kernel:
         real = {pointer: self._real_tensors[name] for name, pointer in self._pointers.items()}
-        index_bits = 32 if max(tensor.span for tensor in real.values()) <= _INT32_MAX else 64
+        bits = index_bits(real.values())
         signature = {pointer: f"*{STORAGE[t.dtype].triton}" for pointer, t in real.items()}
-        signature |= dict.fromkeys(self._size_args, f"i{index_bits}")
+        signature |= dict.fromkeys(self._size_args, f"i{bits}")
         small = [pointer for pointer, t in real.items() if t.span * t.item_bytes <= _INT32_MAX]
         spec = KernelSpec(
             source="import triton\nimport triton.language as tl\n\n\n"
             f"@triton.jit\ndef kernel({', '.join(signature)}):\n"
-            + textwrap.indent(f"INDEX_DTYPE: tl.constexpr = tl.int{index_bits}\n{body}\n", "    "),
+            + textwrap.indent(f"INDEX_DTYPE: tl.constexpr = tl.int{bits}\n{body}\n", "    "),
             signature=signature,
             aligned=[pointer for pointer, tensor in real.items() if tensor.aligned],
             within_2gib=[

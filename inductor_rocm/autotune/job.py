@@ -12,8 +12,9 @@ from dataclasses import dataclass
 from inductor_rocm.autotune import budget, verify
 from inductor_rocm.autotune.bench import Bench
 from inductor_rocm.autotune.builder import Builder, BuildFailure
-from inductor_rocm.autotune.candidate import Candidate, gemm_candidate
-from inductor_rocm.autotune.fit import misfit
+from inductor_rocm.autotune.candidate import Candidate
+from inductor_rocm.autotune.fit import any_candidate, misfit
+from inductor_rocm.autotune.offer import BEST, Offer, offer
 from inductor_rocm.autotune.operands import Operands
 from inductor_rocm.autotune.plan import Plan, least_bytes, plan_timing
 from inductor_rocm.autotune.problem import GemmProblem
@@ -27,7 +28,6 @@ from inductor_rocm.heuristics.targets import Target
 from inductor_rocm.options import Options
 from inductor_rocm.tables import format_bytes
 
-_CANDIDATES = {"quick": 3, "full": 8}
 _NEIGHBOURS = 6
 # A config's other settings follow from these.
 _FREE_SETTINGS = ("block_m", "block_n", "block_k", "num_warps", "num_stages", "split_k")
@@ -46,6 +46,9 @@ class Workshop:
     bench: Bench
     builder: Builder
     deadline: float  # on the monotonic clock
+
+    def offer(self, problem: GemmProblem) -> Offer:
+        return offer(problem, self.target, self.options.kernels, emulated=self.bench.emulated)
 
     def out_of_time(self) -> bool:
         return time.monotonic() >= self.deadline
@@ -71,7 +74,8 @@ class Job:
     def __init__(self, problem: GemmProblem, faults: Iterable[Trial], shop: Workshop) -> None:
         self.problem = problem
         self._shop = shop
-        self._ranked = problem.ranked(shop.target)
+        self._offer = shop.offer(problem)
+        self._ranked = self._offer.configs
         self._trials: dict[Rival, Trial] = {t.config: t for t in faults if t.config}
         self._candidates: dict[GemmConfig, Candidate] = {}
         self._builds: dict[GemmConfig, concurrent.futures.Future[Resources | BuildFailure]] = {}
@@ -102,18 +106,19 @@ class Job:
             # Times of different problems do not compare, so start afresh.
             self._trials = {key: trial for key, trial in self._trials.items() if trial.is_fault}
             self._builds, self._best, self._timed = {}, None, self.problem
-            self._submit(self._ranked, _CANDIDATES[shop.options.tune])
+            for configs, count in self._offer.shortlists(shop.options.tune):
+                self._submit(configs, count)
 
     def _submit(self, configs: Iterable[GemmConfig], count: int) -> None:
         """Start building the first `count` of `configs` that have not been tried."""
         assert self._plan is not None
         untried = [c for c in configs if c not in self._trials and c not in self._builds]
         for config in [c for c in untried if self._plan.has_room_for(c)][:count]:
-            self._candidates[config] = candidate = gemm_candidate(
+            self._candidates[config] = candidate = any_candidate(
                 self._plan.problem,
                 config,
                 self._shop.target.chip,
-                pointer_ranges=settings.marks_small_tensors(),
+                emulated=self._shop.bench.emulated,
                 stands_for=self.problem,
             )
             self._builds[config] = self._shop.builder.submit(candidate.spec)
@@ -140,7 +145,7 @@ class Job:
                 workspace = _workspace_bytes(self._shop.target, self._shop.options)
                 self._make_plan(self._plan.arena_bytes // 2 + workspace)
             elif not self._best and not self._reason:
-                self._replace(_CANDIDATES["quick"])
+                self._replace(BEST["quick"])
 
     def _has_rivals(self) -> bool:
         """The libraries race each other even if none of our kernels is left."""

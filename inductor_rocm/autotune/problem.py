@@ -186,7 +186,7 @@ class GemmProblem:
         ranked = rank_gemm(target, **self._description(target))
         if not ir.passes_kpack():
             ranked = list(dict.fromkeys(replace(c, kpack=1) if c.kpack > 1 else c for c in ranked))
-        return [config for config in ranked if self._can_launch(config, target.chip)]
+        return [config for config in ranked if self.can_launch(config, target.chip)]
 
     def estimated_seconds(self, target: Target) -> float:
         return best_seconds(target, **self._description(target))
@@ -203,7 +203,7 @@ class GemmProblem:
             "triton": triton_build.version(),
         }
 
-    def _can_launch(self, config: GemmConfig, chip: Chip) -> bool:
+    def can_launch(self, config: GemmConfig, chip: Chip) -> bool:
         # An output that was traced small may grow, and its partial sums would be many times larger.
         if config.split_k > 1 and any(d and d.dynamic for d in (self.batch, self.m, self.n)):
             return False

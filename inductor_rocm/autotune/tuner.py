@@ -19,6 +19,7 @@ from inductor_rocm.autotune.builder import Builder
 from inductor_rocm.autotune.job import Job, Workshop, plan_within
 from inductor_rocm.autotune.keys import cache_key
 from inductor_rocm.autotune.libraries import Router, Routes
+from inductor_rocm.autotune.offer import offer
 from inductor_rocm.autotune.problem import GemmProblem
 from inductor_rocm.autotune.progress import Progress
 from inductor_rocm.cache.entry import Entry, Key, Status
@@ -97,18 +98,19 @@ class Tuner:
                     self._tune(batch, Workshop(self._options, target, bench, builder, deadline))
         return self._results[key]
 
-    def _stored(self, key: Key, problem: GemmProblem, target: Target) -> Entry | None:
+    def _stored(self, key: Key, problem: GemmProblem, target: Target, bench: Bench) -> Entry | None:
         """The cache's entry, unless its best config is not one that we would offer this chip."""
         entry = self._store.get(key)
-        if entry and entry.best and entry.best.config not in problem.ranked(target):
-            return None
-        return entry
+        if entry is None or entry.best is None:
+            return entry
+        offered = offer(problem, target, self._options.kernels, emulated=bench.emulated)
+        return entry if entry.best.config in offered.configs else None
 
     def _cached(
         self, key: Key, problem: GemmProblem, target: Target, bench: Bench, deadline: float
     ) -> Entry | None:
         """The stored entry, unless this run should try for a better one."""
-        entry = self._stored(key, problem, target)
+        entry = self._stored(key, problem, target, bench)
         if entry is None or (entry.run and entry.run == _distributed_run()):
             return entry  # ranks must agree, however little the first of them could afford
         if not self._is_thorough(entry):
@@ -129,7 +131,10 @@ class Tuner:
         return searched_enough and entry.status in (Status.COMPLETE, Status.REDUCED)
 
     def _tune(self, batch: dict[Key, GemmProblem], shop: Workshop) -> None:
-        earlier = {key: self._stored(key, problem, shop.target) for key, problem in batch.items()}
+        earlier = {
+            key: self._stored(key, problem, shop.target, shop.bench)
+            for key, problem in batch.items()
+        }
         jobs = {}
         for key, problem in batch.items():
             trials = entry.trials if (entry := earlier[key]) else ()

@@ -1,4 +1,4 @@
-"""A process that builds kernels into Triton's disk cache, so that a compiler crash costs only it.
+"""A process that builds kernels into the disk caches, so that a compiler crash costs only it.
 
 It reads one JSON request a line and writes one JSON reply a line.
 """
@@ -10,7 +10,9 @@ import os
 import resource
 import select
 import sys
+from typing import Any
 
+from inductor_rocm.autotune.hip_spec import HipSpec
 from inductor_rocm.compat import triton_build
 
 IDLE_SECONDS = 60
@@ -29,12 +31,17 @@ def serve() -> None:
             request = json.loads(line)
             os.environ["TRITON_CACHE_DIR"] = request["cache"]
             try:
-                binary = triton_build.build(triton_build.KernelSpec(**request["spec"]))
-                reply: dict[str, object] = vars(triton_build.resources(binary))
+                reply: dict[str, object] = vars(_build(request))
             except Exception as error:
                 reply = {"error": f"{type(error).__name__}: {error}"}
                 reply["transient"] = isinstance(error, OSError | MemoryError)  # a full disk, say
             print(json.dumps(reply), file=replies)
+
+
+def _build(request: dict[str, Any]) -> triton_build.Resources:
+    if "hip" in request:
+        return HipSpec.from_text(request["hip"]).resources()
+    return triton_build.resources(triton_build.build(triton_build.KernelSpec(**request["triton"])))
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from typing import Any
 from inductor_rocm.cache import fields
 from inductor_rocm.cache.errors import NewerFormat
 from inductor_rocm.heuristics import GemmConfig
+from inductor_rocm.heuristics.hip import HipGemmConfig
 
 _TILES = tuple(2**power for power in range(13))
 _ANY_SMALL = range(1025)
@@ -24,25 +25,21 @@ class _Kind:
     allowed: Mapping[str, range | tuple[int, ...]]  # for fields narrower than _ANY_SMALL
 
 
-# The names are stored, so they never change. A new op adds a row.
-_KINDS = {
-    "gemm": _Kind(
-        GemmConfig,
-        {
-            "block_m": _TILES,
-            "block_n": _TILES,
-            "block_k": _TILES,
-            "num_warps": (1, 2, 4, 8, 16, 32),
-            "num_stages": range(1, 17),
-            "split_k": range(1, 1025),
-            "group_m": range(1, 1025),
-            "matrix_instr_nonkdim": (0, 4, 16, 32),
-            "waves_per_eu": range(17),
-            "kpack": (1, 2),
-            "xcds": range(1, 65),
-        },
-    ),
+_GEMM_FIELDS: Mapping[str, range | tuple[int, ...]] = {
+    "block_m": _TILES,
+    "block_n": _TILES,
+    "block_k": _TILES,
+    "num_warps": (1, 2, 4, 8, 16, 32),
+    "num_stages": range(1, 17),
+    "split_k": range(1, 1025),
+    "group_m": range(1, 1025),
+    "matrix_instr_nonkdim": (0, 4, 16, 32),
+    "waves_per_eu": range(17),
+    "kpack": (1, 2),
+    "xcds": range(1, 65),
 }
+# The names are stored, so they never change. A new op adds a row.
+_KINDS = {"gemm": _Kind(GemmConfig, _GEMM_FIELDS), "hip_gemm": _Kind(HipGemmConfig, _GEMM_FIELDS)}
 _NAMES = {kind.cls: name for name, kind in _KINDS.items()}
 
 

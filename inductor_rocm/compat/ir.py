@@ -15,6 +15,7 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._inductor.select_algorithm import SymbolicGridFn, TritonTemplate, TritonTemplateKernel
 from torch._inductor.utils import convert_shape_to_inductor
 from torch._inductor.virtualized import V, ops
+from torch.utils._sympy.functions import FloorDiv, Max
 
 Node = Any  # has get_size(), get_stride(), get_dtype() and get_device()
 Expr = Any  # an integer or a sympy expression
@@ -46,6 +47,14 @@ def same_size(one: Sequence[Expr], other: Sequence[Expr]) -> bool:
 
 def is_multiple_of(size: Expr, factor: int) -> bool:
     return V.graph.sizevars.statically_known_multiple_of(sympy.sympify(size), factor)
+
+
+def ceiling_quotient(size: Expr, divisor: Expr) -> Expr:
+    return FloorDiv(sympy.sympify(size + divisor - 1), sympy.sympify(divisor))
+
+
+def maximum(one: Expr, other: Expr) -> Expr:
+    return Max(one, other)
 
 
 def in_memory(node: Node) -> Node:

@@ -121,6 +121,11 @@ def blas_switches() -> dict[str, str]:
     return switches | ({"blas_routing": "off"} if why_blas_is_fixed() else {})
 
 
+def can_launch_hip() -> bool:
+    """These options make Inductor launch every kernel as one of Triton's."""
+    return not (config.cpp_wrapper or config.fx_wrapper or config.triton.autotune_at_compile_time)
+
+
 def why_blas_is_fixed() -> str | None:
     """Say why a graph cannot choose the library for a call, if that is so."""
     if config.cpp_wrapper or config.fx_wrapper:

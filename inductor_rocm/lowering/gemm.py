@@ -22,6 +22,7 @@ from inductor_rocm.lowering.selection import LibraryChoice, Selector
 from inductor_rocm.lowering.siblings import find_group
 from inductor_rocm.lowering.weights import with_int8_weights
 from inductor_rocm.options import Options
+from inductor_rocm.templates import hip_gemm
 
 aten = torch.ops.aten
 
@@ -41,7 +42,7 @@ class _GemmLowering:
     def __init__(self, selector: Selector, options: Options) -> None:
         self._selector, self._options = selector, options
         self._launched: dict[torch.fx.Node, ir.Node] = {}  # along with an earlier sibling
-        self._ungrouped: set[torch.fx.Node] = set()
+        self._considered: set[torch.fx.Node] = set()  # as members of a group
 
     def __call__(
         self, op: Any, stock: Callable[..., ir.Node], *args: Any, **kwargs: Any
@@ -64,9 +65,11 @@ class _GemmLowering:
 
         is_own_node = node.target is op  # and not, say, a convolution that is lowered as a product
         product = (with_int8_weights(written, node) if is_own_node else written).in_memory()
-        if is_own_node and (output := self._with_siblings(node, product, target)) is not None:
-            return output
         problem = product.problem()
+        if is_own_node and self._may_group(problem):
+            output = self._with_siblings(node, product, target)
+            if output is not None:
+                return output
         surcharge = epilogue_seconds(node, problem, target) + widening_seconds(problem, target)
         choice = self._select(problem, product, target, surcharge)
         if isinstance(choice, LibraryChoice):
@@ -74,11 +77,15 @@ class _GemmLowering:
             return ir.library_call(call, choice.reason)
         return template.launch([product], problem, choice, target.chip)[0]
 
+    def _may_group(self, problem: GemmProblem) -> bool:
+        """Only the Triton template computes siblings."""
+        return self._options.kernels != "hip" or not hip_gemm.takes(problem)
+
     def _select(
         self, problem: GemmProblem, product: Product, target: Target, surcharge: float
     ) -> GemmConfig | LibraryChoice:
         device = product.a.get_device()
-        upcoming = _upcoming(problem, device, target)
+        upcoming = self._upcoming(problem, device, target)
         return self._selector.select(
             problem, device, library_surcharge=surcharge, upcoming=upcoming
         )
@@ -87,10 +94,10 @@ class _GemmLowering:
         self, node: torch.fx.Node, product: Product, target: Target
     ) -> ir.Node | None:
         """Launch `node` together with its siblings, if it has any and that is faster."""
-        group = None if node in self._ungrouped else find_group(node, product, target)
+        group = None if node in self._considered else find_group(node, product, target)
         if group is None:
             return None
-        self._ungrouped.update(group.nodes)
+        self._considered.update(group.nodes)
         if not group.looks_faster(target):
             return None
         problem, device = group.problem, product.a.get_device()
@@ -107,17 +114,19 @@ class _GemmLowering:
         self._launched.update(zip(group.nodes[1:], rest, strict=True))
         return first
 
-
-def _upcoming(current: GemmProblem, device: torch.device, target: Target) -> Iterator[GemmProblem]:
-    """Predict the problems that the graph will ask for, so that they are tuned together."""
-    yield from current.parts()
-    grouped: set[torch.fx.Node] = set()
-    for node, product in later_products(device, target.chip):
-        yield product.problem()
-        if node not in grouped and (group := find_group(node, product, target)):
-            grouped.update(group.nodes)
-            if group.looks_faster(target):
-                yield group.problem
+    def _upcoming(
+        self, current: GemmProblem, device: torch.device, target: Target
+    ) -> Iterator[GemmProblem]:
+        """Predict the problems that the graph will ask for, so that they are tuned together."""
+        yield from current.parts()
+        grouped = set(self._considered)
+        for node, product in later_products(device, target.chip):
+            yield (problem := product.problem())
+            may_group = node not in grouped and self._may_group(problem)
+            if may_group and (group := find_group(node, product, target)):
+                grouped.update(group.nodes)
+                if group.looks_faster(target):
+                    yield group.problem
 
 
 def _by_library(product: Product, library: str | None, as_stock: Callable[[], ir.Node]) -> ir.Node:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import logging
-from collections.abc import Iterable
+import warnings
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -12,11 +13,12 @@ import torch
 
 from inductor_rocm.autotune.fit import first_that_fits
 from inductor_rocm.autotune.libraries import Routes
+from inductor_rocm.autotune.offer import hip_configs
 from inductor_rocm.autotune.problem import GemmProblem
 from inductor_rocm.autotune.tuner import Tuner
-from inductor_rocm.cache.entry import Entry, Outcome, Status
+from inductor_rocm.cache.entry import Entry, Outcome, Status, Trial
 from inductor_rocm.devices import device_target
-from inductor_rocm.errors import NoWorkingKernel
+from inductor_rocm.errors import HipFallbackWarning, NoWorkingKernel
 from inductor_rocm.heuristics import GemmConfig
 from inductor_rocm.heuristics.targets import Target
 from inductor_rocm.options import Options
@@ -61,9 +63,10 @@ class RankedSelector:
 
     provisional = False
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, kernels: str) -> None:
         self._target = target
-        self._choose = functools.cache(functools.partial(first_that_fits, target=target))
+        choose = functools.partial(first_that_fits, target=target, kernels=kernels, emulated=True)
+        self._choose = functools.cache(choose)
 
     def target(self, device: torch.device) -> Target:
         return self._target
@@ -99,20 +102,25 @@ class DeviceSelector:
     ) -> GemmConfig | LibraryChoice:
         target = self.target(device)
         assert target is not None
+        kernels, emulated = self._options.kernels, device.type == "cpu"
+        untimed = functools.partial(self._untimed, problem, target, kernels, emulated=emulated)
+        forces_hip = kernels == "hip" and bool(hip_configs(problem, target, emulated=emulated))
         if self._options.tune == "off":
-            if not self._options.library_allowed:
-                return self._untimed(problem, target)
+            if forces_hip or not self._options.library_allowed:
+                return untimed()
             routes = self._tuner.routes(problem, device, target)
             if not routes.names:
-                return self._untimed(problem, target)
+                return untimed()
             return _library_choice(routes, routes.names[0], "tuning is off")
 
         entry = self._tuner.result(problem, device, target, upcoming)
         choice: GemmConfig | LibraryChoice | None = None
-        if self._options.library_allowed:
+        if forces_hip and entry.best is None and entry.status in (Status.COMPLETE, Status.REDUCED):
+            choice = self._instead_of_hip(problem, target, entry)
+        elif self._options.library_allowed and not forces_hip:
             routes = self._tuner.routes(problem, device, target)
             choice = _with_library(entry, routes, library_surcharge)
-        choice = choice or _without_library(entry, problem, target)
+        choice = choice or _without_library(entry, problem, target, untimed)
         log.info("%s: %s", problem, choice.reason if isinstance(choice, LibraryChoice) else choice)
         return choice
 
@@ -120,6 +128,15 @@ class DeviceSelector:
         target = self.target(device)
         assert target is not None
         return None if self._options.tune == "off" else self._tuner.result(problem, device, target)
+
+    def _instead_of_hip(self, problem: GemmProblem, target: Target, entry: Entry) -> GemmConfig:
+        warnings.warn(
+            f"kernels='hip' falls back to Triton, because no HIP candidate for {problem} passed: "
+            f"{_faults(entry.trials)}",
+            HipFallbackWarning,
+            stacklevel=1,
+        )
+        return self._untimed(problem, target, "triton")
 
 
 def _with_library(
@@ -163,7 +180,9 @@ def _why_library(entry: Entry, routes: Routes) -> str:
     return "; ".join(reasons) or "it was not timed against our kernel"
 
 
-def _without_library(entry: Entry, problem: GemmProblem, target: Target) -> GemmConfig:
+def _without_library(
+    entry: Entry, problem: GemmProblem, target: Target, untimed: Callable[..., GemmConfig]
+) -> GemmConfig:
     if entry.best and entry.best.config:
         return entry.best.config
     # What was not tried, or would only be slow, may still serve. What went wrong may not.
@@ -173,9 +192,13 @@ def _without_library(entry: Entry, problem: GemmProblem, target: Target) -> Gemm
         if t.config and t.is_fault and t.outcome is not Outcome.TOO_BIG
     }
     if not faults or entry.status in (Status.UNTIMED, Status.CUT_SHORT):
-        return first_that_fits(problem, target, skip=faults)
-    details = "; ".join(f"{t.config}: {t.outcome.value} ({t.detail})" for t in faults.values())
+        return untimed(skip=frozenset(faults))
+    details = _faults(faults.values())
     raise NoWorkingKernel(
         f"no candidate for {problem} passed on {target.product}: {details}. Leave `kernels` and "
         "`blas` at 'auto', so that a library can serve if one works on this GPU."
     )
+
+
+def _faults(trials: Iterable[Trial]) -> str:
+    return "; ".join(f"{t.config}: {t.outcome.value} ({t.detail})" for t in trials if t.config)

@@ -1,16 +1,18 @@
-"""Put the GEMM template into the graph."""
+"""Put a GEMM template into the graph."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from inductor_rocm.autotune.dtypes import STORAGE
+from inductor_rocm.autotune.hip_candidate import hip_template
 from inductor_rocm.autotune.problem import GemmProblem
-from inductor_rocm.compat import ir
+from inductor_rocm.compat import hip_templates, ir
 from inductor_rocm.heuristics import GemmConfig
 from inductor_rocm.heuristics.chips import Chip
+from inductor_rocm.heuristics.hip import HipGemmConfig
 from inductor_rocm.lowering.product import Product
-from inductor_rocm.templates import gemm, triton_source
+from inductor_rocm.templates import gemm, hip_gemm, triton_source
 
 
 def launch(
@@ -18,6 +20,8 @@ def launch(
 ) -> list[ir.Node]:
     """Compute products of one `a`, all in memory, in one launch. Return their outputs."""
     products = [product.broadcast() for product in products]
+    if isinstance(config, HipGemmConfig):
+        return [_hip_call(product, problem, config, chip) for product in products]
     if config.split_k == 1:
         return _call(products, problem, config, chip, planes=[])
     dtype = STORAGE[problem.partial_sums(config.split_k)[0].dtype].torch
@@ -56,6 +60,24 @@ def _call(
         compiler_options=config.compiler_options(),
     )
     return [result, *outputs]
+
+
+def _hip_call(product: Product, problem: GemmProblem, config: HipGemmConfig, chip: Chip) -> ir.Node:
+    operands = product.in_memory().inputs
+    strides = {name: node.get_stride() for name, node in operands.items()}
+    template = hip_template(
+        problem,
+        config,
+        chip,
+        hip_gemm.numbers(product.a.get_size(), product.size[-1], strides),
+        cdiv=ir.ceiling_quotient,
+        maximum=ir.maximum,
+        alpha=product.alpha,
+        beta=product.beta,
+    )
+    return hip_templates.template_call(
+        template, operands=operands, size=product.size, dtype=product.out_dtype
+    )
 
 
 def _epilogue_operands(product: Product) -> list[ir.Node]:

@@ -47,7 +47,7 @@ def recording():
 
 
 def in_hip(function, arch, *, dynamic=False, fullgraph=True, **options):
-    """Generated code is HIP, and products go to the Triton template."""
+    """Generated code is HIP, and so are products wherever there is a HIP kernel for them."""
     options = {"arch": arch, "kernels": "hip", "tune": "off", "blas": "none", **options}
     return torch.compile(
         function, backend="inductor_rocm", dynamic=dynamic, fullgraph=fullgraph, options=options

@@ -149,10 +149,20 @@ def test_the_report_has_hip_kernels_and_says_what_fell_back():
 
 
 @emulated
-def test_only_the_gemm_template_is_triton_in_a_training_step():
+@pytest.mark.parametrize(
+    "arch",
+    [
+        "gfx1201",
+        *(
+            pytest.param(arch, marks=pytest.mark.sweep)
+            for arch in ("gfx1100", "gfx90a", "gfx942", "gfx950")
+        ),
+    ],
+)
+def test_a_training_step_has_no_triton_kernel(arch):
     model, x = mlp(torch.float16), randn(40, 48)
-    report = inductor_rocm.explain(model, x, backward=True, arch="gfx1201", kernels="hip")
-    assert {(k.language, k.template) for k in report.kernels} == {("hip", None), ("triton", "gemm")}
+    report = inductor_rocm.explain(model, x, backward=True, arch=arch, kernels="hip")
+    assert {(k.language, k.template) for k in report.kernels} == {("hip", None), ("hip", "gemm")}
 
 
 @on("gfx1100")

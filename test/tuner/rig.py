@@ -17,13 +17,15 @@ from harness import DEVICE, ON_GPU
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from inductor_rocm import backend, emulator
-from inductor_rocm.autotune import job, libraries, tuner
+from inductor_rocm.autotune import fit, libraries, offer, tuner
 from inductor_rocm.autotune.bench import Bench
 from inductor_rocm.autotune.candidate import gemm_candidate
+from inductor_rocm.autotune.hip_spec import HipSpec
 from inductor_rocm.blas import health, probe
 from inductor_rocm.cache.store import Store
 from inductor_rocm.compat import gpu, triton_build
 from inductor_rocm.devices import device_target
+from inductor_rocm.heuristics.hip import HipGemmConfig, rank_hip_gemm
 from inductor_rocm.heuristics.targets import find_target
 from inductor_rocm.lowering.selection import DeviceSelector
 from inductor_rocm.offline.device import virtual_device
@@ -76,7 +78,7 @@ class Rig:
 
     def __init__(self, monkeypatch):
         self.faults = {}  # by a config's place in the ranking
-        self.claimed_seconds = {}  # by place in the ranking, a library's name, or "library"
+        self.claimed_seconds = {}  # by place in the ranking, a library's name, "library" or "hip"
         self.claimed_by_problem = None  # or a function of a problem, and whether a library ran it
         self.free_bytes = 2**30
         self.failing_allocations = range(0)
@@ -85,7 +87,9 @@ class Rig:
 
         self.probe = PlantedProbe(monkeypatch)
         monkeypatch.setattr(tuner, "Bench", lambda device: PlantedBench(device, self))
-        monkeypatch.setattr(job, "gemm_candidate", self._candidate)
+        monkeypatch.setattr(fit, "gemm_candidate", self._candidate)
+        self.offers_hip = False
+        monkeypatch.setattr(offer, "rank_hip_gemm", self._rank_hip)
         if not ON_GPU:
             on_virtual_device = backend._on_virtual_device
 
@@ -99,8 +103,13 @@ class Rig:
 
             monkeypatch.setattr(backend, "_on_virtual_device", tuned)
 
+    def _rank_hip(self, *args, **kwargs):
+        return rank_hip_gemm(*args, **kwargs) if self.offers_hip else []
+
     def _candidate(self, problem, config, chip, **kwargs):
         candidate = gemm_candidate(problem, config, chip, **kwargs)
+        if kwargs["stands_for"] is None:  # an untimed choice
+            return candidate
         place = kwargs["stands_for"].ranked(TARGET).index(config)
         self.built.append(place)
         if place not in self.faults:
@@ -172,7 +181,7 @@ class PlantedBench(Bench):
         return launch if ON_GPU else CountedLaunch(launch)
 
     def launcher(self, kernel, arguments):
-        if ON_GPU:
+        if ON_GPU or isinstance(kernel.spec, HipSpec):
             return super().launcher(kernel, arguments)
         return functools.partial(emulate, kernel, triton_build.build(kernel.spec), arguments)
 
@@ -198,7 +207,9 @@ class CountedLaunch:
         self.launch = launch
 
     def __call__(self):
-        self.seconds = sum(stats.wave_instructions for stats in self.launch()) * 1e-9
+        self.seconds = (
+            sum(stats.wave_instructions if stats else 1e6 for stats in self.launch()) * 1e-9
+        )
 
 
 class PlantedStopwatch:
@@ -220,4 +231,6 @@ class PlantedStopwatch:
             return self.rig.claimed_by_problem(self.problem, is_library)
         if is_library:
             return claims.get(key, claims.get("library", seconds))
-        return claims.get(self.ranked.index(key), seconds)
+        return claims.get(
+            "hip" if isinstance(key, HipGemmConfig) else self.ranked.index(key), seconds
+        )

@@ -111,7 +111,7 @@ def test_a_layer_and_its_gradients_each_get_their_own_library(rig, calls, monkey
         return planted(bench, operands)
 
     monkeypatch.setattr("rig.PlantedBench.stopwatch", stopwatch)
-    monkeypatch.setattr("inductor_rocm.autotune.job._CANDIDATES", {"quick": 1})
+    monkeypatch.setattr("inductor_rocm.autotune.offer.BEST", {"quick": 1})
     rig.claimed_seconds = SLOW_KERNELS | {"library": 2e-5, "rocblas": 1e-5}
     layer = torch.nn.Linear(64, 48).to(DEVICE).half()
     compiled = rig.compile(layer)

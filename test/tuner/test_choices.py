@@ -95,7 +95,7 @@ def test_a_graphs_problems_are_built_together_and_each_once(rig):
 
 
 def test_a_warm_cache_times_nothing_and_a_full_entry_serves_quick(rig, monkeypatch):
-    monkeypatch.setattr("inductor_rocm.autotune.job._CANDIDATES", {"quick": 1, "full": 2})
+    monkeypatch.setattr("inductor_rocm.autotune.offer.BEST", {"quick": 1, "full": 2})
     quick = rig.tune(PROBLEM)
     full = rig.tune(PROBLEM, tune="full")
     assert (quick.effort, full.effort) == ("quick", "full")

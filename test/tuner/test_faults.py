@@ -61,7 +61,7 @@ def test_a_faulty_candidate_loses_and_is_remembered(
     ]
 
     rig.built.clear()
-    monkeypatch.setattr("inductor_rocm.autotune.job._CANDIDATES", {"quick": 3, "full": 2})
+    monkeypatch.setattr("inductor_rocm.autotune.offer.BEST", {"quick": 3, "full": 2})
     monkeypatch.setattr("inductor_rocm.autotune.job._NEIGHBOURS", 0)
     assert outcomes(rig.tune(PROBLEM, tune="full"))[0] is outcome
     assert rig.built == [1, 2]
