@@ -39,6 +39,7 @@ class Chip:
     matrix_operand_copies: int = 1  # gfx11 WMMA wants A and B in both halves of the wave
     waves_per_matrix_op: int = 1  # above 1 where waves share an instruction and its LDS reads
     matrix_tile: int = 0  # Triton's `matrix_instr_nonkdim`; 0 where there is only one shape
+    vgpr_margin: int = 0  # by which LLVM overshoots, where fewer registers would gain it no wave
     max_kpack: int = 1
     max_step_bytes: int = 1024  # of one row along K; a deeper step runs out of registers
     backend: str = "hip"  # Triton's name for the vendor
@@ -140,6 +141,7 @@ _RDNA2 = Chip(
     matrix_dtypes=(),
     tuned_stages=0,
     cus_per_processor=2,
+    vgpr_margin=32,
 )
 _RDNA3 = replace(
     _RDNA2,
@@ -151,13 +153,12 @@ _RDNA3 = replace(
     matrix_unit="wmma",
     matrix_operand_copies=2,
 )
+_LARGE_RDNA3 = replace(_RDNA3, arch="gfx1100", vgprs_per_simd=1536, vgpr_granule=24, vgpr_margin=0)
 _RDNA3_5 = replace(_RDNA3, arch="gfx1150", family="RDNA3.5")
 _RDNA4 = replace(
-    _RDNA3,
+    _LARGE_RDNA3,
     arch="gfx1200",
     family="RDNA4",
-    vgprs_per_simd=1536,
-    vgpr_granule=24,
     flops_per_clock={"fp16": 1024, "bf16": 1024, "fp32": 256, "int8": 2048, "fp8": 2048},
     matrix_dtypes=("fp16", "bf16", "int8", "fp8"),
     fp8_family="ocp",
@@ -173,12 +174,12 @@ CHIPS: Mapping[str, Chip] = {
         _CDNA3,
         _CDNA4,
         _RDNA2,
-        replace(_RDNA3, arch="gfx1100", vgprs_per_simd=1536, vgpr_granule=24),
-        replace(_RDNA3, arch="gfx1101", vgprs_per_simd=1536, vgpr_granule=24),
+        _LARGE_RDNA3,
+        replace(_LARGE_RDNA3, arch="gfx1101"),
         _RDNA3,
         replace(_RDNA3, arch="gfx1103", tuned_stages=0),
         _RDNA3_5,
-        replace(_RDNA3_5, arch="gfx1151", vgprs_per_simd=1536, vgpr_granule=24),
+        replace(_LARGE_RDNA3, arch="gfx1151", family="RDNA3.5"),
         _RDNA4,
         replace(_RDNA4, arch="gfx1201"),
     )

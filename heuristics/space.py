@@ -53,7 +53,7 @@ def shapes(chip: Chip, inputs: Inputs, kernel: str, triton: tuple[int, int]) -> 
     for tile in tiles:
         needs = footprint(chip, inputs, tile, direct=stages.direct)
         limit = _vgpr_limit(chip, tile.warps)
-        if needs.sums > _MAX_SUMS or needs.vgprs > limit:
+        if needs.sums > _MAX_SUMS or needs.vgprs > limit - chip.vgpr_margin:
             continue
         is_short = tile.k * chip.matrix_operand_copies <= _UNROLLED_DEPTH
         if needs.sums == _MAX_SUMS and is_short and chip.matrix_unit == "wmma":

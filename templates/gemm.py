@@ -55,7 +55,7 @@ def constants(problem: GemmProblem, config: GemmConfig, chip: Chip) -> dict[str,
         "FNUZ": problem.fp8_family == "fnuz",
         "PRECISION": repr("tf32" if dtype == "tf32" else "ieee"),
         "SUM_BY_STEP": dtype == "fp32" or sums_coarsely,
-        "PIN_RESULT": chip.matrix_unit == "wmma" and dtype in chip.matrix_dtypes,
+        "PIN_RESULT": bool(chip.matrix_unit) and dtype in chip.matrix_dtypes,
     }
 
 
