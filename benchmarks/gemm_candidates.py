@@ -12,12 +12,11 @@ import argparse
 import os
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from unittest import mock
 
 import triton
-from stock_gemm import SIZE, stock_kernels
+from stock_gemm import SIZE, Built, stock_kernels
 
 from inductor_rocm.ahead import dense_problem
 from inductor_rocm.autotune.builder import Builder, BuildFailure
@@ -25,7 +24,7 @@ from inductor_rocm.autotune.candidate import gemm_candidate
 from inductor_rocm.autotune.fit import misfit
 from inductor_rocm.autotune.problem import GemmProblem
 from inductor_rocm.compat import settings, triton_build
-from inductor_rocm.compat.triton_build import KernelSpec, Resources
+from inductor_rocm.compat.triton_build import KernelSpec
 from inductor_rocm.heuristics import GemmConfig
 from inductor_rocm.heuristics.chips import CHIPS, Chip
 from inductor_rocm.heuristics.targets import Target, find_target
@@ -79,7 +78,7 @@ def spec_for(problem: GemmProblem, config: GemmConfig, chip: Chip) -> KernelSpec
 def verdicts(
     builder: Builder, problem: GemmProblem, target: Target
 ) -> Iterator[tuple[GemmConfig, str | None]]:
-    """Go down the ranking as the tuner does, until 8 fit. Yield each config, and why it does not."""
+    """Go down the ranking as the tuner does, until 8 fit. Yield each config and its fault."""
     waiting, wanted = problem.ranked(target)[:MAX_BUILDS], FIRST
     while wanted and waiting:
         configs, waiting = waiting[:wanted], waiting[wanted:]
@@ -128,26 +127,18 @@ def beside_stock(archs: list[str]) -> None:
             tempfile.TemporaryDirectory() as cache,
             mock.patch.dict(os.environ, TRITON_CACHE_DIR=cache),
         ):
-            stock = [
-                (
-                    kernel["name"],
-                    Resources(kernel["lds_bytes"], kernel["vgprs"], kernel["spills"]),
-                    kernel["seconds"],
-                )
-                for kernel in stock_kernels(arch)
+            stock = stock_kernels(arch)
+            ours = [
+                Built.of(str(config), spec_for(problem, config, target.chip))
+                for config in problem.ranked(target)[:FIRST]
             ]
-            ours = []
-            for config in problem.ranked(target)[:FIRST]:
-                spec, start = spec_for(problem, config, target.chip), time.process_time()
-                built = triton_build.resources(triton_build.build(spec))
-                ours.append((str(config), built, time.process_time() - start))
         for whose, kernels in (("stock", stock), ("ours", ours)):
             print(f"\n{arch}, {whose}:")
-            for name, built, _ in kernels:
-                print(f"  {name}: {misfit(built, target.chip) or f'{built.vgprs} registers'}")
-            misfits = sum(misfit(built, target.chip) is not None for _, built, _ in kernels)
-            seconds = sum(seconds for *_, seconds in kernels)
-            rows.append((arch, whose, len(kernels), misfits, f"{seconds:.1f}"))
+            misfits = [misfit(kernel.resources, target.chip) for kernel in kernels]
+            for kernel, why in zip(kernels, misfits, strict=True):
+                print(f"  {kernel.name}: {why or f'{kernel.resources.vgprs} registers'}")
+            seconds = sum(kernel.seconds for kernel in kernels)
+            rows.append((arch, whose, len(kernels), sum(map(bool, misfits)), f"{seconds:.1f}"))
     print(f"\n{SIZE}x{SIZE}x{SIZE} in fp16")
     print(format_table(("arch", "list", "configs", "do not fit", "build seconds"), rows))
 

@@ -13,29 +13,55 @@ import json
 import subprocess
 import sys
 import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from inductor_rocm.compat import triton_build
+from inductor_rocm.compat.triton_build import KernelSpec, Resources
+from inductor_rocm.heuristics.targets import find_target
+
 SIZE = 4096
 
 
-def stock_kernels(arch: str) -> list[dict[str, Any]]:
-    """Return the name, resources, assembly and build time of each candidate for `F.linear`."""
-    command = [sys.executable, __file__, arch]
-    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+@dataclass(frozen=True)
+class Built:
+    name: str
+    resources: Resources
+    num_warps: int
+    assembly: str
+    seconds: float  # of the CPU, inside Triton's compiler
+
+    @classmethod
+    def by(cls, name: str, compile_kernel: Callable[[], Any]) -> Built:
+        start = time.process_time()
+        binary = compile_kernel()
+        seconds = time.process_time() - start
+        warps = binary.metadata.num_warps
+        return cls(name, triton_build.resources(binary), warps, binary.asm["amdgcn"], seconds)
+
+    @classmethod
+    def of(cls, name: str, spec: KernelSpec) -> Built:
+        return cls.by(name, lambda: triton_build.build(spec))
+
+
+def stock_kernels(arch: str) -> list[Built]:
+    """Return stock's candidates for `F.linear` in fp16, with every size `SIZE`."""
+    done = subprocess.run([sys.executable, __file__, arch], stdout=subprocess.PIPE, check=True)
+    kernels = json.loads(done.stdout)
+    return [Built(**each | {"resources": Resources(**each["resources"])}) for each in kernels]
 
 
 class _Collected(BaseException):
-    """Ends the compile once Inductor has named its candidates."""
+    """Ends a compile once it has yielded what we came for."""
 
 
 def _candidates(arch: str) -> list[Any]:
     sys.path.append(str(Path(__file__).parents[1] / "test"))
     import fake_rocm
     import torch
-
-    from inductor_rocm.heuristics.targets import find_target
 
     target = find_target(arch)
     chip = target.chip
@@ -70,31 +96,22 @@ def _candidates(arch: str) -> list[Any]:
     return found
 
 
-def _build(candidate: Any) -> dict[str, Any]:
+def _build(candidate: Any) -> Built:
     import triton
 
-    from inductor_rocm.compat.triton_build import resources
-
-    built = {}
-    compile_kernel = triton.compile
+    values = dict(setting.split("=") for setting in candidate.description.split(", "))
+    name = "{BLOCK_M}x{BLOCK_N}x{BLOCK_K} w{num_warps} s{num_stages}".format(**values)
+    built, compile_kernel = [], triton.compile
 
     def record(*args: Any, **kwargs: Any) -> None:
-        start = time.process_time()
-        binary = compile_kernel(*args, **kwargs)
-        built.update(
-            vars(resources(binary)),
-            seconds=time.process_time() - start,
-            num_warps=binary.metadata.num_warps,
-            assembly=binary.asm["amdgcn"],
-        )
+        built.append(Built.by(name, lambda: compile_kernel(*args, **kwargs)))
         raise _Collected  # there is no GPU to load it on
 
     with mock.patch.object(triton, "compile", record), contextlib.suppress(_Collected):
         candidate.precompile()
-    values = dict(setting.split("=") for setting in candidate.description.split(", "))
-    name = "{BLOCK_M}x{BLOCK_N}x{BLOCK_K} w{num_warps} s{num_stages}".format(**values)
-    return {"name": name, **built}
+    return built[0]
 
 
 if __name__ == "__main__":
-    print(json.dumps([_build(candidate) for candidate in _candidates(sys.argv[1])]))
+    triton_build.warm_up()
+    print(json.dumps([asdict(_build(candidate)) for candidate in _candidates(sys.argv[1])]))

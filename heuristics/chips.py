@@ -39,7 +39,7 @@ class Chip:
     matrix_operand_copies: int = 1  # gfx11 WMMA wants A and B in both halves of the wave
     waves_per_matrix_op: int = 1  # above 1 where waves share an instruction and its LDS reads
     matrix_tile: int = 0  # Triton's `matrix_instr_nonkdim`; 0 where there is only one shape
-    vgpr_margin: int = 0  # by which LLVM overshoots, where fewer registers would gain it no wave
+    vgpr_margin: int = 0  # to leave below the limit, where builds near it are found to spill
     max_kpack: int = 1
     max_step_bytes: int = 1024  # of one row along K; a deeper step runs out of registers
     backend: str = "hip"  # Triton's name for the vendor
@@ -94,6 +94,7 @@ _CDNA2 = replace(
     max_vgprs=512,
     tuned_stages=2,
     max_kpack=2,
+    vgpr_margin=40,
     flops_per_clock={"fp16": 1024, "bf16": 1024, "fp32": 256, "int8": 1024},
 )
 _CDNA3 = replace(
@@ -111,6 +112,7 @@ _CDNA3 = replace(
     matrix_dtypes=("fp16", "bf16", "tf32", "fp32", "int8", "fp8"),
     fp8_family="fnuz",
     cus_per_die=38,
+    vgpr_margin=0,  # Triton slices a large tile's step, and so its operands
 )
 _CDNA4 = replace(
     _CDNA2,
@@ -122,6 +124,7 @@ _CDNA4 = replace(
     matrix_dtypes=("fp16", "bf16", "fp32", "int8", "fp8"),
     fp8_family="ocp",
     cus_per_die=32,
+    vgpr_margin=0,
     tuned_stages=3,
     direct_loads_from=(3, 7),
     max_kpack=1,  # its instructions are twice as deep, and Triton refuses more
@@ -141,7 +144,7 @@ _RDNA2 = Chip(
     matrix_dtypes=(),
     tuned_stages=0,
     cus_per_processor=2,
-    vgpr_margin=32,
+    vgpr_margin=32,  # past 192 registers LLVM has no wave left to lose, and spends freely
 )
 _RDNA3 = replace(
     _RDNA2,

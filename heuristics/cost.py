@@ -161,9 +161,9 @@ class Model:
         window = max(min(workgroups, self._processors * step.resident) / self._dies, 1)
         window_m = min(max(min(step.group_m, window), window / tiles_n), tiles_m)
         window_n = min(window / window_m, tiles_n)
-        memory = self._out
-        memory = memory + self._a * step.waste_a * (1 + (tiles_n / window_n - 1) * self._again)
-        memory = memory + self._b * step.waste_b * (1 + (tiles_m / window_m - 1) * self._again)
+        reads_a = 1 + (tiles_n / window_n - 1) * self._again
+        reads_b = 1 + (tiles_m / window_m - 1) * self._again
+        memory = self._a * step.waste_a * reads_a + self._b * step.waste_b * reads_b + self._out
 
         finish = (split > 1) * fitted.split_cost * (self._launch + 2 * split * self._partial_sums)
         clocks = self._launch + (compute**order + memory**order) ** (1 / order) + finish

@@ -15,9 +15,9 @@ MATRIX_SIDE = 16
 
 _BASE_VGPRS = 24  # indices, and the epilogue's temporaries
 _FRAGMENT_BYTES = 32  # of K, in one row of a matrix instruction's operand
-_VECTOR_OPERAND_SHARE = 0.5
-_TRANSPOSE_COPIES = 2
-_NARROWEST_DIRECT_LOAD = 4
+_VECTOR_OPERAND_SHARE = 0.5  # without a matrix unit: the registers for each value of a step
+_TRANSPOSE_COPIES = 2  # of a staged operand that does not run along K
+_NARROWEST_DIRECT_LOAD = 4  # bytes; narrower ones go through registers on every chip
 _DIRECT_PADDING = 33 / 32  # direct loads cannot swizzle, so rows are padded to spread the banks
 
 
@@ -76,7 +76,7 @@ def footprint(chip: Chip, inputs: Inputs, tile: Tile, *, direct: bool) -> Footpr
         return Footprint(int(_BASE_VGPRS + sums + loads + staging), sums, 0, 0, tile.n * tile.k)
 
     item_bytes = ITEM_BYTES[inputs.arithmetic]
-    if inputs.arithmetic not in chip.matrix_dtypes:  # each lane reads all of the step for itself
+    if inputs.arithmetic not in chip.matrix_dtypes:  # each lane reads its own operands
         readers = threads
         rows, columns = _square(max(tile.m * tile.n // threads, 1))
         operands = (rows + columns) * tile.k * _VECTOR_OPERAND_SHARE

@@ -33,7 +33,7 @@ _MAX_STAGED_BYTES, _MAX_DIRECT_BYTES = 288, 384  # that a lane loads in one step
 _MAX_SURPLUS_WAVES = 4  # for each matrix instruction of a tile; they help only to load
 _SPARE_VGPRS = 16  # what the compiler takes beyond the fewest, to schedule with
 _FULL_WORKGROUP = 4  # waves, one for each SIMD; fewer suit only small tiles
-_UNROLLED_DEPTH = 32
+_UNROLLED_DEPTH = 32  # counting each copy of the operands
 _ADDRESSABLE_VGPRS = 256  # CDNA has as many again, for sums only
 _MAX_GROUP_M = 8
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from dataclasses import replace
 from typing import NamedTuple
 
 from inductor_rocm.heuristics import space
@@ -107,4 +106,4 @@ def _candidates(
 
 @functools.lru_cache(maxsize=4096)
 def _split(config: GemmConfig, split: int) -> GemmConfig:
-    return replace(config, split_k=split)
+    return GemmConfig(**vars(config) | {"split_k": split})

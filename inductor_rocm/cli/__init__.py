@@ -7,12 +7,12 @@ import os
 import sys
 from collections.abc import Sequence
 
-from inductor_rocm.cli import cache, demo, explain, tune
+from inductor_rocm.cli import cache, configs, demo, explain, tune
 from inductor_rocm.errors import unwrapped
 
 # Each has `register(commands)`, which adds its parser with a `run` default. None imports torch
 # before it runs.
-_COMMANDS = (demo, explain, tune, cache)
+_COMMANDS = (demo, explain, configs, tune, cache)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
