@@ -53,17 +53,28 @@ def shapes(chip: Chip, inputs: Inputs, kernel: str, triton: tuple[int, int]) -> 
     for tile in tiles:
         needs = footprint(chip, inputs, tile, direct=stages.direct)
         limit = _vgpr_limit(chip, tile.warps)
-        if needs.sums > _MAX_SUMS or needs.vgprs > limit - chip.vgpr_margin:
-            continue
-        is_short = tile.k * chip.matrix_operand_copies <= _UNROLLED_DEPTH
-        if needs.sums == _MAX_SUMS and is_short and chip.matrix_unit == "wmma":
-            continue  # LLVM unrolls so short a loop, and copies the sums
-        if needs.lds_bytes <= chip.lds_per_workgroup:
+        fits = needs.vgprs <= limit - chip.vgpr_margin and needs.lds_bytes <= chip.lds_per_workgroup
+        if fits and not _spills_anyway(chip, inputs, tile, needs):
             vgprs = min(needs.vgprs + _SPARE_VGPRS, limit)
             resident = chip.resident_workgroups(
                 vgprs=vgprs, lds_bytes=needs.lds_bytes, num_warps=tile.warps
             )
             yield Shape(tile, needs, stages.direct, resident)
+
+
+def _spills_anyway(chip: Chip, inputs: Inputs, tile: Tile, needs: Footprint) -> bool:
+    """Whether builds of such a tile are found to spill, though its registers add up."""
+    if needs.sums > _MAX_SUMS:
+        return True
+    if chip.matrix_unit != "wmma" or tile.m == 1:
+        return False
+    if needs.sums == _MAX_SUMS and tile.k * chip.matrix_operand_copies <= _UNROLLED_DEPTH:
+        return True  # LLVM unrolls so short a loop, and copies the sums
+    if chip.matrix_operand_copies == 1 or inputs.arithmetic not in chip.matrix_dtypes:
+        return False
+    # On gfx11 it hoists a step's LDS reads as far as it can, and overshoots if there are more.
+    written = (tile.m * inputs.a.item_bytes + tile.n * inputs.b.item_bytes) * tile.k
+    return (needs.lds_traffic - written) / (4 * tile.warps * chip.wave_size) > chip.max_vgprs
 
 
 def _tiles(chip: Chip, inputs: Inputs, limit: Pipeline) -> Iterator[Tile]:
