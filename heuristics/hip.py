@@ -27,15 +27,15 @@ _MAX_SUMS = 128  # per lane
 _LDS_REACH, _FAR_BUFFER_VGPRS = 64 * KIB, 32  # beyond an instruction's offset, addresses cost more
 
 _FEW_ROW_WIDTHS = {True: (1, 2, 4, 8), False: (16, 32, 64, 128)}  # by whether B runs along K
-_FEW_ROW_SUMS, _FEW_ROW_CHUNKS = 32, 8  # the most that a lane holds, and has in flight
-_FEW_ROW_VGPRS = 96
+_FEW_ROW_SUMS, _FEW_ROW_CHUNKS = 32, 16  # the most that a lane holds, and has in flight
+_FEW_ROW_VGPRS = 128
 _CLOSING_OPS = 6  # for each sum, to add it up across the workgroup
 _CACHED_BYTES_PER_CLOCK = 64  # of A, which every workgroup reads again; per CU
 
 
 @dataclass(frozen=True, kw_only=True)
 class HipGemmConfig(GemmConfig):
-    """`num_stages` counts LDS buffers, or for few rows the steps whose loads are in flight."""
+    """`num_stages` counts LDS buffers, or for few rows the steps by which loads run ahead."""
 
     @property
     def uses_matrix_unit(self) -> bool:
@@ -68,7 +68,12 @@ def rank_hip_gemm(
 
 def _rank_tiled(target: Target, inputs: Inputs, size: Size) -> list[HipGemmConfig]:
     model = Model(target, inputs, size)
-    clocks = {config: model.estimate(step, 1).clocks for config, step in _tiled(target, inputs)}
+    tallest, widest = (max(1 << (side - 1).bit_length(), MATRIX_SIDE) for side in (size.m, size.n))
+    clocks = {
+        config: model.estimate(step, 1).clocks
+        for config, step in _tiled(target, inputs)
+        if step.m <= tallest and step.n <= widest
+    }
     return _spread(target.chip, clocks)
 
 
@@ -159,12 +164,12 @@ def _waves_down(rows: int, columns: int, waves: int) -> int:
 def _rank_few_rows(target: Target, size: Size, along_k: bool) -> list[HipGemmConfig]:
     rows = 1 << (size.m - 1).bit_length()
     clocks = {}
-    for width, waves, unroll in itertools.product(_FEW_ROW_WIDTHS[along_k], _WAVES, (1, 2, 4)):
+    for width, waves, ahead in itertools.product(_FEW_ROW_WIDTHS[along_k], _WAVES, (1, 2, 4)):
         columns = width if along_k else min(CHUNK, _FEW_ROW_SUMS // rows)
-        if rows * columns <= _FEW_ROW_SUMS and columns * unroll <= _FEW_ROW_CHUNKS:
+        if rows * columns <= _FEW_ROW_SUMS and (rows + columns) * ahead <= _FEW_ROW_CHUNKS:
             depth = waves * target.chip.wave_size * CHUNK * columns // width
             config = HipGemmConfig(
-                block_m=rows, block_n=width, block_k=depth, num_warps=waves, num_stages=unroll
+                block_m=rows, block_n=width, block_k=depth, num_warps=waves, num_stages=ahead
             )
             clocks[config] = _few_row_clocks(target, size, config, columns)
     return _spread(target.chip, clocks)
@@ -179,7 +184,7 @@ def _few_row_clocks(target: Target, size: Size, config: HipGemmConfig, columns: 
         vgprs=_FEW_ROW_VGPRS, lds_bytes=0, num_warps=config.num_warps
     )
     steps = -(-size.k // config.block_k)
-    trips = sum(divmod(steps, config.num_stages))
+    trips = -(-steps // config.num_stages)
     ops = steps * CHUNK * (rows * columns + rows + columns) + _CLOSING_OPS * rows * columns
     loaded = steps * (rows + columns) * WIDEST_LOAD
     lanes = share * threads / chip.cus_per_processor  # the busiest CU's, in all
