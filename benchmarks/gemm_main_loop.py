@@ -1,11 +1,11 @@
-"""Read the GEMM's main loop from the assembly: our first choice beside stock Inductor's best.
+"""Read the GEMM's main loop from the assembly: our first choices beside stock Inductor's best.
 
     python benchmarks/gemm_main_loop.py [gfx1100 ...]
 
 Needs no GPU. The product is `F.linear` at 4096x4096x4096 in fp16. Matrix instructions differ in
 size, so the others are counted for each 16x16x16 multiplications. Stock's best is the candidate
 with the fewest of those, among all that fit. Exits with 1 if ours has more of them, narrower loads
-or fewer waves.
+or fewer waves, or if on WMMA our HIP loop has more of them than our Triton loop.
 """
 
 from __future__ import annotations
@@ -22,8 +22,12 @@ from stock_gemm import SIZE, Built, stock_kernels
 
 from inductor_rocm.ahead import dense_problem
 from inductor_rocm.autotune.fit import first_that_fits, misfit
+from inductor_rocm.autotune.hip_candidate import hip_candidate
+from inductor_rocm.autotune.offer import hip_configs
+from inductor_rocm.autotune.problem import GemmProblem
 from inductor_rocm.heuristics.chips import Chip
-from inductor_rocm.heuristics.targets import find_target
+from inductor_rocm.heuristics.targets import Target, find_target
+from inductor_rocm.hip.build import build
 from inductor_rocm.tables import format_table
 
 ARCHS = ("gfx1100", "gfx1201", "gfx942", "gfx950")
@@ -77,6 +81,14 @@ def read_loop(kernel: Built, chip: Chip) -> Loop:
     return Loop(kernel.name, len(shapes), others, others / units, loads, lds_reads, vgprs, waves)
 
 
+def hip_kernel(problem: GemmProblem, target: Target) -> Built:
+    config = hip_configs(problem, target, emulated=True)[0]
+    spec = hip_candidate(problem, config, target.chip, emulated=True).spec
+    assert not spec.resources().spills, f"{config} spills"
+    assembly = build(spec.source, spec.arch, spec.compiler, spec.folder).assembly
+    return Built(str(config), spec.resources(), config.num_warps, assembly, seconds=0)
+
+
 def main() -> int:
     problem = dense_problem((SIZE,) * 3, "fp16", "rc", bias=False)
     rows, passed = [], True
@@ -86,7 +98,10 @@ def main() -> int:
         fitting = [each for each in stock_kernels(target.arch) if not misfit(each.resources, chip)]
         stock = min((read_loop(k, chip) for k in fitting), key=lambda loop: loop.others_per_unit)
         passed &= ours.is_as_good_as(stock) and config == problem.ranked(target)[0]
-        for whose, loop in (("stock", stock), ("ours", ours)):
+        hip = read_loop(hip_kernel(problem, target), chip)
+        if chip.matrix_unit == "wmma":
+            passed &= hip.others_per_unit <= ours.others_per_unit
+        for whose, loop in (("stock", stock), ("our Triton", ours), ("our HIP", hip)):
             counts = *loop[1:3], f"{loop.others_per_unit:.2f}", *loop[4:]
             rows.append((target.arch, whose, *counts, loop.config))
     header = ("matrix", "others", "others per 16x16x16", "load bytes", "LDS read bytes", "VGPRs")

@@ -23,6 +23,7 @@ from inductor_rocm.heuristics.targets import Target
 from inductor_rocm.hip.fuser.fuser import Fuser, compiler_identities
 from inductor_rocm.lowering.epilogue import epilogue_judge
 from inductor_rocm.lowering.gemm import gemm_lowerings
+from inductor_rocm.lowering.no_blas import warn_of_remaining_calls
 from inductor_rocm.lowering.selection import DeviceSelector, RankedSelector, Selector
 from inductor_rocm.offline.device import require_compiler, virtual_device
 from inductor_rocm.options import Options, parse_options
@@ -80,6 +81,7 @@ def compile_with(
                 lowerings=gemm_lowerings(selector, options),
                 may_fuse=epilogue_judge(selector.target),
                 fuser=fuser,
+                check_library_calls=warn_of_remaining_calls if options.blas == "none" else None,
                 is_provisional=lambda: selector.provisional or fuser.provisional,
             )
 

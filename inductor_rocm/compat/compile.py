@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 from inductor_rocm.compat import hooks, settings
 from inductor_rocm.compat.choices import Choices, FusionJudge
-from inductor_rocm.compat.compiled import CompiledGraph, describe
+from inductor_rocm.compat.compiled import CompiledGraph, describe, library_calls
 from inductor_rocm.compat.hip_scheduling import fusing_with
 from inductor_rocm.hip.fuser.fuser import Fuser
 
@@ -32,6 +32,7 @@ class GraphExtension:
     lowerings: Mapping[Any, hooks.Lowering]
     may_fuse: FusionJudge
     fuser: Fuser
+    check_library_calls: Callable[[list[str]], None] | None  # given the ops that are left to ATen
     # Asked afterwards. If a later run might choose better, Inductor must not cache this graph.
     is_provisional: Callable[[], bool]
 
@@ -71,6 +72,8 @@ def compile_extended(
             hooks.watching_codegen() as graphs,
         ):
             output = compile_fx_inner(*args, **kwargs)
+            if active.check_library_calls:
+                active.check_library_calls([op for g in graphs for op, _ in library_calls(g)])
             if observer and graphs:
                 observer(describe(graphs))
         if active.is_provisional():

@@ -85,7 +85,7 @@ def describe(graphs: Sequence[Any]) -> CompiledGraph:
         peak_bytes, output_bytes = _memory(graph)
     return CompiledGraph(
         is_backward=graph.is_backward,
-        library_calls=[call for body in graphs for call in _library_calls(body)],
+        library_calls=[call for body in graphs for call in library_calls(body)],
         peak_bytes=peak_bytes,
         output_bytes=output_bytes,
         namespace=sys.modules[f"torch._inductor.runtime.compile_tasks.{graph.cache_key}"].__dict__,
@@ -134,7 +134,7 @@ def _bytes(buffer: Any) -> int:
     return hint(buffer.get_layout().storage_size()) * buffer.get_dtype().itemsize
 
 
-def _library_calls(graph: Any) -> Iterator[tuple[str, str | None]]:
+def library_calls(graph: Any) -> Iterator[tuple[str, str | None]]:
     for fused in graph.scheduler.nodes:
         for call in (node.node for node in fused.get_nodes()):
             if not isinstance(call, ir.ExternKernel):

@@ -1,5 +1,6 @@
 """The HIP GEMMs by themselves: each config's answer, its use of LDS, and what it is built to."""
 
+import itertools
 import random
 
 import numpy as np
@@ -11,12 +12,14 @@ from test_hip_compilers import TARGETS, compiler_for
 from inductor_rocm.ahead import dense_problem
 from inductor_rocm.autotune import verify
 from inductor_rocm.autotune.bench import Bench
+from inductor_rocm.autotune.fit import misfit
 from inductor_rocm.autotune.hip_candidate import hip_candidate
 from inductor_rocm.autotune.offer import hip_configs
 from inductor_rocm.autotune.operands import Operands
 from inductor_rocm.autotune.plan import Plan
 from inductor_rocm.devices import device_target
 from inductor_rocm.emulator import memory
+from inductor_rocm.heuristics.chips import CHIPS
 from inductor_rocm.heuristics.config import LAYOUTS
 from inductor_rocm.heuristics.hip import HipGemmConfig
 from inductor_rocm.heuristics.targets import find_target
@@ -129,3 +132,16 @@ def test_the_run_time_compilers_build_them(backend, arch, tmp_path):
         for config in hip_configs(problem, target, emulated=True)[:1]:
             source = hip_candidate(problem, config, target.chip, emulated=True).spec.source
             assert build(source, arch, compiler, tmp_path).spills == 0, f"{problem}: {config}"
+
+
+@emulated
+@pytest.mark.sweep
+@pytest.mark.parametrize("arch", CHIPS)
+def test_no_first_choice_spills(arch):
+    target = find_target(arch)
+    shapes = [(1, 4096, 4096), (8, 4096, 14336), (512, 768, 3072), (4096,) * 3, (1000, 50257, 768)]
+    for shape, layout in itertools.product(shapes, ("rc", "rr", "cr")):
+        problem = dense_problem(shape, "bf16", layout, bias=True)
+        for config in hip_configs(problem, target, emulated=True)[:1]:
+            spec = hip_candidate(problem, config, target.chip, emulated=True).spec
+            assert misfit(spec.resources(), target.chip) is None, f"{problem}: {config}"
