@@ -27,7 +27,7 @@ _MAX_SUMS = 128  # per lane
 _LDS_REACH, _FAR_BUFFER_VGPRS = 64 * KIB, 32  # beyond an instruction's offset, addresses cost more
 
 _FEW_ROW_WIDTHS = {True: (1, 2, 4, 8), False: (16, 32, 64, 128)}  # by whether B runs along K
-_FEW_ROW_SUMS, _FEW_ROW_CHUNKS = 32, 16  # the most that a lane holds, and has in flight
+_FEW_ROW_SUMS = 32  # the most for one lane
 _FEW_ROW_VGPRS = 128
 _CLOSING_OPS = 6  # for each sum, to add it up across the workgroup
 _CACHED_BYTES_PER_CLOCK = 64  # of A, which every workgroup reads again; per CU
@@ -35,7 +35,7 @@ _CACHED_BYTES_PER_CLOCK = 64  # of A, which every workgroup reads again; per CU
 
 @dataclass(frozen=True, kw_only=True)
 class HipGemmConfig(GemmConfig):
-    """`num_stages` counts LDS buffers, or for few rows the steps by which loads run ahead."""
+    """`num_stages` counts LDS buffers. For few rows it is 2 if B is loaded a step ahead."""
 
     @property
     def uses_matrix_unit(self) -> bool:
@@ -164,19 +164,22 @@ def _waves_down(rows: int, columns: int, waves: int) -> int:
 def _rank_few_rows(target: Target, size: Size, along_k: bool) -> list[HipGemmConfig]:
     rows = 1 << (size.m - 1).bit_length()
     clocks = {}
-    for width, waves, ahead in itertools.product(_FEW_ROW_WIDTHS[along_k], _WAVES, (1, 2, 4)):
+    # A row-major B gives few workgroups, which cannot hide each other's waits. So it is loaded
+    # ahead. For a column-major one, the registers that this takes cost more than it gains.
+    stages = 1 if along_k else 2
+    for width, waves in itertools.product(_FEW_ROW_WIDTHS[along_k], _WAVES):
         columns = width if along_k else min(CHUNK, _FEW_ROW_SUMS // rows)
-        if rows * columns <= _FEW_ROW_SUMS and (rows + columns) * ahead <= _FEW_ROW_CHUNKS:
+        if rows * columns <= _FEW_ROW_SUMS:
             depth = waves * target.chip.wave_size * CHUNK * columns // width
             config = HipGemmConfig(
-                block_m=rows, block_n=width, block_k=depth, num_warps=waves, num_stages=ahead
+                block_m=rows, block_n=width, block_k=depth, num_warps=waves, num_stages=stages
             )
             clocks[config] = _few_row_clocks(target, size, config, columns)
     return _spread(target.chip, clocks)
 
 
 def _few_row_clocks(target: Target, size: Size, config: HipGemmConfig, columns: int) -> float:
-    """The memory, the vector unit, the caches and the waits for each trip all overlap."""
+    """The memory, the vector unit, the caches and the waits for each step all overlap."""
     chip, fitted = target.chip, calibration(target.chip)
     rows, threads = config.block_m, config.num_warps * chip.wave_size
     share = -(-size.batch * -(-size.n // config.block_n) // target.processors)
@@ -184,7 +187,6 @@ def _few_row_clocks(target: Target, size: Size, config: HipGemmConfig, columns: 
         vgprs=_FEW_ROW_VGPRS, lds_bytes=0, num_warps=config.num_warps
     )
     steps = -(-size.k // config.block_k)
-    trips = -(-steps // config.num_stages)
     ops = steps * CHUNK * (rows * columns + rows + columns) + _CLOSING_OPS * rows * columns
     loaded = steps * (rows + columns) * WIDEST_LOAD
     lanes = share * threads / chip.cus_per_processor  # the busiest CU's, in all
@@ -194,6 +196,6 @@ def _few_row_clocks(target: Target, size: Size, config: HipGemmConfig, columns: 
         weights * target.clock_ghz / target.bandwidth_gbs,
         lanes * ops / (chip.flops_per_clock["fp32"] / 2),
         lanes * loaded / _CACHED_BYTES_PER_CLOCK,
-        -(-share // resident) * (trips + 1) * fitted.latency,
+        -(-share // resident) * (steps + 1) * fitted.latency,
     )
     return sum(part**fitted.overlap for part in parts) ** (1 / fitted.overlap)

@@ -66,7 +66,7 @@ def body(problem: GemmProblem, config: HipGemmConfig, alpha: float = 1, beta: fl
         settings |= {"WAVES_M": waves_m, "WAVES_N": config.num_warps // waves_m}
         settings |= {"GROUP_M": config.group_m, "XCDS": config.xcds}
     else:
-        settings |= {"WAVES": config.num_warps, "AHEAD": config.num_stages}
+        settings |= {"WAVES": config.num_warps, "STAGES": config.num_stages}
     return jinja2.Template(hip_source(SOURCES[0]), undefined=jinja2.StrictUndefined).render(
         T=_TYPES[problem.dtype],
         constants={name: d.value for name, d in dimensions(problem).items() if not d.dynamic},

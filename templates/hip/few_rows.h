@@ -30,8 +30,8 @@ DEVICE void sum_over_lanes(float (&sums)[N], int first, const Keep& keep) {
 
 // Call `finish(m, n, sums)` with each WIDTH neighbours of this workgroup's columns of `a @ b.T`.
 //
-// `Config` has BLOCK_M, which is at least M, BLOCK_N, WAVES, and AHEAD: by how many steps the
-// loads of B lead their use. Each thread takes a chunk of K in each step.
+// `Config` has BLOCK_M, which is at least M, BLOCK_N, WAVES, and STAGES, which is 2 if B is loaded a
+// step before its use. Each thread takes a chunk of K in each step.
 template <class Config, int WIDTH, class A, class B, class Finish>
 DEVICE void few_row_product(const A& a, const B& b, const Finish& finish) {
   using Index = typename A::Index;
@@ -39,18 +39,15 @@ DEVICE void few_row_product(const A& a, const B& b, const Finish& finish) {
   // Neighbouring lanes take neighbouring memory, which for a row-major B is neighbouring columns.
   constexpr int COLUMNS = B::ALONG_K ? BLOCK_N : least(CHUNK, 32 / ROWS);
   constexpr int LANES_N = BLOCK_N / COLUMNS, STEP = WAVES * WAVE / LANES_N * CHUNK;
-  constexpr int AHEAD = Config::AHEAD, COUNT = ROWS * COLUMNS;
+  constexpr int LEAD = (Config::STAGES - 1) * STEP, COUNT = ROWS * COLUMNS;
 
   const Index first_n = Index(group_id()) * BLOCK_N;
   const int own_n = thread_id() % LANES_N * COLUMNS, own_k = thread_id() / LANES_N * CHUNK;
   Block<A, ROWS> left;
-  Block<B, COLUMNS> right[AHEAD];
+  Block<B, COLUMNS> right;
   left.place(a, 0, own_k);
-#pragma unroll
-  for (int i = 0; i < AHEAD; ++i) {
-    right[i].place(b, first_n + own_n, own_k);
-    right[i].template fetch<true>(b, i * STEP);
-  }
+  right.place(b, first_n + own_n, own_k);
+  if (LEAD) right.template fetch<true>(b, 0);
 
   float sums[COUNT] = {};
   const auto accumulate = [&](const Block<B, COLUMNS>& weights) INLINED {
@@ -62,28 +59,25 @@ DEVICE void few_row_product(const A& a, const B& b, const Finish& finish) {
     }
   };
 
-  // A is loaded first, as loads arrive in order and it is wanted at once. It comes from a cache.
   Index k = 0;
 #pragma unroll 1
-  for (; 2 * AHEAD * STEP <= a.depth - k; k += AHEAD * STEP) {
-#pragma unroll
-    for (int i = 0; i < AHEAD; ++i) {
-      const auto arrived = right[i];
-      left.template fetch<false>(a, k + i * STEP);
-      right[i].template fetch<false>(b, k + (AHEAD + i) * STEP);
+  for (; LEAD + STEP <= a.depth - k; k += STEP) {
+    if constexpr (LEAD > 0) {
+      const auto arrived = right;
+      left.template fetch<false>(a, k);  // first, as loads arrive in order and it is wanted at once
+      right.template fetch<false>(b, k + LEAD);
       accumulate(arrived);
+    } else {
+      right.template fetch<false>(b, k);
+      left.template fetch<false>(a, k);
+      accumulate(right);
     }
   }
 #pragma unroll 1
-  for (; k < a.depth; k += AHEAD * STEP) {
-#pragma unroll
-    for (int i = 0; i < AHEAD; ++i) {
-      if (i * STEP >= a.depth - k) break;
-      const auto arrived = right[i];
-      left.template fetch<true>(a, k + i * STEP);
-      right[i].template fetch<true>(b, k + (AHEAD + i) * STEP);
-      accumulate(arrived);
-    }
+  for (bool has_arrived = LEAD > 0; k < a.depth; k += STEP, has_arrived = false) {
+    if (!has_arrived) right.template fetch<true>(b, k);
+    left.template fetch<true>(a, k);
+    accumulate(right);
   }
 
   SHARED float by_wave[WAVES][ROWS * BLOCK_N];
