@@ -30,7 +30,7 @@ FOR_BOOLEANS = [*FOR_ALL, "({a} & {b})", "({a} | {b})", "(~{a})"]
 MOVES = [
     "{a}.flip({dim})",
     "{a}.roll(3, {dim})",
-    "F.pad({a}.movedim({dim}, -1), (2, -2)).movedim(-1, {dim})",
+    "F.pad({a}.movedim({dim}, -1), (1, -1)).movedim(-1, {dim})",
     "torch.cat([{a}.narrow({dim}, 0, 1), {b}.narrow({dim}, 1, shape[{dim}] - 1)], {dim})",
     "{a}.index_select({dim}, order[{dim}])",
     "{a}.transpose(0, {dim}).reshape(shape)",
