@@ -29,7 +29,6 @@ HALF, BFLOAT, FLOAT = torch.float16, torch.bfloat16, torch.float32
 @dataclass(frozen=True)
 class Case:
     name: str
-    kind: str  # "pointwise", "row" for softmax and the norms, or "other"
     function: Callable[..., Any]
     dtype: torch.dtype
     shapes: Sequence[tuple[int, ...]]
@@ -58,22 +57,22 @@ def rows(length: int) -> tuple[int, int]:
 
 WIDE = rows(4096)
 CASES = [
-    Case("multiply, add, ReLU", "pointwise", lambda a, b: (a * b + 1).relu(), FLOAT, [WIDE] * 2),
-    Case("bias, GELU", "pointwise", lambda x, b: F.gelu(x + b), HALF, [WIDE, (4096,)]),
-    Case("SwiGLU", "pointwise", lambda a, b: F.silu(a) * b, BFLOAT, [WIDE] * 2, True),
-    Case("scale, narrow", "pointwise", lambda x: (x * 0.5).half(), FLOAT, [(2**27 + 3,)]),
-    Case("softmax", "row", softmax, HALF, [rows(128)]),
-    Case("softmax", "row", softmax, BFLOAT, [WIDE], True),
-    Case("softmax", "row", softmax, FLOAT, [rows(1024)]),
-    Case("softmax", "row", softmax, BFLOAT, [rows(32000)]),
-    Case("LayerNorm", "row", layer_norm, HALF, [rows(768), (768,), (768,)]),
-    Case("LayerNorm", "row", layer_norm, FLOAT, [WIDE, (4096,), (4096,)]),
-    Case("RMSNorm", "row", rms_norm, BFLOAT, [rows(8192), (8192,)]),
-    Case("add, RMSNorm", "row", add_rms_norm, BFLOAT, [WIDE, WIDE, (4096,)]),
-    Case("softmax", "other", softmax, FLOAT, [rows(50257)]),
-    Case("dropout, add", "other", lambda a, b: F.dropout(a, 0.1) + b, HALF, [WIDE] * 2),
-    Case("transpose, add", "other", lambda a, b: a + b.T, HALF, [WIDE, WIDE[::-1]]),
-    Case("sum of columns", "other", lambda x: x.sum(0), BFLOAT, [WIDE]),
+    Case("multiply, add, ReLU", lambda a, b: (a * b + 1).relu(), FLOAT, [WIDE] * 2),
+    Case("bias, GELU", lambda x, b: F.gelu(x + b), HALF, [WIDE, (4096,)]),
+    Case("SwiGLU", lambda a, b: F.silu(a) * b, BFLOAT, [WIDE] * 2, True),
+    Case("scale, narrow", lambda x: (x * 0.5).half(), FLOAT, [(2**27 + 3,)]),
+    Case("softmax", softmax, HALF, [rows(128)]),
+    Case("softmax", softmax, BFLOAT, [WIDE], True),
+    Case("softmax", softmax, FLOAT, [rows(1024)]),
+    Case("softmax", softmax, BFLOAT, [rows(32000)]),
+    Case("LayerNorm", layer_norm, HALF, [rows(768), (768,), (768,)]),
+    Case("LayerNorm", layer_norm, FLOAT, [WIDE, (4096,), (4096,)]),
+    Case("RMSNorm", rms_norm, BFLOAT, [rows(8192), (8192,)]),
+    Case("add, RMSNorm", add_rms_norm, BFLOAT, [WIDE, WIDE, (4096,)]),
+    Case("softmax", softmax, FLOAT, [rows(50257)]),
+    Case("dropout, add", lambda a, b: F.dropout(a, 0.1) + b, HALF, [WIDE] * 2),
+    Case("transpose, add", lambda a, b: a + b.T, HALF, [WIDE, WIDE[::-1]]),
+    Case("sum of columns", lambda x: x.sum(0), BFLOAT, [WIDE]),
 ]
 
 
@@ -136,8 +135,8 @@ def main() -> None:
         shape = "x".join(map(str, case.shapes[0])) + " (dynamic rows)" * case.dynamic_rows
         shares = (f"{rate[name] / rate['copy']:.0%}" for name in ("hip", "stock"))
         dtype, gigabytes = str(case.dtype).removeprefix("torch."), round(rate["hip"] / 1e9)
-        table.append((case.kind, case.name, dtype, shape, gigabytes, *shares, f"{ratios[-1]:.2f}"))
-    header = ("kind", "kernel", "dtype", "shape", "GB/s", "of a copy", "stock's", "speed-up")
+        table.append((case.name, dtype, shape, gigabytes, *shares, f"{ratios[-1]:.2f}"))
+    header = ("kernel", "dtype", "shape", "GB/s", "of a copy", "stock's", "speed-up")
     print(format_table(header, table))
     print(f"Geometric mean: {statistics.geometric_mean(ratios):.2f}x stock", flush=True)
     host = launch_seconds()

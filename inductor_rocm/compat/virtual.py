@@ -17,7 +17,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch._inductor import compile_fx, config, graph, utils
+from torch._inductor import compile_fx, config, graph, ir, utils
 from torch._inductor.codecache import CacheBase, PyCodeCache
 from torch._inductor.codegen import common
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
@@ -51,6 +51,13 @@ def virtual_device(target: Target, loader: str) -> Iterator[None]:
     def properties(device: torch.device) -> DeviceProperties:
         return _properties(target) if device.type == "cpu" else stock_properties(device)
 
+    is_passed_by_value = graph.GraphLowering.is_unspec_arg
+
+    def is_host_scalar(self: graph.GraphLowering, name: str) -> bool:
+        """Inductor passes a 0-d CPU tensor by value, but may also write over one that was saved."""
+        is_saved = isinstance(self.graph_inputs_original.get(name), ir.DonatedBuffer)
+        return not is_saved and is_passed_by_value(self, name)
+
     with _as_rocm(), contextlib.ExitStack() as stack:
         common.init_backend_registration()
         wrapper = _wrapper_class(target, loader)
@@ -61,6 +68,7 @@ def virtual_device(target: Target, loader: str) -> Iterator[None]:
             mock.patch.object(DeviceProperties, "create", staticmethod(properties)),
             # The real one asks Triton's driver, and would remember the answer for stock compiles.
             mock.patch.object(_triton, "triton_hash_with_backend", lambda: target.arch),
+            mock.patch.object(graph.GraphLowering, "is_unspec_arg", is_host_scalar),
             mock.patch.object(graph, "should_assume_input_aligned", _assume_aligned),
             mock.patch.object(compile_fx, "get_input_idxs_to_check", _inputs_to_realign),
         ):

@@ -18,13 +18,13 @@ class EmulatedHipKernel(Kernel):
     def run(self, grid: Grid, *args: Any, stream: int | None = None) -> None:
         if 0 in grid:
             return
-        buffers: dict[int, emulator.Buffer] = {}
         pairs = zip(self.source.parameters.items(), args, strict=True)
+        arguments = [(name, kind, arg) for (name, kind), arg in pairs]
         emulator.launch(
             self._program,
             grid=grid,
             block=(self.source.threads, 1, 1),
-            args=[runtime.kernel_argument(*parameter, arg, buffers) for parameter, arg in pairs],
+            args=runtime.kernel_arguments(arguments, self.binary.assembly),
             lds_bytes=self.source.dynamic_lds_bytes,
             check_barriers=runtime.checks_barriers(),
         )

@@ -78,8 +78,7 @@ class EmulatedKernel:
     def _launch(self, grid: tuple[int, int, int], arguments: list[tuple[str, str, Any]]) -> None:
         if 0 in grid:
             return
-        buffers: dict[int, emulator.Buffer] = {}
-        args = [kernel_argument(*argument, buffers) for argument in arguments]
+        args = kernel_arguments(arguments, self.built.assembly)
         emulator.launch(
             self._program,
             grid=grid,
@@ -103,6 +102,19 @@ def checks_barriers() -> bool:
     return os.environ.get(CHECK_BARRIERS_VARIABLE, "0") not in ("", "0")
 
 
+def kernel_arguments(arguments: Sequence[tuple[str, str, Any]], assembly: str) -> list[Any]:
+    """Convert the name, the Triton type and the value of each argument of one launch."""
+    buffers: dict[int, emulator.Buffer] = {}
+    if "atomic_cmpswap" in assembly:
+        # An atomic on a narrow element swaps its whole word, which may reach past the last element.
+        for name, kind, value in reversed(arguments):
+            if kind.startswith("*") and value is not None:
+                storage = value.untyped_storage()
+                padding = -(storage.data_ptr() + storage.nbytes()) % 4
+                buffers[storage.data_ptr()] = emulator.Buffer(name, _bytes_of(storage, padding))
+    return [kernel_argument(*argument, buffers) for argument in arguments]
+
+
 def kernel_argument(name: str, kind: str, value: Any, buffers: dict[int, emulator.Buffer]) -> Any:
     """Convert an argument of Triton type `kind`. `buffers` is shared by those of one launch."""
     if kind in _FLOAT_ARGUMENTS:
@@ -120,9 +132,9 @@ def kernel_argument(name: str, kind: str, value: Any, buffers: dict[int, emulato
     return emulator.Pointer(buffers[storage.data_ptr()], offset)
 
 
-def _bytes_of(storage: torch.UntypedStorage) -> np.ndarray:
+def _bytes_of(storage: torch.UntypedStorage, padding: int = 0) -> np.ndarray:
     """View a storage without `Tensor.numpy`, which would forbid resizing it ever after."""
     if not storage.nbytes():
         return np.empty(0, np.uint8)
-    memory = (ctypes.c_uint8 * storage.nbytes()).from_address(storage.data_ptr())
+    memory = (ctypes.c_uint8 * (storage.nbytes() + padding)).from_address(storage.data_ptr())
     return np.ctypeslib.as_array(memory)

@@ -31,7 +31,7 @@ namespace inductor_rocm {
 UNARY(exp) UNARY(exp2) UNARY(expm1) UNARY(log) UNARY(log2) UNARY(log10) UNARY(log1p) UNARY(rsqrt)
 UNARY(sin) UNARY(cos) UNARY(tan) UNARY(asin) UNARY(acos) UNARY(atan)
 UNARY(sinh) UNARY(cosh) UNARY(tanh) UNARY(asinh) UNARY(acosh) UNARY(atanh)
-UNARY(erf) UNARY(erfc) UNARY(erfcx) UNARY(erfinv) UNARY(lgamma)
+LIBRARY(library_erf, erf, erf, ONE, x) UNARY(erfc) UNARY(erfcx) UNARY(erfinv) UNARY(lgamma)
 BINARY(atan2) BINARY(hypot) BINARY(nextafter) BINARY(fmod) BINARY(pow)
 LIBRARY(ldexp, ldexp, ldexp, SCALED, x, n)
 INSTRUCTION(fabs, ONE, x) INSTRUCTION(sqrt, ONE, x) INSTRUCTION(rint, ONE, x)
@@ -47,6 +47,35 @@ INSTRUCTION(copysign, TWO, x, y) INSTRUCTION(fmax, TWO, x, y) INSTRUCTION(fma, T
 #undef UNARY
 #undef BINARY
 #undef INSTRUCTION
+
+// The chip's own 2^x, which flushes denormal results.
+DEVICE float native_exp2(float x) {
+#ifdef __AMDGCN__
+  return __builtin_amdgcn_exp2f(x);
+#else
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#endif
+}
+
+template <class... Rest> DEVICE float horner(float x, float highest, float next, Rest... rest) {
+  if constexpr (sizeof...(rest) == 0) return fma(highest, x, next);
+  else return horner(x, fma(highest, x, next), rest...);
+}
+
+// With the libraries' erf, a 16-bit GELU waits for arithmetic and not for memory. This one has no
+// branch, and is within 2 ulp as theirs are. Both polynomials are minimax fits.
+DEVICE float erf(float x) {
+  const float a = fabs(x);
+  const float excess = horner(x * x, -6.033667e-4f, 5.0013764e-3f, -2.6772043e-2f, 0.112819605f,
+                              -0.37612507f, 0.12837915f);  // erf(x) / x - 1
+  const float decay = horner(a, -1.4063085e-5f, 4.443596e-4f, -5.168499e-3f, 3.409937e-2f,
+                             -0.15305716f, -0.91645604f, -1.6282647f);  // log2(erfc(a)) / a
+  const float near = fma(excess, x, x), far = copysign(1.0f - native_exp2(decay * a), x);
+  return a < 0.875f ? near : far;
+}
+
+DEVICE double erf(double x) { return library_erf(x); }
 
 DEVICE float infinity() { return bit_cast<float>(0x7f800000); }
 DEVICE float not_a_number() { return bit_cast<float>(0x7fc00000); }

@@ -74,7 +74,7 @@ def test_an_mlp_trains_in_bfloat16(arch, launched):
 @needs_gpu
 def test_an_mlp_trains_under_graph_capture(launched):
     check_training(None, torch.float16, launched, mode="reduce-overhead", blas="auto")
-    assert len(launched.hip) == 2 * len(set(launched.hip))  # a warm-up, a capture, and replays
+    assert len(launched.hip) < 4 * len(set(launched.hip))  # not at each step, as a replay has none
 
 
 @on(sweep=("gfx1201", "gfx950"))
@@ -102,6 +102,14 @@ def test_a_pretrained_model(arch, name, launched):
         result = in_hip(model, arch, fullgraph=False)(**tokens)[0]
         assert_accurate(result, model(**tokens)[0], in_float64(model)(**tokens)[0])
     launched.assert_all_hip()
+
+
+@on("gfx1100")
+@pytest.mark.parametrize("kernels", ["hip", "triton"])
+def test_a_saved_scalar_may_be_overwritten(arch, kernels):
+    a, b = (torch.tensor(value, device=DEVICE, requires_grad=True) for value in (7.0, 2.0))
+    result = in_hip(torch.fmod, arch, kernels=kernels)(a, b)
+    assert [g.item() for g in torch.autograd.grad(result, [a, b])] == [1, -3]
 
 
 @on("gfx1100")

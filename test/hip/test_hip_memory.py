@@ -200,8 +200,8 @@ def test_atomic_additions(arch):
         return (indices(5, *size) - 2).to(dtype)
 
     kinds = (*FLOATS, torch.int32, torch.int64, torch.int8)
-    pairs = [(small(4, 7, dtype=dtype), small(90, 7, dtype=dtype)) for dtype in kinds]
-    kernels = check_exact(scatter, arch, indices(4, 90), *pairs)
+    pairs = [(small(3, 7, dtype=dtype), small(90, 7, dtype=dtype)) for dtype in kinds]
+    kernels = check_exact(scatter, arch, indices(3, 90), *pairs)
     assert any("atomic_add" in kernel.source.text for kernel in kernels)
 
 

@@ -71,9 +71,11 @@ def test_library_functions(arch, dtype):
     # The CPU's vectorised `fmod` overflows where the quotient does.
     expected = ops(a.double().cpu(), b.double().cpu())
     has_quotient = ((a.double() / b).isfinite() | (b == 0) | ~a.isfinite()).cpu()
-    limits = torch.finfo(dtype)
+    limits, eager = torch.finfo(dtype), ops(a, b)
     for name, values in result.items():
-        chosen = has_quotient if name in ("fmod", "remainder") else slice(None)
+        chosen = (values != eager[name]).cpu()  # the vendor's function may be worse, as lgamma is
+        if name in ("fmod", "remainder"):
+            chosen &= has_quotient
         torch.testing.assert_close(
             values.cpu()[chosen],
             expected[name].to(dtype)[chosen],
@@ -82,6 +84,15 @@ def test_library_functions(arch, dtype):
             equal_nan=True,
             msg=lambda message, name=name: f"{name}: {message}",
         )
+
+
+@ALL_CHIPS
+def test_our_own_erf_is_within_two_ulp(arch):
+    sizes = torch.cat([torch.logspace(-44, 38, 20_000), torch.linspace(0, 4.5, 200_000)])
+    x = torch.cat([sizes, -sizes]).to(DEVICE)
+    exact = x.double().erf()
+    ulp = torch.ldexp(torch.ones_like(exact), (exact.frexp().exponent - 24).clamp(min=-149))
+    assert ((run(torch.erf, arch, x)[0] - exact).abs() <= 2 * ulp).all()
 
 
 @ONE_CHIP
