@@ -59,6 +59,7 @@ def check_training(arch, dtype, launched, **options):
     first, last = (F.nll_loss(results[step].log(), batches[0][1]) for step in (0, 3))
     assert last < first / 2
     launched.assert_all_hip()
+    assert ON_GPU or not launched.triton  # NVIDIA has no HIP kernel for these products
 
 
 @on("gfx1100", "gfx942", sweep=("gfx1201", "gfx90a", "gfx950"))
@@ -98,10 +99,12 @@ def test_a_pretrained_model(arch, name, launched):
     else:
         kind, config = transformers.AutoModel, transformers.BertConfig(num_hidden_layers=2)
     model, tokens = load(kind, name, config)
+    model.half()  # fp32 products have only the Triton template
     with torch.no_grad():
         result = in_hip(model, arch, fullgraph=False)(**tokens)[0]
         assert_accurate(result, model(**tokens)[0], in_float64(model)(**tokens)[0])
     launched.assert_all_hip()
+    assert ON_GPU or not launched.triton
 
 
 @on("gfx1100")

@@ -187,7 +187,8 @@ def test_a_reduction_overwrites_its_own_input(arch, dynamic):
         y = (x * 2).amax(0)  # one kernel makes this buffer, and the next is the last to need it
         return y - y.amax(1, keepdim=True) + (y * y).amin(1, keepdim=True)
 
-    kernels = check_exact(normalise, arch, randn(9, 3, 1500).float(), dynamic=dynamic)
+    x = randn(9, 3, 1568).float()  # on a GPU, Inductor would pad rows that are not 128-byte lines
+    kernels = check_exact(normalise, arch, x, dynamic=dynamic)
     assert any(name.startswith("inout") for name in kernels[-1].source.parameters)
 
 

@@ -71,16 +71,15 @@ def test_library_functions(arch, dtype):
     # The CPU's vectorised `fmod` overflows where the quotient does.
     expected = ops(a.double().cpu(), b.double().cpu())
     has_quotient = ((a.double() / b).isfinite() | (b == 0) | ~a.isfinite()).cpu()
-    limits, eager = torch.finfo(dtype), ops(a, b)
+    limits = torch.finfo(dtype)
     for name, values in result.items():
-        chosen = (values != eager[name]).cpu()  # the vendor's function may be worse, as lgamma is
-        if name in ("fmod", "remainder"):
-            chosen &= has_quotient
+        chosen = has_quotient if name in ("fmod", "remainder") else slice(None)
         torch.testing.assert_close(
             values.cpu()[chosen],
             expected[name].to(dtype)[chosen],
             rtol=limits.eps * (1 if dtype.itemsize == 2 else 8),
-            atol=limits.tiny,
+            # Between its negative zeros, no library bounds lgamma's relative error.
+            atol=limits.eps if name == "lgamma" else limits.tiny,
             equal_nan=True,
             msg=lambda message, name=name: f"{name}: {message}",
         )
