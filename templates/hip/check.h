@@ -10,7 +10,8 @@ extern "C" __attribute__((device)) unsigned long __ockl_fprintf_append_string_n(
     unsigned long stream, const char* text, unsigned long length, uint32_t is_last);
 
 // Printing takes a thousand instructions, so all of a kernel's checks share one copy.
-__attribute__((device, noinline, flatten, noreturn)) inline void fail(const char* text, int length) {
+__attribute__((device, noinline, flatten, noreturn))
+inline void fail(const char* text, int length) {
   __ockl_fprintf_append_string_n(__ockl_fprintf_stderr_begin(), text, length, true);
   __builtin_trap();
 }

@@ -1,4 +1,4 @@
-// Random numbers from Philox 4x32-10 (Salmon et al., "Parallel random numbers: as easy as 1, 2, 3").
+// Random numbers from Philox 4x32-10, the counter-based generator of Salmon et al.
 
 #include "math.h"
 
@@ -10,7 +10,8 @@ DEVICE Vector<uint32_t, 4> philox(uint64_t seed, uint64_t counter) {
 #pragma unroll
   for (int round = 0; round < 10; ++round, key0 += 0x9e3779b9, key1 += 0xbb67ae85) {
     const uint64_t a = 0xd2511f53ull * c[0], b = 0xcd9e8d57ull * c[2];
-    c = {{uint32_t(b >> 32) ^ c[1] ^ key0, uint32_t(b), uint32_t(a >> 32) ^ c[3] ^ key1, uint32_t(a)}};
+    c = {{uint32_t(b >> 32) ^ c[1] ^ key0, uint32_t(b),
+          uint32_t(a >> 32) ^ c[3] ^ key1, uint32_t(a)}};
   }
   return c;
 }
@@ -20,8 +21,10 @@ DEVICE float to_uniform(int bits) { return float(bits < 0 ? ~bits : bits) * 0x1.
 
 // Four neighbours share a counter, so a vector of them costs one Philox.
 template <class Index> DEVICE float random_uniform(int64_t seed, Index position) {
-  const Vector<uint32_t, 4> words = philox(seed, sizeof(Index) > 4 ? position >> 2 : uint32_t(position) >> 2);
-  const uint32_t even = position & 2 ? words[2] : words[0], odd = position & 2 ? words[3] : words[1];
+  const uint64_t counter = sizeof(Index) > 4 ? position >> 2 : uint32_t(position) >> 2;
+  const Vector<uint32_t, 4> words = philox(seed, counter);
+  const uint32_t even = position & 2 ? words[2] : words[0];
+  const uint32_t odd = position & 2 ? words[3] : words[1];
   return to_uniform(position & 1 ? odd : even);
 }
 

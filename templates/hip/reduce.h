@@ -5,7 +5,9 @@
 
 namespace inductor_rocm {
 
-template <class T> DEVICE T highest() { return T(T(-1) < T(0) ? ~0ull >> (65 - 8 * sizeof(T)) : ~0ull); }
+template <class T> DEVICE T highest() {
+  return T(T(-1) < T(0) ? ~0ull >> (65 - 8 * sizeof(T)) : ~0ull);
+}
 template <class T> DEVICE T lowest() { return T(-1 - uint64_t(highest<T>())); }
 template <> DEVICE bool lowest() { return false; }
 template <> DEVICE float highest() { return infinity(); }

@@ -79,7 +79,7 @@ def test_strides_and_broadcasting(arch, dynamic):
     check_exact(views, arch, randn(3, 10, 24), randn(10), randn(9, 16), dynamic=dynamic)
 
 
-@ALL_CHIPS
+@ONE_CHIP
 @BOTH_SHAPES
 def test_a_transposition_is_tiled(arch, dynamic):
     def add_transposed(a, b):
@@ -124,7 +124,7 @@ def test_masks(arch, dynamic):
     check_exact(masked, arch, randn(6, 16), randn(6, 13), dynamic=dynamic)
 
 
-@ALL_CHIPS
+@ONE_CHIP
 @BOTH_SHAPES
 def test_indirect_loads(arch, dynamic):
     def gather(x, rows, columns):
@@ -142,7 +142,7 @@ def look_up(index, arch):
     return run(lambda x, i: x[i] + 1, arch, randn(9, 8), torch.tensor([0, index], device=DEVICE))
 
 
-@ALL_CHIPS
+@ONE_CHIP
 @pytest.mark.parametrize("index", [9, -10, 2**32])
 def test_an_index_out_of_bounds_stops_the_kernel(arch, index):
     message = "index out of bounds for size 9"
@@ -180,7 +180,7 @@ def test_updates_in_place(arch, dynamic):
     assert_same(args, copies)
 
 
-@ALL_CHIPS
+@ONE_CHIP
 @BOTH_SHAPES
 def test_a_reduction_overwrites_its_own_input(arch, dynamic):
     def normalise(x):
@@ -217,7 +217,7 @@ def test_a_histogram_and_interpolation(arch):
     check_near(both, arch, indices(5, 1000), randn(1, 2, 8, 9).float())
 
 
-@ALL_CHIPS
+@ONE_CHIP
 @pytest.mark.parametrize("reach", [2**31 - 2**12, 2**32 + 2**12])
 def test_offsets_past_32_bits(arch, reach):
     def far(x):

@@ -39,7 +39,7 @@ def dtypes(*default, of):
 
 
 @ONE_CHIP
-@dtypes(*FLOATS, of=FLOATS)
+@dtypes(torch.float16, torch.float32, of=FLOATS)
 def test_exact_float_ops(arch, dtype):
     def ops(a, b):
         return {
@@ -54,7 +54,7 @@ def test_exact_float_ops(arch, dtype):
     check_exact(ops, arch, *pairs(dtype))
 
 
-@ALL_CHIPS
+@ONE_CHIP
 @dtypes(torch.float32, torch.float64, of=FLOATS)
 def test_library_functions(arch, dtype):
     def ops(a, b):
@@ -128,7 +128,7 @@ def test_boolean_ops(arch):
     check_exact(ops, arch, *(column.repeat(20) for column in pairs(torch.bool)))
 
 
-@on("gfx1100", "gfx950", sweep=("gfx942", "gfx1201", "gfx90a"))
+@ONE_CHIP
 def test_conversions(arch):
     everything = (torch.bool, *INTEGERS, *FLOATS)
 

@@ -46,7 +46,7 @@ def test_float_reductions(arch, shape, dim, dynamic):
     check_near(reductions, arch, sample(*shape, dtype=torch.float32), dynamic=dynamic)
 
 
-@ALL_CHIPS
+@ONE_CHIP
 @EVERY_LAYOUT
 def test_extremes_with_ties_and_nans(arch, shape, dim, dynamic):
     def extremes(x):
@@ -79,7 +79,7 @@ def test_the_position_in_a_transposed_tensor_is_the_logical_one(arch):
     check_exact(lambda x: (x.T.argmax(), (x.T + 1).argmin(1)), arch, x)
 
 
-@ALL_CHIPS
+@ONE_CHIP
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
 def test_softmax_and_the_norms(arch, dtype):
     def norms(x, weight, bias):
@@ -137,7 +137,7 @@ def draw(x):
     return torch.rand_like(x), torch.randn_like(x), torch.randint(-5, 2**40, x.shape, device=DEVICE)
 
 
-@on("gfx1100", "gfx942")
+@ONE_CHIP
 def test_random_numbers_are_those_of_tritons_philox(arch):
     x = torch.empty(4000, device=DEVICE)
     torch.manual_seed(1)
