@@ -171,6 +171,16 @@ def test_version_1_with_named_libraries_opens_whole():
     assert [entry.winner() for entry in read] == [None, None, None]
 
 
+def test_the_version_1_sample_with_a_hip_kernel_loads_whole():
+    path = SAMPLES / "v1-hip" / "export.json"
+    (read,) = read_export(str(path))
+    assert _holds([schema.encode_entry(read)], json.loads(path.read_bytes())["entries"])
+    assert [str(trial.config) for trial in read.trials] == [
+        "64x64x32 w4 s2 split_k=4 waves_per_eu=2 kpack=2 xcds=8",
+        "hip 64x64x32 w4 s2",
+    ]
+
+
 @pytest.mark.parametrize(
     ("change", "error"),
     [
