@@ -94,7 +94,7 @@ _CDNA2 = replace(
     max_vgprs=512,
     tuned_stages=2,
     max_kpack=2,
-    vgpr_margin=40,
+    vgpr_margin=56,  # the operands of a whole step stay in registers
     flops_per_clock={"fp16": 1024, "bf16": 1024, "fp32": 256, "int8": 1024},
 )
 _CDNA3 = replace(
@@ -126,7 +126,7 @@ _CDNA4 = replace(
     cus_per_die=32,
     vgpr_margin=0,
     tuned_stages=3,
-    direct_loads_from=(3, 7),
+    direct_loads_from=(3, 8),
     max_kpack=1,  # its instructions are twice as deep, and Triton refuses more
 )
 _RDNA2 = Chip(

@@ -14,6 +14,7 @@ WIDEST_LOAD = 16  # bytes for one lane
 MATRIX_SIDE = 16
 
 _BASE_VGPRS = 24  # indices, and the epilogue's temporaries
+_ROUNDING_VGPRS = 8  # gfx11 rounds to bf16 in software, and stores the values one by one
 _FRAGMENT_BYTES = 32  # of K, in one row of a matrix instruction's operand
 _VECTOR_OPERAND_SHARE = 0.5  # without a matrix unit: the registers for each value of a step
 _TRANSPOSE_COPIES = 2  # of a staged operand that does not run along K
@@ -98,6 +99,8 @@ def footprint(chip: Chip, inputs: Inputs, tile: Tile, *, direct: bool) -> Footpr
     if inputs.arithmetic == "fp32":  # each step is summed apart
         sums *= 2
     vgprs = _BASE_VGPRS + sums + loads + operands
+    if inputs.arithmetic == "bf16" and chip.matrix_operand_copies > 1:
+        vgprs += _ROUNDING_VGPRS
     if direct and tile.stages > 1 and min(a.width, b.width) >= _NARROWEST_DIRECT_LOAD:
         buffers = tile.stages * (_DIRECT_PADDING if chip.backend == "hip" else 1)
     else:  # the newest stage waits in registers, where it is transposed if need be
