@@ -34,7 +34,7 @@ def pipeline(chip: Chip, kernel: str, triton: tuple[int, int]) -> Pipeline:
     if kernel == "one_row":
         return Pipeline(1, "Triton pipelines only the loads that feed a dot")
     if not chip.tuned_stages:
-        return Pipeline(1, "no tuning result has been published for this chip")
+        return Pipeline(1, "we know of no tuning result for this chip")
     if chip.direct_loads_from is None:
         reason = "a further stage costs a copy of the tiles in LDS, and wins no published search"
         return Pipeline(chip.tuned_stages, reason)
