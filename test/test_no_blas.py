@@ -47,6 +47,17 @@ def test_no_product_is_left_to_aten(arch, dtype, launches):
 
 
 @on("gfx1100")
+def test_a_convolution_that_is_lowered_as_a_product(arch, launches):
+    def convolutions(x, weight, bias):
+        return torch.conv2d(x, weight), torch.conv2d(x, weight, bias)
+
+    args = randn(2, 32, 3, 5), randn(24, 32, 1, 1), randn(24)
+    with torch._inductor.config.patch(conv_1x1_as_mm=True):
+        assert_matches_eager(ours(convolutions, arch, blas="none"), convolutions, *args)
+    assert len(launches.gemms) == 2
+
+
+@on("gfx1100")
 def test_what_only_aten_computes_is_named(arch, launches):
     a = torch.randn(8, 8, dtype=torch.complex64, device=DEVICE)
     with (

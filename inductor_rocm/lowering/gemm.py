@@ -31,6 +31,8 @@ def gemm_lowerings(selector: Selector, options: Options) -> dict[Any, hooks.Lowe
     """Return the lowerings for one graph."""
     lowering = _GemmLowering(selector, options)
     table: dict[Any, hooks.Lowering] = {op: functools.partial(lowering, op) for op in READERS}
+    # Inductor's own lowerings, such as that of a 1x1 convolution, name no overload.
+    table |= {op: table[op.default] for op in (aten.mm, aten.addmm)}
     if options.blas == "none":
         op = aten.addmm.default
         addmm = functools.partial(lowering, op, hooks.stock_lowering(op))
