@@ -198,6 +198,18 @@ def test_fp32_follows_the_matmul_precision(arch, launches):
 
 
 @on("gfx1100")
+def test_an_offset_that_depends_on_data(arch, launches):
+    def expert(x, weights, biases, choices):
+        first, second = choices.tolist()
+        return torch.addmm(biases[first], x, weights[second])
+
+    args = randn(8, 32), randn(3, 32, 24), randn(3, 24), torch.tensor([2, 1], device=DEVICE)
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        assert_matches_eager(ours(expert, arch), expert, *args)
+    assert len(launches.gemms) == 1
+
+
+@on("gfx1100")
 def test_float64_goes_to_the_library(arch, launches):
     a = randn(20, 20, dtype=torch.float64)
     torch.testing.assert_close(ours(torch.mm, arch)(a, a), a @ a)

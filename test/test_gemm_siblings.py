@@ -5,9 +5,11 @@ import random
 import pytest
 import torch
 from harness import (
+    assert_accurate,
     assert_matches_eager,
     assert_trains_like_eager,
     forced,
+    in_float64,
     on,
     ours,
     randn,
@@ -124,6 +126,27 @@ def test_what_only_looks_like_a_sibling_is_left_alone(arch, launches):
 
     assert_matches_eager(ours(lookalikes, arch), lookalikes, randn(2, 64), randn(24, 64), randn(24))
     assert siblings(launches) == [0] * 4
+
+
+@torch.library.custom_op("inductor_rocm_test::negate_", mutates_args=["x"])
+def negate_(x: torch.Tensor) -> None:
+    x.neg_()
+
+
+@on("gfx1100")
+@pytest.mark.parametrize("written", ["input", "weights"])
+def test_no_sibling_runs_ahead_of_a_write_to_its_operands(arch, written, launches):
+    def interrupted(x, q, k, v):
+        before = LINEAR(x, q), LINEAR(x, k)
+        negate_(x if written == "input" else v)
+        return *before, LINEAR(x, v)
+
+    args = [randn(8, 32), *(randn(24, 32) for _ in "qkv")]
+    with forced(grouped=True):
+        result = ours(interrupted, arch)(*(arg.clone() for arg in args))
+    reference = interrupted(*in_float64(args))
+    assert_accurate(result, interrupted(*args), reference)
+    assert siblings(launches) == [1, 0]
 
 
 def test_products_that_each_fill_the_chip_stay_apart():

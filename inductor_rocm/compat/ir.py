@@ -11,10 +11,12 @@ from typing import Any
 import sympy
 import torch
 from torch._inductor import config, ir, lowering
+from torch._inductor.pattern_matcher import is_mutation_op
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._inductor.select_algorithm import SymbolicGridFn, TritonTemplate, TritonTemplateKernel
 from torch._inductor.utils import convert_shape_to_inductor
 from torch._inductor.virtualized import V, ops
+from torch._ops import HigherOrderOperator
 from torch.utils._sympy.functions import FloorDiv, Max
 
 Node = Any  # has get_size(), get_stride(), get_dtype() and get_device()
@@ -70,6 +72,10 @@ def in_memory(node: Node) -> Node:
 
 def is_aligned(node: Node, alignment: int) -> bool:
     """Whether the compiler will know that an in-memory node's first element is so aligned."""
+    # A part of a concatenation is a buffer of its own, whose layout does not show where it starts.
+    stored = getattr(V.graph.name_to_buffer.get(node.get_name()), "layout", None)
+    if isinstance(stored, ir.NonOwningLayout) and not stored.maybe_guard_aligned():
+        return False
     offset = node.get_layout().offset * node.get_dtype().itemsize
     return node.get_name() not in V.graph.unaligned_buffers and is_multiple_of(offset, alignment)
 
@@ -163,6 +169,17 @@ def later_fx_nodes(start: torch.fx.Node) -> Iterator[torch.fx.Node]:
     node = start
     while (node := node.next).op != "root":
         yield node
+
+
+def may_write(node: torch.fx.Node) -> bool:
+    """Whether an op may change a tensor. Later nodes may then read it by its old name."""
+    return is_mutation_op(node) or isinstance(node.target, HigherOrderOperator)
+
+
+def placement(node: torch.fx.Node) -> tuple[int, int | None]:
+    """The stream that an op runs on, and the memory pool of its result."""
+    custom = node.meta.get("custom", {})
+    return custom.get("stream", 0), custom.get("mempool")
 
 
 def as_traced(node: torch.fx.Node) -> Node | Expr:
@@ -264,4 +281,13 @@ def template_call(
         triton_meta={"backend_options": dict(compiler_options)} if compiler_options else None,
         **{**constants, **compiler_options},
     )
-    return choice.output_node()
+    result = choice.output_node()
+    # Inductor looks only at the output for symbols. It would not compute in time, or at all, an
+    # operand's offset that depends on data.
+    layouts = [node.get_layout() for node in (*epilogue_operands, *operands)]
+    result.data.data.subgraph_inps = [
+        sympy.sympify(number)
+        for layout in layouts
+        for number in (*layout.size, *layout.stride, layout.offset)
+    ]
+    return result

@@ -76,9 +76,10 @@ def find_group(node: torch.fx.Node, product: Product, target: Target) -> Group |
         return None
     members = {node: product}
     for other in ir.later_fx_nodes(node):
-        if len(members) == _MAX_PRODUCTS:
+        if len(members) == _MAX_PRODUCTS or ir.may_write(other):
             break
-        if other.target in _PROJECTIONS and _has_same_input(node, other):
+        is_projection = other.target in _PROJECTIONS and ir.placement(other) == ir.placement(node)
+        if is_projection and _has_same_input(node, other):
             sibling = _read_early(other, product.a, target)
             if sibling and _kind(sibling) == kind:
                 members[other] = sibling
@@ -106,7 +107,7 @@ def _input(node: torch.fx.Node) -> Any:
 def _has_same_input(one: torch.fx.Node, other: torch.fx.Node) -> bool:
     """Each linear layer flattens its input with a node of its own."""
     sources = [_input(one), _input(other)]
-    sizes = [ir.as_traced(source).get_size() for source in sources]
+    sizes = (ir.as_traced(_input(each)).get_size() for each in (one, other))
     for index in range(2):
         while sources[index].target in RESHAPES:
             sources[index] = sources[index].args[0]

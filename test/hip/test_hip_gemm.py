@@ -131,6 +131,20 @@ def test_far_offsets(arch, reach, rows, launched):
 
 
 @on("gfx1100")
+@pytest.mark.parametrize(("before", "width"), [(3, 1), (16, 8)])
+def test_an_operand_inside_a_concatenation_may_be_misaligned(arch, before, width, launched):
+    def features(parts, weight, bias):
+        pooled = [part.amax(-1) for part in parts]
+        return torch.cat(pooled, 1), F.linear(pooled[1], weight, bias)
+
+    parts = [randn(4, n, 16) for n in (before, 32, 32 - before)]
+    assert_matches_eager(in_hip(features, arch), features, parts, randn(24, 32), randn(24))
+    (gemm,) = gemms(launched)
+    assert "a_m = 64;" in gemm.source.text  # it is read where it lies
+    assert f"true, {width}> left" in gemm.source.text
+
+
+@on("gfx1100")
 def test_other_dtypes_keep_the_triton_template(arch, launched):
     a, b = randn(4, 40, dtype=torch.float32), randn(40, 24, dtype=torch.float32)
     assert_matches_eager(in_hip(torch.mm, arch), torch.mm, a, b)
