@@ -104,6 +104,8 @@ def _rows(
     width = _width(program, traffic, "r", size if resident else None)
     vectors = -(-size.hint // width)
     vector_bytes = width * _main_itemsize(traffic)
+    if not held_words(program):  # a loop too reads the row only once, and needs fewer registers
+        resident &= vectors <= _THREADS * _MOST_CHUNKS
 
     chunks = _MOST_CHUNKS * min(max(VECTOR_BYTES // vector_bytes, 1), 4)
     if resident:
