@@ -113,7 +113,7 @@ def _tiled_shapes(chip: Chip, inputs: Inputs) -> Iterator[tuple[space.Shape, int
         if m * n < waves * MATRIX_SIDE**2:
             continue
         needs = _footprint(chip, inputs, tile)
-        spare = space._vgpr_limit(chip, waves) - needs.vgprs
+        spare = space.vgpr_limit(chip, waves) - needs.vgprs
         if spare <= 0 or needs.sums > _MAX_SUMS or needs.lds_bytes > chip.lds_per_workgroup:
             continue
         single, double = (

@@ -52,7 +52,7 @@ def shapes(chip: Chip, inputs: Inputs, kernel: str, triton: tuple[int, int]) -> 
     tiles = _one_row_tiles(chip) if kernel == "one_row" else _tiles(chip, inputs, stages)
     for tile in tiles:
         needs = footprint(chip, inputs, tile, direct=stages.direct)
-        limit = _vgpr_limit(chip, tile.warps)
+        limit = vgpr_limit(chip, tile.warps)
         fits = needs.vgprs <= limit - chip.vgpr_margin and needs.lds_bytes <= chip.lds_per_workgroup
         if fits and not _spills_anyway(chip, inputs, tile, needs):
             vgprs = min(needs.vgprs + _SPARE_VGPRS, limit)
@@ -67,7 +67,7 @@ def _spills_anyway(chip: Chip, inputs: Inputs, tile: Tile, needs: Footprint) -> 
     if needs.sums > _MAX_SUMS:
         return True
     is_scaled = inputs.b.item_bytes == 1 and inputs.arithmetic != "int8"
-    is_full = needs.sums == _MAX_SUMS and _vgpr_limit(chip, tile.warps) <= _ADDRESSABLE_VGPRS
+    is_full = needs.sums == _MAX_SUMS and vgpr_limit(chip, tile.warps) <= _ADDRESSABLE_VGPRS
     if is_scaled and is_full and chip.backend == "hip":
         return True  # fp8 and int8 weights come with scales, for which there is no room
     if chip.matrix_unit != "wmma" or tile.m == 1:
@@ -103,7 +103,7 @@ def _one_row_tiles(chip: Chip) -> Iterator[Tile]:
             yield Tile(1, n, k, warps, 1)
 
 
-def _vgpr_limit(chip: Chip, warps: int) -> int:
+def vgpr_limit(chip: Chip, warps: int) -> int:
     """A workgroup's waves must all be resident, so those that share a SIMD share its registers."""
     sharing = -(-warps // (chip.simds_per_cu * chip.cus_per_processor))
     return min(chip.max_vgprs, chip.vgprs_per_simd // sharing)
@@ -142,7 +142,7 @@ def _waves_per_eu(chip: Chip, shape: Shape) -> int:
     The setting is a ceiling too, so it is left out wherever a third wave might fit.
     """
     needs, warps = shape.footprint, shape.tile.warps
-    may_take_all = _vgpr_limit(chip, warps) > _ADDRESSABLE_VGPRS
+    may_take_all = vgpr_limit(chip, warps) > _ADDRESSABLE_VGPRS
     by_lds = chip.waves_per_simd(vgprs=1, lds_bytes=needs.lds_bytes, num_warps=warps)
     only_two = by_lds == 2 or (by_lds > 2 and needs.sums == _MAX_SUMS)
     has_room = _ADDRESSABLE_VGPRS / 2 < needs.vgprs <= _ADDRESSABLE_VGPRS - 2 * _SPARE_VGPRS
