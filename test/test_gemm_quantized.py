@@ -213,3 +213,16 @@ def test_weights_that_cannot_be_read_as_stored_are_widened_first(arch, launches)
     wide = layers(x.double(), w, by_input.double(), cache.clone())
     assert_accurate(result, layers(x, w, by_input, cache.clone()), wide)
     assert sum(not reads_int8(gemm) for gemm in launches.gemms) >= 1
+
+
+@on("gfx1100")
+def test_bf16_scales_of_any_rank_or_for_each_token(arch, launches):
+    def quantized(x, weights, scales):
+        linear = torch.nn.functional.linear
+        return [linear(x, w.to(x.dtype)) * s for w, s in zip(weights, scales, strict=True)]
+
+    x, weights = randn(2, 16, 32, dtype=torch.bfloat16), [int8(24, 32), int8(24, 32)]
+    scales = [randn(*size, dtype=torch.bfloat16) for size in [(1, 1, 24), (2, 16, 1)]]
+    assert_matches_eager(ours(quantized, arch), quantized, x, weights, scales)
+    assert len(launches.gemms) == 2
+    assert torch.int8 in launches.gemms[0].dtypes

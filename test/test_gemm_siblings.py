@@ -149,6 +149,18 @@ def test_no_sibling_runs_ahead_of_a_write_to_its_operands(arch, written, launche
     assert siblings(launches) == [1, 0]
 
 
+@on("gfx1100")
+def test_a_slice_of_an_unknown_size_waits_for_its_turn(arch, launches):
+    def sliced(x, first, second):
+        return LINEAR(x, first), LINEAR(x, second[:8])
+
+    args = randn(8, 32), randn(24, 32), randn(40, 32)
+    torch._dynamo.decorators.mark_unbacked(args[2], 0)
+    with forced(grouped=True):
+        assert_matches_eager(ours(sliced, arch), sliced, *args)
+    assert siblings(launches) == [0, 0]
+
+
 def test_products_that_each_fill_the_chip_stay_apart():
     def templates(rows):
         x, *weights = (

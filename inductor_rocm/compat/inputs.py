@@ -9,6 +9,7 @@ import torch
 from torch._inductor import ir
 from torch._inductor.lowering import lowerings
 from torch._inductor.virtualized import V
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
 from inductor_rocm.compat.ir import Node
@@ -51,6 +52,8 @@ def _lowered(node: Any) -> Any:
         return None
     source, *rest = node.args
     if any(isinstance(leaf, torch.fx.Node) for leaf in tree_leaves(rest)):
+        return None
+    if free_unbacked_symbols(source.meta.get("val")):  # its views bind new sizes, in their turn
         return None
     if (base := _lowered(source)) is None:
         return None

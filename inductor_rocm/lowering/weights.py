@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
-from inductor_rocm.compat import inputs, ir
+from inductor_rocm.compat import hooks, inputs, ir
 from inductor_rocm.lowering.product import Product
 
 aten = torch.ops.aten
@@ -31,6 +33,30 @@ def with_int8_weights(product: Product, node: torch.fx.Node) -> Product:
     if found.scale.get_stride()[0] != 0:  # it varies along K, so cannot be applied after the sum
         return product
     return replace(product, b=found.values, scale_b=ir.first_row(found.scale))
+
+
+def with_any_scales(
+    by_columns: hooks.Lowering,
+    mm: Callable[..., ir.Node],
+    stock: Callable[..., ir.Node],
+    a: ir.Node,
+    weight: ir.Node,
+    scales: ir.Node,
+) -> ir.Node:
+    """Lower `_weight_int8pack_mm`, which should have one scale for each column.
+
+    Inductor rewrites a bf16 `linear(x, weight) * scales` to it, whatever the shape of `scales`.
+    """
+    if len(scales.get_size()) < 2:
+        return by_columns(stock, a, weight, scales)
+    *outer, columns = scales.get_size()
+    rows, dtype = math.prod(outer), a.get_dtype()
+    if ir.same_size([rows], [1]):
+        return by_columns(stock, a, weight, ir.reshaped(scales, [columns]))
+    if not ir.same_size([rows], a.get_size()[:1]):  # the axes that they vary along are lost
+        return stock(a, weight, scales)
+    sums = mm(a, ir.scaled(ir.transposed(weight), 1, dtype))
+    return ir.scaled(sums, ir.reshaped(scales, [rows, columns]), dtype)
 
 
 def _weights(node: Any) -> _Weights | None:
