@@ -187,12 +187,14 @@ def test_a_batch_past_one_grid_axis(arch, launches):
 def test_fp32_follows_the_matmul_precision(arch, launches):
     a, b = randn(64, 256, dtype=torch.float32), randn(256, 64, dtype=torch.float32)
     exact, compiled, errors = a.double() @ b.double(), ours(torch.mm, arch), {}
+    unset = torch.backends.cuda.matmul.fp32_precision
     try:
         for precision in ("high", "highest"):
             torch.set_float32_matmul_precision(precision)
             errors[precision] = (compiled(a, b) - exact).abs().max()
     finally:
         torch.set_float32_matmul_precision("highest")
+        torch.backends.cuda.matmul.fp32_precision = unset  # it is in Inductor's cache keys
     assert [gemm.constants["PRECISION"] for gemm in launches.gemms] == ["'tf32'", "'ieee'"]
     assert errors["highest"] < 1e-4 < 1e-3 < errors["high"] < 0.2
 
