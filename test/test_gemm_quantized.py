@@ -18,7 +18,9 @@ from harness import (
 )
 
 import inductor_rocm
+from inductor_rocm.compat import triton_build
 from inductor_rocm.heuristics.chips import CHIPS
+from inductor_rocm.heuristics.stages import triton_release
 
 FP8 = {
     "ocp": (torch.float8_e4m3fn, torch.float8_e5m2),
@@ -30,6 +32,15 @@ OTHERS = ("gfx1151", "gfx90a", "gfx908", "gfx1030")
 
 def own_fp8(arch):
     return FP8[CHIPS[arch].fp8_family or "ocp"] if arch else FP8["ocp"]
+
+
+def runs_natively(arch, a, b):
+    if ON_GPU:
+        return True
+    cannot_mix = arch.startswith("gfx12") and triton_release(triton_build.version()) < (3, 8)
+    return a.dtype in FP8.get(CHIPS[arch].fp8_family, ()) and not (
+        cannot_mix and a.dtype != b.dtype
+    )
 
 
 def int8(*size):
@@ -104,7 +115,7 @@ def test_fp8_with_scales(arch, by_row, seed, launches):
     assert_scaled_right(result, a, b, *scales, bias)
     (gemm,) = launches.gemms
     if arch and m > 1:
-        wanted = "fp8|bf8|f8f6f4" if CHIPS[arch].fp8_family else "f16"
+        wanted = "fp8|bf8|f8f6f4" if runs_natively(arch, a, b) else "f16"
         assert instructions(gemm)
         assert all(re.search(wanted, name) for name in instructions(gemm))
 
@@ -123,8 +134,7 @@ def test_every_fp8_value_keeps_its_meaning_on_every_chip(arch, dtype, launches):
     result = ours(scaled_mm, arch)(a, b, one, one, None, torch.float32)
     expected = a[:, :1].float().expand(256, 16)
     torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
-    is_native = ON_GPU or dtype in FP8.get(CHIPS[arch].fp8_family, ())
-    assert (launches.gemms[0].constants["WIDEN_TO"] is None) == is_native
+    assert (launches.gemms[0].constants["WIDEN_TO"] is None) == runs_natively(arch, a, b)
 
 
 @on("gfx942", "gfx950")  # so deep a step gets gfx950's widest instruction

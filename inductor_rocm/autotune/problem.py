@@ -12,6 +12,7 @@ from inductor_rocm.compat import ir, triton_build
 from inductor_rocm.heuristics import GemmConfig, rank_gemm
 from inductor_rocm.heuristics.chips import Chip
 from inductor_rocm.heuristics.gemm import best_seconds
+from inductor_rocm.heuristics.stages import triton_release
 from inductor_rocm.heuristics.targets import Target
 
 # No kernel's loads are wider than 16 bytes, and no tile is longer than 256.
@@ -151,8 +152,12 @@ class GemmProblem:
 
     def arithmetic(self, chip: Chip) -> str:
         """The type that `chip` multiplies in. Every fp8 value, of either family, is an fp16 one."""
-        is_foreign = self.dtype == "fp8" and self.fp8_family != chip.fp8_family
-        return "fp16" if is_foreign else chip.arithmetic(self.dtype)
+        if self.dtype == "fp8":
+            # Triton 3.6 fails to build a WMMA of e4m3 and e5m2.
+            mixes = chip.matrix_unit != "wmma" or triton_release(triton_build.version()) >= (3, 8)
+            if self.fp8_family != chip.fp8_family or (self.a.dtype != self.b.dtype and not mixes):
+                return "fp16"
+        return chip.arithmetic(self.dtype)
 
     def tensors(self) -> dict[str, Tensor]:
         """Return the tensors of the first product, by name, with the output last."""
