@@ -9,7 +9,13 @@ from typing import NamedTuple
 
 from inductor_rocm.heuristics.calibration import calibration
 from inductor_rocm.heuristics.config import ITEM_BYTES
-from inductor_rocm.heuristics.footprint import WIDEST_LOAD, Inputs, Loads, waves_cooperate
+from inductor_rocm.heuristics.footprint import (
+    MATRIX_SIDE,
+    WIDEST_LOAD,
+    Inputs,
+    Loads,
+    waves_cooperate,
+)
 from inductor_rocm.heuristics.space import Shape
 from inductor_rocm.heuristics.targets import Target
 
@@ -31,6 +37,12 @@ class Size(NamedTuple):
     m: int
     n: int
     k: int
+
+    @property
+    def largest_tile(self) -> tuple[int, int]:
+        """A larger one does the same work as this, and more that is thrown away."""
+        rows, columns = (1 << (side - 1).bit_length() for side in (self.m, self.n))
+        return max(rows, MATRIX_SIDE), max(columns, MATRIX_SIDE)
 
 
 class Step(NamedTuple):

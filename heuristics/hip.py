@@ -68,7 +68,7 @@ def rank_hip_gemm(
 
 def _rank_tiled(target: Target, inputs: Inputs, size: Size) -> list[HipGemmConfig]:
     model = Model(target, inputs, size)
-    tallest, widest = (max(1 << (side - 1).bit_length(), MATRIX_SIDE) for side in (size.m, size.n))
+    tallest, widest = size.largest_tile
     clocks = {
         config: model.estimate(step, 1).clocks
         for config, step in _tiled(target, inputs)

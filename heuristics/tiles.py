@@ -10,7 +10,7 @@ from inductor_rocm.heuristics import space
 from inductor_rocm.heuristics.calibration import calibration
 from inductor_rocm.heuristics.config import GemmConfig
 from inductor_rocm.heuristics.cost import SUM_BYTES, Estimate, Model, Size, Step, step_for
-from inductor_rocm.heuristics.footprint import MATRIX_SIDE, Inputs
+from inductor_rocm.heuristics.footprint import Inputs
 from inductor_rocm.heuristics.targets import MIB, Target
 
 _SPLITS = (2, 4, 8, 16, 32)
@@ -33,14 +33,11 @@ class Ranking:
     def __init__(self, target: Target, inputs: Inputs, size: Size, triton: tuple[int, int]) -> None:
         self._target, self._size = target, size
         self._model = Model(target, inputs, size)
-        # A larger tile does the same work as one of this size, and more that is thrown away.
-        self._tallest, self._widest = (
-            max(1 << (side - 1).bit_length(), MATRIX_SIDE) for side in (size.m, size.n)
-        )
+        tallest, widest = size.largest_tile
         useful, oversized = [], []
         for kernel in ("one_row", "gemm") if size.m == 1 else ("gemm",):
             for each in _candidates(target, inputs, kernel, triton):
-                if each.step.m > self._tallest or each.step.n > self._widest:
+                if each.step.m > tallest or each.step.n > widest:
                     oversized.append(each)
                 else:
                     useful += [each, *self._splits(each)]

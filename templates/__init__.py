@@ -6,6 +6,8 @@ import functools
 import re
 from pathlib import Path
 
+import jinja2
+
 _INCLUDE = re.compile(r'\s*{%- include "(\w+)" %}')
 
 
@@ -19,3 +21,9 @@ def triton_source(name: str) -> str:
 @functools.cache
 def hip_source(file_name: str) -> str:
     return (Path(__file__).parent / "hip" / file_name).read_text(encoding="utf-8")
+
+
+@functools.cache
+def parsed(source: str) -> jinja2.Template:
+    """For rendering outside Inductor."""
+    return jinja2.Template(source, undefined=jinja2.StrictUndefined)

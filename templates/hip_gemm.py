@@ -6,11 +6,9 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import jinja2
-
 from inductor_rocm.heuristics.chips import Chip
 from inductor_rocm.heuristics.hip import HipGemmConfig
-from inductor_rocm.templates import hip_source
+from inductor_rocm.templates import hip_source, parsed
 
 if TYPE_CHECKING:
     from inductor_rocm.autotune.problem import Dim, GemmProblem, Tensor
@@ -67,7 +65,7 @@ def body(problem: GemmProblem, config: HipGemmConfig, alpha: float = 1, beta: fl
         settings |= {"GROUP_M": config.group_m, "XCDS": config.xcds}
     else:
         settings |= {"WAVES": config.num_warps, "STAGES": config.num_stages}
-    return jinja2.Template(hip_source(SOURCES[0]), undefined=jinja2.StrictUndefined).render(
+    return parsed(hip_source(SOURCES[0])).render(
         T=_TYPES[problem.dtype],
         constants={name: d.value for name, d in dimensions(problem).items() if not d.dynamic},
         settings=settings,

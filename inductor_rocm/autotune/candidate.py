@@ -13,15 +13,13 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
-import jinja2
-
 from inductor_rocm.autotune.dtypes import STORAGE
 from inductor_rocm.autotune.hip_spec import HipSpec
 from inductor_rocm.autotune.problem import Dim, GemmProblem, Tensor
 from inductor_rocm.compat.triton_build import KernelSpec
 from inductor_rocm.heuristics import GemmConfig
 from inductor_rocm.heuristics.chips import Chip
-from inductor_rocm.templates import gemm, triton_source
+from inductor_rocm.templates import gemm, parsed, triton_source
 
 _INT32_MAX = 2**31 - 1
 _FINISH_BLOCK, _FINISH_WARPS = 512, 4
@@ -101,7 +99,7 @@ def _product(writer: _Writer, problem: GemmProblem, config: GemmConfig) -> Kerne
         value = value if config.split_k > 1 else writer.epilogue(value, indices, mask)
         return f"tl.store({writer.address(output, indices)}, {value}, {mask})"
 
-    body = _template().render(
+    body = parsed(triton_source(gemm.NAME)).render(
         def_kernel=def_kernel,
         size=lambda name, axis: writer.number(writer.tensors[tensor(name)].shape[axis]),
         stride=lambda name, axis: writer.number(writer.tensors[tensor(name)].strides[axis]),
@@ -134,11 +132,6 @@ def _finish(writer: _Writer, suffix: str) -> Kernel:
     ]
     grid = (-(-count // _FINISH_BLOCK), 1, 1)
     return writer.kernel("\n".join(lines), grid, num_warps=_FINISH_WARPS, num_stages=1)
-
-
-@functools.cache
-def _template() -> jinja2.Template:
-    return jinja2.Template(triton_source(gemm.NAME), undefined=jinja2.StrictUndefined)
 
 
 class _Writer:

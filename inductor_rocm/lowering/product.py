@@ -49,6 +49,10 @@ class Product:
         return {name: node for name in INPUTS if (node := getattr(self, name)) is not None}
 
     @property
+    def epilogue_inputs(self) -> dict[str, ir.Node]:
+        return {name: node for name, node in self.inputs.items() if name not in ("a", "b")}
+
+    @property
     def multiplies_nothing(self) -> bool:
         return self.alpha == 0 or any(map(ir.is_zero, [*self.size, self.a.get_size()[-1]]))
 
@@ -57,8 +61,8 @@ class Product:
 
     def broadcast(self) -> Product:
         """With the scales and the bias at the output's size."""
-        small = {name: node for name, node in self.inputs.items() if name not in ("a", "b")}
-        return replace(self, **{name: ir.broadcast(n, self.size) for name, n in small.items()})
+        small = self.epilogue_inputs.items()
+        return replace(self, **{name: ir.broadcast(node, self.size) for name, node in small})
 
     def bias_term(self) -> ir.Node:
         if self.bias is None:

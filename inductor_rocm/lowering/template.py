@@ -81,7 +81,7 @@ def _hip_call(product: Product, problem: GemmProblem, config: HipGemmConfig, chi
 
 
 def _epilogue_operands(product: Product) -> list[ir.Node]:
-    return [ir.in_memory(node) for name, node in product.inputs.items() if name not in ("a", "b")]
+    return [ir.in_memory(node) for node in product.epilogue_inputs.values()]
 
 
 def _epilogue(product: Product) -> ir.Epilogue:
