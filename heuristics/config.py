@@ -1,4 +1,4 @@
-"""A GEMM kernel's tunable settings."""
+"""The kernels' tunable settings."""
 
 from __future__ import annotations
 
@@ -25,16 +25,45 @@ class GemmConfig:
     xcds: int = 1  # the dies, each with its own L2, that the tile order keeps apart
 
     def __str__(self) -> str:
-        tile = f"{self.block_m}x{self.block_n}x{self.block_k}"
-        changed = (
-            f"{field.name}={getattr(self, field.name)}"
-            for field in fields(self)
-            if field.default not in (MISSING, getattr(self, field.name))
-        )
-        return " ".join([f"{tile} w{self.num_warps} s{self.num_stages}", *changed])
+        return _describe(self, f"{self.block_m}x{self.block_n}x{self.block_k}")
 
     def compiler_options(self) -> dict[str, int]:
         """The options for Triton's AMD back end that this config sets."""
-        defaults = {"matrix_instr_nonkdim": 0, "waves_per_eu": 0, "kpack": 1}
-        options = {name: getattr(self, name) for name in defaults}
-        return {name: value for name, value in options.items() if value != defaults[name]}
+        return _compiler_options(self)
+
+
+@dataclass(frozen=True)
+class AttentionConfig:
+    """How an attention template is tiled and compiled. The last four are as in `GemmConfig`."""
+
+    block_m: int  # queries
+    block_n: int  # keys
+    num_warps: int
+    num_stages: int
+    splits: int = 1  # in decoding, the ranges that the keys are cut into
+    waves_per_eu: int = 0
+    matrix_instr_nonkdim: int = 0
+    kpack: int = 1
+    xcds: int = 1
+
+    def __str__(self) -> str:
+        return _describe(self, f"{self.block_m}x{self.block_n}")
+
+    def compiler_options(self) -> dict[str, int]:
+        """The options for Triton's AMD back end that this config sets."""
+        return _compiler_options(self)
+
+
+def _describe(config: GemmConfig | AttentionConfig, tile: str) -> str:
+    changed = (
+        f"{field.name}={getattr(config, field.name)}"
+        for field in fields(config)
+        if field.default not in (MISSING, getattr(config, field.name))
+    )
+    return " ".join([f"{tile} w{config.num_warps} s{config.num_stages}", *changed])
+
+
+def _compiler_options(config: GemmConfig | AttentionConfig) -> dict[str, int]:
+    defaults = {"matrix_instr_nonkdim": 0, "waves_per_eu": 0, "kpack": 1}
+    options = {name: getattr(config, name) for name in defaults}
+    return {name: value for name, value in options.items() if value != defaults[name]}
