@@ -20,9 +20,9 @@ from stock_gemm import SIZE, Built, stock_kernels
 
 from inductor_rocm.ahead import dense_problem
 from inductor_rocm.autotune.builder import Builder, BuildFailure
-from inductor_rocm.autotune.candidate import gemm_candidate
 from inductor_rocm.autotune.fit import misfit
-from inductor_rocm.autotune.problem import GemmProblem
+from inductor_rocm.autotune.gemm.candidate import gemm_candidate
+from inductor_rocm.autotune.gemm.problem import GemmProblem
 from inductor_rocm.compat import settings, triton_build
 from inductor_rocm.compat.triton_build import KernelSpec
 from inductor_rocm.heuristics import GemmConfig

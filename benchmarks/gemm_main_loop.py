@@ -22,9 +22,9 @@ from stock_gemm import SIZE, Built, stock_kernels
 
 from inductor_rocm.ahead import dense_problem
 from inductor_rocm.autotune.fit import first_that_fits, misfit
-from inductor_rocm.autotune.hip_candidate import hip_candidate
-from inductor_rocm.autotune.offer import hip_configs
-from inductor_rocm.autotune.problem import GemmProblem
+from inductor_rocm.autotune.gemm.hip_candidate import hip_candidate
+from inductor_rocm.autotune.gemm.offer import hip_configs
+from inductor_rocm.autotune.gemm.problem import GemmProblem
 from inductor_rocm.heuristics.chips import Chip
 from inductor_rocm.heuristics.targets import Target, find_target
 from inductor_rocm.hip.build import build

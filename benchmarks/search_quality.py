@@ -19,10 +19,13 @@ from inductor_rocm.ahead import dense_problem
 from inductor_rocm.autotune.bench import Bench
 from inductor_rocm.autotune.budget import flush_bytes
 from inductor_rocm.autotune.builder import Builder, BuildFailure
-from inductor_rocm.autotune.candidate import Candidate, Kernel, gemm_candidate
+from inductor_rocm.autotune.candidate import Candidate, Kernel
 from inductor_rocm.autotune.fit import misfit
-from inductor_rocm.autotune.plan import Plan
-from inductor_rocm.autotune.problem import Dim, GemmProblem, Operand
+from inductor_rocm.autotune.gemm.candidate import gemm_candidate
+from inductor_rocm.autotune.gemm.operands import GemmOperands
+from inductor_rocm.autotune.gemm.plan import GemmPlan
+from inductor_rocm.autotune.gemm.problem import GemmProblem
+from inductor_rocm.autotune.tensors import Dim, Operand
 from inductor_rocm.autotune.timing import Stopwatch
 from inductor_rocm.compat import settings, triton_build
 from inductor_rocm.devices import device_target
@@ -83,7 +86,9 @@ def search(
     bench: Bench, problem: GemmProblem, candidates: Sequence[Candidate], target: Target
 ) -> dict[GemmConfig, float]:
     """Time every candidate, in rank order. The leaders and the best-ranked then race for longer."""
-    operands = bench.operands(Plan(problem, _PARTIAL_SUM_BYTES, flush_bytes(target)))
+    operands = GemmOperands(
+        GemmPlan(problem, _PARTIAL_SUM_BYTES, flush_bytes(target)), bench.device
+    )
     stopwatch = bench.stopwatch(operands)
     launches = {c.config: bench.load(c, operands) for c in candidates}
     for launch in launches.values():

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from inductor_rocm.autotune.problem import Dim, GemmProblem, Operand, operand_strides
+from inductor_rocm.autotune.gemm.problem import GemmProblem
+from inductor_rocm.autotune.tensors import Dim, Operand, operand_strides
 from inductor_rocm.autotune.tuner import Tuner
 from inductor_rocm.backend import compile_with, gpu_targets
 from inductor_rocm.cache.entry import Entry, Key

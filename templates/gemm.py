@@ -9,7 +9,7 @@ from inductor_rocm.heuristics import GemmConfig
 from inductor_rocm.heuristics.chips import Chip
 
 if TYPE_CHECKING:
-    from inductor_rocm.autotune.problem import GemmProblem
+    from inductor_rocm.autotune.gemm.problem import GemmProblem
 
 NAME = "gemm"
 _MAX_GRID_Y = 65535

@@ -11,7 +11,8 @@ from inductor_rocm.heuristics.hip import HipGemmConfig
 from inductor_rocm.templates import hip_source, parsed
 
 if TYPE_CHECKING:
-    from inductor_rocm.autotune.problem import Dim, GemmProblem, Tensor
+    from inductor_rocm.autotune.gemm.problem import GemmProblem
+    from inductor_rocm.autotune.tensors import Dim, Tensor
 
 Number = TypeVar("Number")
 

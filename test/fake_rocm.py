@@ -196,7 +196,7 @@ def build_candidates(index):
     """Build what the tuner would time, in its own worker processes."""
     from inductor_rocm.ahead import dense_problem
     from inductor_rocm.autotune.builder import Builder
-    from inductor_rocm.autotune.candidate import gemm_candidate
+    from inductor_rocm.autotune.gemm.candidate import gemm_candidate
     from inductor_rocm.devices import device_target
 
     target = device_target(torch.device("cuda", index))

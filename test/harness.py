@@ -15,7 +15,7 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from inductor_rocm import emulator
-from inductor_rocm.autotune.problem import GemmProblem
+from inductor_rocm.autotune.gemm.problem import GemmProblem
 from inductor_rocm.backend import compile_graph
 from inductor_rocm.compat.compiled import template_name
 from inductor_rocm.heuristics import GemmConfig

@@ -7,8 +7,8 @@ import pytest
 from harness import ROOT, python
 
 from inductor_rocm.ahead import dense_problem
-from inductor_rocm.autotune.candidate import gemm_candidate
 from inductor_rocm.autotune.fit import misfit
+from inductor_rocm.autotune.gemm.candidate import gemm_candidate
 from inductor_rocm.compat import settings, triton_build
 from inductor_rocm.heuristics import GemmConfig, rank_gemm
 from inductor_rocm.heuristics.chips import CHIPS

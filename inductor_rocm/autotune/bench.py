@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -17,6 +17,9 @@ from inductor_rocm.autotune.plan import Plan
 from inductor_rocm.autotune.timing import Stopwatch
 from inductor_rocm.compat import gpu, triton_build
 from inductor_rocm.hip.kernel import load
+
+if TYPE_CHECKING:
+    from inductor_rocm.autotune.subject import Subject
 
 
 class Bench:
@@ -43,11 +46,11 @@ class Bench:
         ):
             yield
 
-    def operands(self, plan: Plan) -> Operands:
-        return Operands(plan, self.device)
+    def operands(self, subject: Subject[Any, Any], plan: Plan[Any]) -> Operands[Any]:
+        return subject.operands(plan, self.device)
 
-    def load(self, candidate: Candidate, operands: Operands) -> Callable[[], Any]:
-        tensors = operands.tensors | operands.partial_sums(candidate.config.split_k)
+    def load(self, candidate: Candidate, operands: Operands[Any]) -> Callable[[], Any]:
+        tensors = operands.arguments(candidate.config)
         launches = [
             self.launcher(kernel, [*(tensors[name] for name in kernel.tensors), *kernel.size_args])
             for kernel in candidate.kernels
@@ -60,5 +63,5 @@ class Bench:
             return functools.partial(loaded.run, kernel.grid, *arguments)
         return functools.partial(triton_build.build(kernel.spec)[kernel.grid], *arguments)
 
-    def stopwatch(self, operands: Operands) -> Stopwatch:
+    def stopwatch(self, operands: Operands[Any]) -> Stopwatch:
         return Stopwatch(operands.flush)

@@ -1,4 +1,4 @@
-"""The GEMM template as a kernel of its own, outside any graph.
+"""A Triton template as a kernel of its own, outside any graph.
 
 The tuner builds candidates in other processes and may time them on a smaller problem, so it renders
 the template itself. The hooks here stand in for Inductor's, and produce the same main loop.
@@ -6,23 +6,25 @@ the template itself. The hooks here stand in for Inductor's, and produce the sam
 
 from __future__ import annotations
 
-import functools
-import math
+import ast
 import textwrap
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from inductor_rocm.autotune.dtypes import STORAGE
 from inductor_rocm.autotune.hip_spec import HipSpec
-from inductor_rocm.autotune.problem import Dim, GemmProblem, Tensor
+from inductor_rocm.autotune.tensors import INT32_MAX, Dim, Tensor, index_bits
+from inductor_rocm.cache.entry import Config
+from inductor_rocm.compat import settings
 from inductor_rocm.compat.triton_build import KernelSpec
-from inductor_rocm.heuristics import GemmConfig
 from inductor_rocm.heuristics.chips import Chip
-from inductor_rocm.templates import gemm, parsed, triton_source
+from inductor_rocm.templates import parsed, triton_source
 
-_INT32_MAX = 2**31 - 1
-_FINISH_BLOCK, _FINISH_WARPS = 512, 4
+_DEFINITION = "<def_kernel>"
+
+# From the value that a template stores, its indices and its mask, to the source of what is stored.
+Epilogue = Callable[["Writer", str, Sequence[str], str], str]
 
 
 @dataclass(frozen=True)
@@ -37,104 +39,74 @@ class Kernel:
 class Candidate:
     """One config of the template, specialised for one problem."""
 
-    config: GemmConfig
-    kernels: tuple[Kernel, ...]  # the template, then any that add up its partial sums
+    config: Config
+    kernels: tuple[Kernel, ...]  # in the order of their launch; the first must fit the chip
 
     @property
     def spec(self) -> KernelSpec | HipSpec:
         return self.kernels[0].spec
 
 
-def gemm_candidate(
-    problem: GemmProblem,
-    config: GemmConfig,
-    chip: Chip,
+def render(
+    name: str,
+    constants: Mapping[str, Any],
+    tensors: Mapping[str, Tensor],
     *,
-    pointer_ranges: bool,
-    stands_for: GemmProblem | None = None,
-) -> Candidate:
-    """Render `config` for `problem`.
+    output: str,
+    grid: tuple[int, int, int],
+    config: Config,
+    chip: Chip,
+    real_tensors: Mapping[str, Tensor] | None = None,
+    pointer_ranges: bool | None = None,
+    epilogue: Epilogue | None = None,
+    tensor_name: Callable[[str], str] = str.lower,
+) -> Kernel:
+    """Render the template `name`, which may use `triton` and `tl` but nothing of Inductor's.
 
-    `pointer_ranges` says if Inductor marks tensors under 2 GiB. A problem that `stands_for` a
-    larger one is addressed as that one will be, since 64-bit offsets cost time.
+    `tensor_name` leads from its arguments to `tensors`, and `store_output` writes to `output`.
+    Tensors that stand in for larger `real_tensors` are addressed as those will be, since 64-bit
+    offsets cost time. `pointer_ranges` says if Inductor marks tensors under 2 GiB.
     """
-    tensors, real_tensors = (_tensors(each, config) for each in (problem, stands_for or problem))
-    marked = set(tensors) if pointer_ranges and chip.backend == "hip" else set()
-    marked -= {name.lower() for name in gemm.unmarked_operands(problem)}
-    writer = functools.partial(_Writer, tensors, real_tensors, chip, marked)
-    kernels = [_product(writer(), problem, config)]
-    if config.split_k > 1:
-        kernels += [_finish(writer(), suffix) for suffix in part_suffixes(problem)]
-    return Candidate(config, tuple(kernels))
-
-
-def index_bits(tensors: Iterable[Tensor]) -> int:
-    return 32 if max(tensor.span for tensor in tensors) <= _INT32_MAX else 64
-
-
-def part_suffixes(problem: GemmProblem) -> list[str]:
-    """What follows a tensor's name, for each of the products."""
-    return ["", *map(str, range(1, len(problem.siblings) + 1))]
-
-
-def _tensors(problem: GemmProblem, config: GemmConfig) -> dict[str, Tensor]:
-    names = (f"sums{suffix}" for suffix in part_suffixes(problem))
-    sums = zip(names, problem.partial_sums(config.split_k), strict=True)
-    return problem.all_tensors() | (dict(sums) if config.split_k > 1 else {})
-
-
-def _product(writer: _Writer, problem: GemmProblem, config: GemmConfig) -> Kernel:
-    constants = gemm.constants(problem, config, writer.chip)
-    preamble = [f"{name}: tl.constexpr = {value}" for name, value in constants.items()]
-    output = "sums" if config.split_k > 1 else "out"
-
-    def tensor(argument: str) -> str:
-        return argument.lower().replace("scale", "scale_b").replace("out", output)
+    if pointer_ranges is None:
+        pointer_ranges = settings.marks_small_tensors()
+    unmarked = [*map(tensor_name, ast.literal_eval(constants.get("UNMARKED", "''")).split())]
+    writer = Writer(tensors, real_tensors or tensors, chip, pointer_ranges, unmarked)
+    preamble = [f"{constant}: tl.constexpr = {value}" for constant, value in constants.items()]
 
     def def_kernel(*arguments: str) -> str:
-        preamble.extend(f"{name} = {writer.pointer(tensor(name))}" for name in arguments)
-        return ""
+        preamble.extend(f"{each} = {writer.pointer(tensor_name(each))}" for each in arguments)
+        return _DEFINITION
 
-    def store_output(indices: Sequence[str], value: str, mask: str, **_: Any) -> str:
-        value = value if config.split_k > 1 else writer.epilogue(value, indices, mask)
+    def numbers(field: str) -> Callable[..., str]:
+        def hook(argument: str | None, axis: int | None = None) -> str:
+            dims = getattr(tensors[output if argument is None else tensor_name(argument)], field)
+            return ", ".join(map(writer.number, dims if axis is None else [dims[axis]]))
+
+        return hook
+
+    def store_output(indices: Sequence[str], value: str, mask: str | None = None, **_: Any) -> str:
+        value = epilogue(writer, value, indices, str(mask)) if epilogue else value
         return f"tl.store({writer.address(output, indices)}, {value}, {mask})"
 
-    body = parsed(triton_source(gemm.NAME)).render(
+    text = parsed(triton_source(name)).render(
         def_kernel=def_kernel,
-        size=lambda name, axis: writer.number(writer.tensors[tensor(name)].shape[axis]),
-        stride=lambda name, axis: writer.number(writer.tensors[tensor(name)].strides[axis]),
+        size=numbers("shape"),
+        stride=numbers("strides"),
         store_output=store_output,
         **constants,
     )
-    output_size = [dim.value for dim in writer.tensors[output].shape]
+    before, _, rest = text.partition(_DEFINITION)
     return writer.kernel(
-        "\n".join([*preamble, textwrap.dedent(body)]),
-        gemm.grid(output_size, constants, lambda a, b: -(-a // b), max),
+        "\n".join(preamble),
+        grid,
+        rest=f"{rest}\n\n{before}",
         num_warps=config.num_warps,
         num_stages=config.num_stages,
         **config.compiler_options(),
     )
 
 
-def _finish(writer: _Writer, suffix: str) -> Kernel:
-    """The elementwise kernel that Inductor generates after a product that splits K."""
-    planes, *shape = (dim.value for dim in writer.tensors[f"sums{suffix}"].shape)
-    count = math.prod(shape)
-    indices = [f"(i // {math.prod(shape[a + 1 :])} % {size})" for a, size in enumerate(shape)]
-    sums = writer.pointer(f"sums{suffix}")
-    total = " + ".join(f"tl.load({sums} + {plane * count} + i, mask)" for plane in range(planes))
-    result = writer.epilogue("total", indices, "mask", suffix)
-    lines = [
-        f"i = tl.program_id(0) * {_FINISH_BLOCK} + tl.arange(0, {_FINISH_BLOCK})",
-        f"mask = i < {count}",
-        f"total = {total}",
-        f"tl.store({writer.pointer(f'out{suffix}')} + i, {result}, mask)",
-    ]
-    grid = (-(-count // _FINISH_BLOCK), 1, 1)
-    return writer.kernel("\n".join(lines), grid, num_warps=_FINISH_WARPS, num_stages=1)
-
-
-class _Writer:
+class Writer:
     """Collects a kernel's arguments as its body names them. Each dynamic size is one."""
 
     def __init__(
@@ -142,10 +114,12 @@ class _Writer:
         tensors: Mapping[str, Tensor],
         real_tensors: Mapping[str, Tensor],
         chip: Chip,
-        marked: Set[str],  # the tensors that the compiler is told are small, if they are
+        pointer_ranges: bool,
+        unmarked: Container[str] = (),  # the compiler is never told that these are small
     ) -> None:
-        self.tensors, self.chip = tensors, chip
-        self._real_tensors, self._marked = real_tensors, marked
+        self.tensors, self._real_tensors, self._chip = tensors, real_tensors, chip
+        marks = pointer_ranges and chip.backend == "hip"
+        self._marked = {name for name in tensors if marks and name not in unmarked}
         self._pointers: dict[str, str] = {}
         self._size_args: dict[str, int] = {}
 
@@ -163,23 +137,23 @@ class _Writer:
         axes = zip(indices, self.tensors[name].strides, strict=True)
         return f"{self.pointer(name)} + ({' + '.join(f'{i} * {self.number(s)}' for i, s in axes)})"
 
-    def epilogue(self, value: str, indices: Sequence[str], mask: str, suffix: str = "") -> str:
-        for operator, name in (("*", "scale_a"), ("*", "scale_b"), ("+", "bias")):
-            if name + suffix in self.tensors:
-                loaded = f"tl.load({self.address(name + suffix, indices)}, {mask})"
-                value += f" {operator} {loaded}.to(tl.float32)"
-        return value
+    def load(self, name: str, indices: Sequence[str], mask: str) -> str:
+        return f"tl.load({self.address(name, indices)}, {mask}).to(tl.float32)"
 
-    def kernel(self, body: str, grid: tuple[int, int, int], **options: int) -> Kernel:
+    def kernel(
+        self, body: str, grid: tuple[int, int, int], rest: str = "", **options: int
+    ) -> Kernel:
+        """`rest` follows `body` as it is: more of the body, indented, and then any helpers."""
         real = {pointer: self._real_tensors[name] for name, pointer in self._pointers.items()}
         bits = index_bits(real.values())
         signature = {pointer: f"*{STORAGE[t.dtype].triton}" for pointer, t in real.items()}
         signature |= dict.fromkeys(self._size_args, f"i{bits}")
-        small = [pointer for pointer, t in real.items() if t.span * t.item_bytes <= _INT32_MAX]
+        small = [pointer for pointer, t in real.items() if t.span * t.item_bytes <= INT32_MAX]
         spec = KernelSpec(
             source="import triton\nimport triton.language as tl\n\n\n"
             f"@triton.jit\ndef kernel({', '.join(signature)}):\n"
-            + textwrap.indent(f"INDEX_DTYPE: tl.constexpr = tl.int{bits}\n{body}\n", "    "),
+            + textwrap.indent(f"INDEX_DTYPE: tl.constexpr = tl.int{bits}\n{body}\n", "    ")
+            + rest,
             signature=signature,
             aligned=[pointer for pointer, tensor in real.items() if tensor.aligned],
             within_2gib=[
@@ -188,8 +162,8 @@ class _Writer:
                 if name in self._marked and pointer in small
             ],
             options=options,
-            backend=self.chip.backend,
-            arch=self.chip.arch,
-            wave_size=self.chip.wave_size,
+            backend=self._chip.backend,
+            arch=self._chip.arch,
+            wave_size=self._chip.wave_size,
         )
         return Kernel(spec, grid, tuple(self._pointers), tuple(self._size_args.values()))

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Container
+from typing import Any
 
-from inductor_rocm.autotune.candidate import Candidate, gemm_candidate
-from inductor_rocm.autotune.hip_candidate import hip_candidate
 from inductor_rocm.autotune.hip_spec import HipSpec
-from inductor_rocm.autotune.offer import offer
-from inductor_rocm.autotune.problem import GemmProblem
-from inductor_rocm.compat import settings, triton_build
+from inductor_rocm.autotune.plan import Problem
+from inductor_rocm.autotune.subjects import subject_of
+from inductor_rocm.cache.entry import Config
+from inductor_rocm.compat import triton_build
 from inductor_rocm.compat.triton_build import KernelSpec, Resources
 from inductor_rocm.errors import BuildFailed, HipFallbackWarning, KernelDoesNotFit
-from inductor_rocm.heuristics import GemmConfig
 from inductor_rocm.heuristics.chips import Chip
-from inductor_rocm.heuristics.hip import HipGemmConfig
 from inductor_rocm.heuristics.targets import Target
+from inductor_rocm.options import Options
 
 _MAX_ATTEMPTS = 12
 
@@ -28,21 +27,6 @@ def misfit(resources: Resources, chip: Chip) -> str | None:
     return f"it spills {resources.spills} registers" if resources.spills else None
 
 
-def any_candidate(
-    problem: GemmProblem,
-    config: GemmConfig,
-    chip: Chip,
-    *,
-    emulated: bool,
-    stands_for: GemmProblem | None = None,
-) -> Candidate:
-    """Render a config in its own language."""
-    if isinstance(config, HipGemmConfig):
-        return hip_candidate(problem, config, chip, emulated=emulated, stands_for=stands_for)
-    ranges = settings.marks_small_tensors()
-    return gemm_candidate(problem, config, chip, pointer_ranges=ranges, stands_for=stands_for)
-
-
 def built_resources(spec: KernelSpec | HipSpec) -> Resources:
     """Build a kernel in this process."""
     if isinstance(spec, HipSpec):
@@ -51,21 +35,19 @@ def built_resources(spec: KernelSpec | HipSpec) -> Resources:
 
 
 def first_that_fits(
-    problem: GemmProblem,
+    problem: Problem,
     target: Target,
     kernels: str = "auto",
     *,
     emulated: bool = False,
-    skip: Container[GemmConfig | None] = (),
-) -> GemmConfig:
+    skip: Container[Config | None] = (),
+) -> Any:
     """Choose without timing: the best-ranked config that fits, or else the least spilling."""
     spills = {}
-    ranked = offer(problem, target, kernels, emulated=emulated).first
-    for config in [c for c in ranked if c not in skip][:_MAX_ATTEMPTS]:
+    subject = subject_of(problem, target, Options(kernels=kernels), emulated=emulated)
+    for config in [c for c in subject.offer().first if c not in skip][:_MAX_ATTEMPTS]:
         try:
-            resources = built_resources(
-                any_candidate(problem, config, target.chip, emulated=emulated).spec
-            )
+            resources = built_resources(subject.candidate(config).spec)
         except BuildFailed as error:
             message = f"kernels='hip' falls back to Triton, because {error}"
             warnings.warn(message, HipFallbackWarning, stacklevel=1)

@@ -8,33 +8,30 @@ import math
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from inductor_rocm.autotune import budget, verify
+from inductor_rocm.autotune import budget
 from inductor_rocm.autotune.bench import Bench
 from inductor_rocm.autotune.builder import Builder, BuildFailure
 from inductor_rocm.autotune.candidate import Candidate
-from inductor_rocm.autotune.fit import any_candidate, misfit
-from inductor_rocm.autotune.offer import BEST, Offer, offer
+from inductor_rocm.autotune.fit import misfit
+from inductor_rocm.autotune.offer import BEST
 from inductor_rocm.autotune.operands import Operands
-from inductor_rocm.autotune.plan import Plan, least_bytes, plan_timing
-from inductor_rocm.autotune.problem import GemmProblem
+from inductor_rocm.autotune.plan import Plan, Problem
 from inductor_rocm.autotune.race import race
-from inductor_rocm.blas.support import workspace_bytes
-from inductor_rocm.cache.entry import Entry, Key, Outcome, Status, Trial
-from inductor_rocm.compat import settings
+from inductor_rocm.autotune.subject import Subject
+from inductor_rocm.autotune.subjects import subject_of
+from inductor_rocm.cache.entry import Config, Entry, Key, Outcome, Status, Trial
 from inductor_rocm.compat.triton_build import Resources
-from inductor_rocm.heuristics import GemmConfig
 from inductor_rocm.heuristics.targets import Target
 from inductor_rocm.options import Options
 from inductor_rocm.tables import format_bytes
 
 _NEIGHBOURS = 6
-# A config's other settings follow from these.
-_FREE_SETTINGS = ("block_m", "block_n", "block_k", "num_warps", "num_stages", "split_k")
 _MAX_REPLACEMENTS = 8  # if this many candidates fail, the next is unlikely to do better
 _OUT_OF_TIME = "the time budget ran out"
 
-Rival = GemmConfig | str | None  # our kernel, a named library, or PyTorch's own choice of library
+Rival = Config | str | None  # our kernel, a named library, or PyTorch's own choice of library
 
 
 @dataclass(frozen=True)
@@ -47,8 +44,8 @@ class Workshop:
     builder: Builder
     deadline: float  # on the monotonic clock
 
-    def offer(self, problem: GemmProblem) -> Offer:
-        return offer(problem, self.target, self.options.kernels, emulated=self.bench.emulated)
+    def subject(self, problem: Problem) -> Subject[Any, Any]:
+        return subject_of(problem, self.target, self.options, emulated=self.bench.emulated)
 
     def out_of_time(self) -> bool:
         return time.monotonic() >= self.deadline
@@ -57,31 +54,21 @@ class Workshop:
         return None if self.deadline == math.inf else max(self.deadline - time.monotonic(), 0)
 
 
-def plan_within(
-    problem: GemmProblem, target: Target, options: Options, available: int
-) -> Plan | None:
-    room = available - _workspace_bytes(target, options)
-    return plan_timing(problem, target, room, budget.flush_bytes(target))
-
-
-def _workspace_bytes(target: Target, options: Options) -> int:
-    return 0 if options.blas == "none" else workspace_bytes(target.chip)
-
-
 class Job:
     """Builds are started by one call and awaited by the next, so that many jobs' builds overlap."""
 
-    def __init__(self, problem: GemmProblem, faults: Iterable[Trial], shop: Workshop) -> None:
+    def __init__(self, problem: Problem, faults: Iterable[Trial], shop: Workshop) -> None:
         self.problem = problem
         self._shop = shop
-        self._offer = shop.offer(problem)
+        self._subject = shop.subject(problem)
+        self._offer = self._subject.offer()
         self._ranked = self._offer.configs
         self._trials: dict[Rival, Trial] = {t.config: t for t in faults if t.config}
-        self._candidates: dict[GemmConfig, Candidate] = {}
-        self._builds: dict[GemmConfig, concurrent.futures.Future[Resources | BuildFailure]] = {}
-        self._best: GemmConfig | None = None
+        self._candidates: dict[Config, Candidate] = {}
+        self._builds: dict[Config, concurrent.futures.Future[Resources | BuildFailure]] = {}
+        self._best: Config | None = None
         self._libraries: Sequence[str | None] = ()
-        self._plan: Plan | None = None
+        self._plan: Plan[Any] | None = None
         self._timed = problem  # what the times on record were taken on
         self._reason = shop.bench.obstacle() or (_OUT_OF_TIME if shop.out_of_time() else "")
         if not self._reason:
@@ -95,10 +82,9 @@ class Job:
     def _make_plan(self, limit: int | None) -> None:
         shop, previous = self._shop, self._plan
         available = shop.bench.available_bytes(limit)
-        self._plan = plan_within(self.problem, shop.target, shop.options, available)
+        self._plan = self._subject.plan(available - self._subject.workspace_bytes)
         if self._plan is None:
-            least = least_bytes(self.problem, shop.target)
-            least += _workspace_bytes(shop.target, shop.options)
+            least = self._subject.least_bytes() + self._subject.workspace_bytes
             self._stop(
                 f"it needs {format_bytes(least)} of memory, and had {format_bytes(available)}"
             )
@@ -109,17 +95,13 @@ class Job:
             for configs, count in self._offer.shortlists(shop.options.tune):
                 self._submit(configs, count)
 
-    def _submit(self, configs: Iterable[GemmConfig], count: int) -> None:
+    def _submit(self, configs: Iterable[Config], count: int) -> None:
         """Start building the first `count` of `configs` that have not been tried."""
         assert self._plan is not None
         untried = [c for c in configs if c not in self._trials and c not in self._builds]
         for config in [c for c in untried if self._plan.has_room_for(c)][:count]:
-            self._candidates[config] = candidate = any_candidate(
-                self._plan.problem,
-                config,
-                self._shop.target.chip,
-                emulated=self._shop.bench.emulated,
-                stands_for=self.problem,
+            self._candidates[config] = candidate = self._subject.candidate(
+                config, self._plan.problem
             )
             self._builds[config] = self._shop.builder.submit(candidate.spec)
             for finishing in candidate.kernels[1:]:  # loading finds these in Triton's cache
@@ -128,7 +110,8 @@ class Job:
     def widen(self) -> None:
         """Start on the best-ranked configs that differ from the best so far in one setting."""
         if (best := self._best) and not self._reason:
-            self._submit((c for c in self._ranked if _are_neighbours(c, best)), _NEIGHBOURS)
+            neighbours = (c for c in self._ranked if self._subject.are_neighbours(c, best))
+            self._submit(neighbours, _NEIGHBOURS)
 
     def measure(self, libraries: Sequence[str | None]) -> None:
         """Await the builds, then check and time them. Running out of memory leads to a new plan."""
@@ -142,8 +125,7 @@ class Job:
             with self._shop.bench.session():
                 fitted = self._try_contest(self._plan)
             if not fitted:
-                workspace = _workspace_bytes(self._shop.target, self._shop.options)
-                self._make_plan(self._plan.arena_bytes // 2 + workspace)
+                self._make_plan(self._plan.arena_bytes // 2 + self._subject.workspace_bytes)
             elif not self._best and not self._reason:
                 self._replace(BEST["quick"])
 
@@ -181,9 +163,9 @@ class Job:
         if sum(trial.is_fault for trial in self._trials.values()) <= _MAX_REPLACEMENTS:
             self._submit(self._ranked, count)
 
-    def _try_contest(self, plan: Plan) -> bool:
+    def _try_contest(self, plan: Plan[Any]) -> bool:
         try:
-            self._contest(self._shop.bench.operands(plan))
+            self._contest(self._shop.bench.operands(self._subject, plan))
         except (RuntimeError, MemoryError) as error:
             if budget.is_out_of_memory(error):
                 return False
@@ -191,27 +173,24 @@ class Job:
         self._builds = {}
         return True
 
-    def _contest(self, operands: Operands) -> None:
+    def _contest(self, operands: Operands[Any]) -> None:
         """Race the new candidates that are right against the libraries and the best so far."""
         shop = self._shop
         launches: dict[Rival, Callable[[], None]] = {}
 
         def enter(rival: Rival) -> None:
-            # The first library to pass a check that uses no BLAS is the reference for the rest.
+            # The first library to pass a check that uses none is the reference for the rest.
             references = [name for name in self._libraries if name in launches]
-            if isinstance(rival, GemmConfig):
+            if not isinstance(rival, str | None):
                 if (launch := self._load(rival, operands)) is None:
                     return
             else:
                 launch = functools.partial(operands.library, rival)
-                if settings.library_rounds_sums(self.problem.dtype):  # no check would pass it
+                if not operands.checks_library:
                     launch()
                     launches[rival] = launch
                     return
-            fault = verify.wrong_answer(
-                operands, launch, use_library=bool(references), library=next(iter(references), None)
-            )
-            if fault:
+            if fault := operands.wrong_answer(launch, references):
                 self._record(rival, Outcome.WRONG, detail=fault)
             else:
                 launches[rival] = launch
@@ -234,11 +213,11 @@ class Job:
             times = race(
                 stopwatch, launches, libraries=self._libraries, out_of_time=shop.out_of_time
             )
-            self._judge(times, verify.least_seconds(operands.problem, shop.target))
+            self._judge(times, self._subject.least_seconds(operands.problem))
             if shop.out_of_time():
                 self._reason = _OUT_OF_TIME
 
-    def _load(self, config: GemmConfig, operands: Operands) -> Callable[[], None] | None:
+    def _load(self, config: Config, operands: Operands[Any]) -> Callable[[], None] | None:
         """The kernel is built and fits, so a failure here is the machine's: no C compiler, say."""
         try:
             return self._shop.bench.load(self._candidates[config], operands)
@@ -271,14 +250,14 @@ class Job:
                 self._record(rival, Outcome.TOO_FAST, seconds, detail)
                 continue
             self._record(rival, Outcome.TIMED, seconds)
-            if isinstance(rival, GemmConfig):
+            if not isinstance(rival, str | None):
                 plausible[rival] = seconds
         self._best = min(plausible, key=plausible.__getitem__, default=None)
 
     def _record(
         self, rival: Rival, outcome: Outcome, seconds: float | None = None, detail: str = ""
     ) -> None:
-        config, library = (rival, None) if isinstance(rival, GemmConfig) else (None, rival)
+        config, library = (None, rival) if isinstance(rival, str | None) else (rival, None)
         self._trials[rival] = Trial(
             config=config, library=library, outcome=outcome, seconds=seconds, detail=detail
         )
@@ -309,9 +288,3 @@ class Job:
             work_fraction=timed.flops / self.problem.flops,
             run=run,
         )
-
-
-def _are_neighbours(one: GemmConfig, other: GemmConfig) -> bool:
-    pairs = [(getattr(one, name), getattr(other, name)) for name in _FREE_SETTINGS]
-    changes = [sorted(pair) for pair in pairs if pair[0] != pair[1]]
-    return type(one) is type(other) and len(changes) == 1 and changes[0][1] <= 2 * changes[0][0]

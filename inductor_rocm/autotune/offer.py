@@ -1,62 +1,29 @@
-"""Which of our kernels are offered for a problem: Triton's, HIP's, or both."""
+"""The configs that are offered for a problem, and how many of them are timed."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
-from inductor_rocm.autotune.problem import GemmProblem
-from inductor_rocm.compat import settings
-from inductor_rocm.errors import MissingDependency
-from inductor_rocm.heuristics import GemmConfig
-from inductor_rocm.heuristics.hip import rank_hip_gemm
-from inductor_rocm.heuristics.targets import Target
-from inductor_rocm.hip.kernel import find_compiler
-from inductor_rocm.templates import hip_gemm
+from inductor_rocm.cache.entry import Config
+
+C = TypeVar("C", bound=Config)
 
 BEST = {"quick": 3, "full": 8}
 _RIVALS = {"quick": 1, "full": 3}  # from the other language, where both compete
 
 
 @dataclass(frozen=True)
-class Offer:
+class Offer(Generic[C]):
     """Each list is in order of rank."""
 
-    first: list[GemmConfig]  # in the language that was asked for, or else in Triton
-    rivals: list[GemmConfig]
+    first: list[C]  # in the language that was asked for, or else in Triton
+    rivals: list[C] = field(default_factory=list)
 
     @property
-    def configs(self) -> list[GemmConfig]:
+    def configs(self) -> list[C]:
         return [*self.first, *self.rivals]
 
-    def shortlists(self, tune: str) -> list[tuple[list[GemmConfig], int]]:
+    def shortlists(self, tune: str) -> list[tuple[list[C], int]]:
         """Each list, with how many of it are timed."""
         return [(self.first, BEST[tune]), (self.rivals, _RIVALS[tune])]
-
-
-def offer(problem: GemmProblem, target: Target, kernels: str, *, emulated: bool) -> Offer:
-    hip = [] if kernels == "triton" else hip_configs(problem, target, emulated=emulated)
-    if kernels == "hip" and hip:
-        return Offer(hip, [])
-    return Offer(problem.ranked(target), hip)
-
-
-def hip_configs(problem: GemmProblem, target: Target, *, emulated: bool) -> list[GemmConfig]:
-    """There are none for other dtypes, nor without a compiler."""
-    if not hip_gemm.takes(problem) or not settings.can_launch_hip():
-        return []
-    ranked = rank_hip_gemm(
-        target,
-        m=problem.m.value,
-        n=problem.n.value,
-        k=problem.k.value,
-        dtype=problem.dtype,
-        batch=problem.batch_count,
-        layout=problem.layout,
-        fixed_m=not problem.m.dynamic,
-    )
-    try:
-        if ranked:
-            find_compiler(target.arch, emulated=emulated)
-    except MissingDependency:
-        return []
-    return [config for config in ranked if problem.can_launch(config, target.chip)]

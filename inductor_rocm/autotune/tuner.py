@@ -16,12 +16,12 @@ import torch
 
 from inductor_rocm.autotune.bench import Bench
 from inductor_rocm.autotune.builder import Builder
-from inductor_rocm.autotune.job import Job, Workshop, plan_within
+from inductor_rocm.autotune.job import Job, Workshop
 from inductor_rocm.autotune.keys import cache_key
-from inductor_rocm.autotune.libraries import Router, Routes
-from inductor_rocm.autotune.offer import offer
-from inductor_rocm.autotune.problem import GemmProblem
+from inductor_rocm.autotune.plan import Problem
 from inductor_rocm.autotune.progress import Progress
+from inductor_rocm.autotune.routes import Routes
+from inductor_rocm.autotune.subjects import subject_of
 from inductor_rocm.cache.entry import Entry, Key, Status
 from inductor_rocm.cache.store import Store
 from inductor_rocm.compat import settings
@@ -42,17 +42,22 @@ class Tuner:
         self._options, self._store = options, store
         self._seconds_left = math.inf if options.time_budget is None else options.time_budget
         self._results: dict[Key, Entry] = {}
-        self._router = Router(options, store)
+        self._routes_may_change = False
 
     @property
     def provisional(self) -> bool:
         """Whether some result falls short of what was asked for."""
-        return self._router.provisional or not all(map(self._is_thorough, self._results.values()))
+        return self._routes_may_change or not all(map(self._is_thorough, self._results.values()))
 
-    def routes(self, problem: GemmProblem, device: torch.device, target: Target) -> Routes:
+    def routes(self, problem: Problem, device: torch.device, target: Target) -> Routes:
         """Return the library calls that may compute `problem`."""
         with self._spending() as deadline:
-            return self._router.routes(problem, Bench(device), target, deadline)
+            return self._routes(problem, Bench(device), target, deadline)
+
+    def _routes(self, problem: Problem, bench: Bench, target: Target, deadline: float) -> Routes:
+        routes = subject_of(problem, target, self._options).routes(bench, self._store, deadline)
+        self._routes_may_change |= routes.provisional
+        return routes
 
     @contextlib.contextmanager
     def _spending(self) -> Iterator[float]:
@@ -65,10 +70,10 @@ class Tuner:
 
     def result(
         self,
-        problem: GemmProblem,
+        problem: Problem,
         device: torch.device,
         target: Target,
-        upcoming: Iterable[GemmProblem] = (),
+        upcoming: Iterable[Problem] = (),
     ) -> Entry:
         """Return what is known of `problem`. If it has to be tuned, so are the `upcoming` ones."""
         bench = Bench(device)
@@ -98,16 +103,16 @@ class Tuner:
                     self._tune(batch, Workshop(self._options, target, bench, builder, deadline))
         return self._results[key]
 
-    def _stored(self, key: Key, problem: GemmProblem, target: Target, bench: Bench) -> Entry | None:
+    def _stored(self, key: Key, problem: Problem, target: Target, bench: Bench) -> Entry | None:
         """The cache's entry, unless its best config is not one that we would offer this chip."""
         entry = self._store.get(key)
         if entry is None or entry.best is None:
             return entry
-        offered = offer(problem, target, self._options.kernels, emulated=bench.emulated)
+        offered = subject_of(problem, target, self._options, emulated=bench.emulated).offer()
         return entry if entry.best.config in offered.configs else None
 
     def _cached(
-        self, key: Key, problem: GemmProblem, target: Target, bench: Bench, deadline: float
+        self, key: Key, problem: Problem, target: Target, bench: Bench, deadline: float
     ) -> Entry | None:
         """The stored entry, unless this run should try for a better one."""
         entry = self._stored(key, problem, target, bench)
@@ -115,13 +120,14 @@ class Tuner:
             return entry  # ranks must agree, however little the first of them could afford
         if not self._is_thorough(entry):
             return None
-        libraries = self._router.routes(problem, bench, target, deadline).names
+        libraries = self._routes(problem, bench, target, deadline).names
         untried = {*libraries} - {trial.library for trial in entry.libraries}
         if untried and (entry.best or len(libraries) > 1):
             return None  # it was tuned where a library was broken, or could not be probed
         if entry.status is Status.REDUCED:
             available = bench.available_bytes(self._options.memory_budget)
-            plan = plan_within(problem, target, self._options, available)
+            subject = subject_of(problem, target, self._options)
+            plan = subject.plan(available - subject.workspace_bytes)
             if plan and plan.problem == problem:
                 return None
         return entry
@@ -130,7 +136,7 @@ class Tuner:
         searched_enough = entry.effort == "full" or self._options.tune != "full"
         return searched_enough and entry.status in (Status.COMPLETE, Status.REDUCED)
 
-    def _tune(self, batch: dict[Key, GemmProblem], shop: Workshop) -> None:
+    def _tune(self, batch: dict[Key, Problem], shop: Workshop) -> None:
         earlier = {
             key: self._stored(key, problem, shop.target, shop.bench)
             for key, problem in batch.items()
@@ -142,7 +148,7 @@ class Tuner:
 
         # Any probe runs now: while the candidates build, and before their memory is taken.
         libraries = {
-            key: self._router.routes(problem, shop.bench, shop.target, shop.deadline).names
+            key: self._routes(problem, shop.bench, shop.target, shop.deadline).names
             for key, problem in batch.items()
         }
         with Progress(len(jobs)) as progress:

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from inductor_rocm.cache import fields
+from inductor_rocm.cache.entry import Config
 from inductor_rocm.cache.errors import NewerFormat
 from inductor_rocm.heuristics import GemmConfig
 from inductor_rocm.heuristics.hip import HipGemmConfig
@@ -21,7 +22,7 @@ _ANY_SMALL = range(1025)
 class _Kind:
     """A config class. A field that is added to one needs a default that keeps the old behaviour."""
 
-    cls: type[GemmConfig]
+    cls: type[Any]
     allowed: Mapping[str, range | tuple[int, ...]]  # for fields narrower than _ANY_SMALL
 
 
@@ -39,15 +40,18 @@ _GEMM_FIELDS: Mapping[str, range | tuple[int, ...]] = {
     "xcds": range(1, 65),
 }
 # The names are stored, so they never change. A new op adds a row.
-_KINDS = {"gemm": _Kind(GemmConfig, _GEMM_FIELDS), "hip_gemm": _Kind(HipGemmConfig, _GEMM_FIELDS)}
+_KINDS = {
+    "gemm": _Kind(GemmConfig, _GEMM_FIELDS),
+    "hip_gemm": _Kind(HipGemmConfig, _GEMM_FIELDS),
+}
 _NAMES = {kind.cls: name for name, kind in _KINDS.items()}
 
 
-def encode_config(config: GemmConfig) -> dict[str, Any]:
+def encode_config(config: Config) -> dict[str, Any]:
     return {"kind": _NAMES[type(config)], **vars(config)}
 
 
-def decode_config(data: object) -> GemmConfig:
+def decode_config(data: object) -> Config:
     if not isinstance(data, dict):
         raise fields.invalid("config", data, "an object, or null for the library")
     try:
@@ -58,7 +62,7 @@ def decode_config(data: object) -> GemmConfig:
 
 # A few hundred configs recur in every entry. `typed` keeps `true` from passing as a cached 1.
 @functools.lru_cache(maxsize=4096, typed=True)
-def _decode(**data: object) -> GemmConfig:
+def _decode(**data: object) -> Config:
     name = fields.text(data.pop("kind", None), "config.kind")
     if not re.fullmatch("[a-z][a-z0-9_]*", name):
         raise fields.invalid("config.kind", name, 'a lower-case name such as "gemm"')

@@ -3,14 +3,26 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass
 from enum import Enum
-
-from inductor_rocm.heuristics import GemmConfig
+from typing import Protocol
 
 LIBRARIES = ("hipblaslt", "rocblas")  # on NVIDIA, cuBLASLt and cuBLAS
 TIE = 0.02  # a smaller lead is within the noise, and the library keeps its place
 SWITCH_SECONDS = 3e-6  # of the host's time, to call a library by name; its lead must repay that
+
+
+class Config(Hashable, Protocol):
+    """A kernel's settings: a frozen dataclass of integers, with a row in `configs.py`."""
+
+    @property
+    def num_warps(self) -> int: ...
+
+    @property
+    def num_stages(self) -> int: ...
+
+    def compiler_options(self) -> dict[str, int]: ...
 
 
 class Outcome(str, Enum):
@@ -59,14 +71,14 @@ class Key:
 class Trial:
     """One candidate's result."""
 
-    config: GemmConfig | None  # None is the vendor library
+    config: Config | None  # None is the vendor library
     outcome: Outcome
     seconds: float | None = None  # of one launch on the problem that was timed
     detail: str = ""  # why it failed
     library: str | None = None  # with no config: the library that was named, or PyTorch's choice
 
     @property
-    def candidate(self) -> GemmConfig | str | None:
+    def candidate(self) -> Config | str | None:
         """What was tried. No two trials of an entry have the same."""
         return self.config or self.library
 

@@ -129,8 +129,8 @@ def _build(
     """Build as the tuner does, in other processes, since the compiler may abort."""
     from inductor_rocm.ahead import dense_problem
     from inductor_rocm.autotune.builder import Builder, BuildFailure
-    from inductor_rocm.autotune.candidate import gemm_candidate
     from inductor_rocm.autotune.fit import misfit
+    from inductor_rocm.autotune.gemm.candidate import gemm_candidate
     from inductor_rocm.compat import settings
 
     chip, marks = target.chip, settings.marks_small_tensors()

@@ -80,7 +80,7 @@ def _print(entries: list[Entry], *, as_json: bool) -> None:
         print(json.dumps([render.entry_as_dict(entry) for entry in entries], indent=2))
         return
     rows = [render.summary_as_row(schema.entry_id(entry.key), entry) for entry in entries]
-    print(format_table(render.LIST_HEADER, rows) if rows else "The model has no GEMM to tune.")
+    print(format_table(render.LIST_HEADER, rows) if rows else "The model has nothing to tune.")
     for entry in entries:
         if entry.reason:
             print(f"{entry.key.problem}: {entry.status.value}: {entry.reason}", file=sys.stderr)

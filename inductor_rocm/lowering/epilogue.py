@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from inductor_rocm.autotune.problem import GemmProblem
+from inductor_rocm.autotune.gemm.problem import GemmProblem
 from inductor_rocm.compat.choices import FusionJudge
 from inductor_rocm.compat.fusion import TrialKernel
 from inductor_rocm.heuristics.targets import Target

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from inductor_rocm.autotune.problem import GemmProblem
+from inductor_rocm.autotune.gemm.problem import GemmProblem
 from inductor_rocm.compat import blas, hooks, ir
 from inductor_rocm.errors import KernelDoesNotFit, NoWorkingKernel
 from inductor_rocm.heuristics import GemmConfig

@@ -9,15 +9,8 @@ from typing import Any
 import torch
 
 from inductor_rocm.autotune.dtypes import FLOATS, NAMES, STORAGE
-from inductor_rocm.autotune.problem import (
-    ALIGNMENT_BYTES,
-    DIVISORS,
-    INPUTS,
-    Dim,
-    GemmProblem,
-    Operand,
-    operand_strides,
-)
+from inductor_rocm.autotune.gemm.problem import INPUTS, GemmProblem
+from inductor_rocm.autotune.tensors import dim_of, operand_of
 from inductor_rocm.compat import ir, settings
 from inductor_rocm.heuristics.chips import Chip
 
@@ -91,35 +84,27 @@ class Product:
 
     def problem(self) -> GemmProblem:
         """Describe it to the tuner. Its operands must be in memory, or traced."""
-        *batch, m, k = map(_dim, self.a.get_size())
+        *batch, m, k = map(dim_of, self.a.get_size())
         stored = NAMES[self.a.get_dtype()]
         own = "fp8" if STORAGE[stored].fp8_family else stored
+        operands = {
+            name: operand_of(node, _unless(own, node.get_dtype()))
+            for name, node in self.broadcast().inputs.items()
+        }
         return GemmProblem(
             dtype="tf32" if own == "fp32" and settings.tf32_allowed() else own,
             batch=batch[0] if batch else None,
             m=m,
-            n=_dim(self.b.get_size()[-1]),
+            n=dim_of(self.b.get_size()[-1]),
             k=k,
             out_dtype=_unless(own, self.out_dtype),
             fast_sums=self.fast_sums,
-            **{name: _operand(node, own) for name, node in self.broadcast().inputs.items()},  # type: ignore[arg-type]
+            **operands,  # type: ignore[arg-type]
         )
 
 
 def _unless(own: str, dtype: torch.dtype) -> str | None:
     return None if NAMES[dtype] == own else NAMES[dtype]
-
-
-def _operand(node: ir.Node, own: str) -> Operand:
-    strides = operand_strides(map(_dim, node.get_size()), map(_dim, node.get_stride()))
-    return Operand(strides, ir.is_aligned(node, ALIGNMENT_BYTES), _unless(own, node.get_dtype()))
-
-
-def _dim(size: ir.Expr) -> Dim:
-    if ir.is_constant(size):
-        return Dim(ir.hint(size))
-    divisor = next(d for d in DIVISORS if d == 1 or ir.is_multiple_of(size, d))
-    return Dim(max(ir.hint(size), divisor), divisor)  # an empty example would be nothing to time
 
 
 # Each reader takes an op's arguments, and returns its product or the reason why it has none.

@@ -1,4 +1,4 @@
-"""Which kernel computes a product: by rank on the virtual device, and by the clock on a GPU."""
+"""Which kernel computes a problem: by rank on the virtual device, and by the clock on a GPU."""
 
 from __future__ import annotations
 
@@ -7,19 +7,18 @@ import logging
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
 from inductor_rocm.autotune.fit import first_that_fits
-from inductor_rocm.autotune.libraries import Routes
-from inductor_rocm.autotune.offer import hip_configs
-from inductor_rocm.autotune.problem import GemmProblem
+from inductor_rocm.autotune.plan import Problem
+from inductor_rocm.autotune.routes import Routes
+from inductor_rocm.autotune.subjects import subject_of
 from inductor_rocm.autotune.tuner import Tuner
-from inductor_rocm.cache.entry import Entry, Outcome, Status, Trial
+from inductor_rocm.cache.entry import Config, Entry, Outcome, Status, Trial
 from inductor_rocm.devices import device_target
 from inductor_rocm.errors import HipFallbackWarning, NoWorkingKernel
-from inductor_rocm.heuristics import GemmConfig
 from inductor_rocm.heuristics.targets import Target
 from inductor_rocm.options import Options
 
@@ -28,7 +27,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class LibraryChoice:
-    """The vendor library computes the product."""
+    """The vendor library computes the problem."""
 
     reason: str
     library: str | None = None  # None leaves the choice to PyTorch, as stock Inductor does
@@ -46,15 +45,18 @@ class Selector(Protocol):
 
     def select(
         self,
-        problem: GemmProblem,
+        problem: Problem,
         device: torch.device,
         *,
-        library_surcharge: float,
-        upcoming: Iterable[GemmProblem],
-    ) -> GemmConfig | LibraryChoice:
-        """Return our template's config, or the library to call instead."""
+        library_surcharge: float = 0.0,
+        upcoming: Iterable[Problem] = (),
+    ) -> Any:
+        """Return our template's config, or the `LibraryChoice` to call instead."""
 
-    def timing(self, problem: GemmProblem, device: torch.device) -> Entry | None:
+    def best(self, problem: Problem, device: torch.device, *, timed: bool = True) -> Any:
+        """Return our best config, however fast a library is. Unless `timed`, it goes by rank."""
+
+    def timing(self, problem: Problem, device: torch.device) -> Entry | None:
         """What the clock says of a problem, or None where nothing is timed."""
 
 
@@ -71,10 +73,13 @@ class RankedSelector:
     def target(self, device: torch.device) -> Target:
         return self._target
 
-    def select(self, problem: GemmProblem, device: torch.device, **_: object) -> GemmConfig:
+    def select(self, problem: Problem, device: torch.device, **_: object) -> Config:
         return self._choose(problem)
 
-    def timing(self, problem: GemmProblem, device: torch.device) -> None:
+    def best(self, problem: Problem, device: torch.device, *, timed: bool = True) -> Config:
+        return self._choose(problem)
+
+    def timing(self, problem: Problem, device: torch.device) -> None:
         return None
 
 
@@ -94,19 +99,18 @@ class DeviceSelector:
 
     def select(
         self,
-        problem: GemmProblem,
+        problem: Problem,
         device: torch.device,
         *,
-        library_surcharge: float,
-        upcoming: Iterable[GemmProblem],
-    ) -> GemmConfig | LibraryChoice:
+        library_surcharge: float = 0.0,
+        upcoming: Iterable[Problem] = (),
+    ) -> Any:
         target = self.target(device)
         assert target is not None
-        kernels, emulated = self._options.kernels, device.type == "cpu"
-        untimed = functools.partial(self._untimed, problem, target, kernels, emulated=emulated)
-        forces_hip = kernels == "hip" and bool(hip_configs(problem, target, emulated=emulated))
+        subject = subject_of(problem, target, self._options, emulated=device.type == "cpu")
+        untimed, forces_hip = self._by_rank(problem, device, target), subject.forces_hip
         if self._options.tune == "off":
-            if forces_hip or not self._options.library_allowed:
+            if forces_hip or not subject.library_allowed:
                 return untimed()
             routes = self._tuner.routes(problem, device, target)
             if not routes.names:
@@ -114,22 +118,35 @@ class DeviceSelector:
             return _library_choice(routes, routes.names[0], "tuning is off")
 
         entry = self._tuner.result(problem, device, target, upcoming)
-        choice: GemmConfig | LibraryChoice | None = None
+        choice: Config | LibraryChoice | None = None
         if forces_hip and entry.best is None and entry.status in (Status.COMPLETE, Status.REDUCED):
             choice = self._instead_of_hip(problem, target, entry)
-        elif self._options.library_allowed and not forces_hip:
+        elif subject.library_allowed and not forces_hip:
             routes = self._tuner.routes(problem, device, target)
             choice = _with_library(entry, routes, library_surcharge)
         choice = choice or _without_library(entry, problem, target, untimed)
         log.info("%s: %s", problem, choice.reason if isinstance(choice, LibraryChoice) else choice)
         return choice
 
-    def timing(self, problem: GemmProblem, device: torch.device) -> Entry | None:
+    def timing(self, problem: Problem, device: torch.device) -> Entry | None:
         target = self.target(device)
         assert target is not None
         return None if self._options.tune == "off" else self._tuner.result(problem, device, target)
 
-    def _instead_of_hip(self, problem: GemmProblem, target: Target, entry: Entry) -> GemmConfig:
+    def best(self, problem: Problem, device: torch.device, *, timed: bool = True) -> Config:
+        target = self.target(device)
+        assert target is not None
+        untimed = self._by_rank(problem, device, target)
+        entry = self.timing(problem, device) if timed else None
+        return _without_library(entry, problem, target, untimed) if entry else untimed()
+
+    def _by_rank(
+        self, problem: Problem, device: torch.device, target: Target
+    ) -> Callable[..., Config]:
+        kernels, emulated = self._options.kernels, device.type == "cpu"
+        return functools.partial(self._untimed, problem, target, kernels, emulated=emulated)
+
+    def _instead_of_hip(self, problem: Problem, target: Target, entry: Entry) -> Config:
         warnings.warn(
             f"kernels='hip' falls back to Triton, because no HIP candidate for {problem} passed: "
             f"{_faults(entry.trials)}",
@@ -139,9 +156,7 @@ class DeviceSelector:
         return self._untimed(problem, target, "triton")
 
 
-def _with_library(
-    entry: Entry, routes: Routes, surcharge: float
-) -> GemmConfig | LibraryChoice | None:
+def _with_library(entry: Entry, routes: Routes, surcharge: float) -> Config | LibraryChoice | None:
     """Return None if no library works. An imported entry may know of one that is broken here."""
     faulty = {trial.library for trial in entry.libraries if trial.is_fault}
     sound = [name for name in routes.names if name not in faulty]
@@ -181,8 +196,8 @@ def _why_library(entry: Entry, routes: Routes) -> str:
 
 
 def _without_library(
-    entry: Entry, problem: GemmProblem, target: Target, untimed: Callable[..., GemmConfig]
-) -> GemmConfig:
+    entry: Entry, problem: Problem, target: Target, untimed: Callable[..., Config]
+) -> Config:
     if entry.best and entry.best.config:
         return entry.best.config
     # What was not tried, or would only be slow, may still serve. What went wrong may not.

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from inductor_rocm.autotune.problem import GemmProblem
+from inductor_rocm.autotune.gemm.problem import GemmProblem
 from inductor_rocm.cache.entry import TIE, Entry
 from inductor_rocm.compat import inputs, ir
 from inductor_rocm.heuristics.targets import Target

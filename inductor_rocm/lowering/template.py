@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from inductor_rocm.autotune.dtypes import STORAGE
-from inductor_rocm.autotune.hip_candidate import hip_template
-from inductor_rocm.autotune.problem import GemmProblem
+from inductor_rocm.autotune.gemm.hip_candidate import hip_template
+from inductor_rocm.autotune.gemm.problem import GemmProblem
 from inductor_rocm.compat import hip_templates, ir
 from inductor_rocm.heuristics import GemmConfig
 from inductor_rocm.heuristics.chips import Chip

@@ -10,13 +10,13 @@ from harness import DEVICE, ON_GPU
 from test_hip_compilers import TARGETS, compiler_for
 
 from inductor_rocm.ahead import dense_problem
-from inductor_rocm.autotune import verify
 from inductor_rocm.autotune.bench import Bench
 from inductor_rocm.autotune.fit import misfit
-from inductor_rocm.autotune.hip_candidate import hip_candidate
-from inductor_rocm.autotune.offer import hip_configs
-from inductor_rocm.autotune.operands import Operands
-from inductor_rocm.autotune.plan import Plan
+from inductor_rocm.autotune.gemm import verify
+from inductor_rocm.autotune.gemm.hip_candidate import hip_candidate
+from inductor_rocm.autotune.gemm.offer import hip_configs
+from inductor_rocm.autotune.gemm.operands import GemmOperands
+from inductor_rocm.autotune.gemm.plan import GemmPlan
 from inductor_rocm.devices import device_target
 from inductor_rocm.emulator import memory
 from inductor_rocm.heuristics.chips import CHIPS
@@ -35,7 +35,7 @@ def target_of(arch):
 
 def run(problem, config, target):
     candidate = hip_candidate(problem, config, target.chip, emulated=not ON_GPU)
-    operands = Operands(Plan(problem, 2**20, 0), torch.device(DEVICE))
+    operands = GemmOperands(GemmPlan(problem, 2**20, 0), torch.device(DEVICE))
     launch = Bench(torch.device(DEVICE)).load(candidate, operands)
     assert verify.wrong_answer(operands, launch, use_library=True) is None, f"{problem}: {config}"
 

@@ -17,10 +17,13 @@ from harness import DEVICE, ON_GPU
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from inductor_rocm import backend, emulator
-from inductor_rocm.autotune import fit, libraries, offer, tuner
+from inductor_rocm.autotune import tuner
 from inductor_rocm.autotune.bench import Bench
-from inductor_rocm.autotune.candidate import gemm_candidate
+from inductor_rocm.autotune.gemm import libraries, offer
+from inductor_rocm.autotune.gemm import subject as gemm_subject
+from inductor_rocm.autotune.gemm.candidate import gemm_candidate
 from inductor_rocm.autotune.hip_spec import HipSpec
+from inductor_rocm.autotune.subjects import subject_of
 from inductor_rocm.blas import health, probe
 from inductor_rocm.cache.store import Store
 from inductor_rocm.compat import gpu, triton_build
@@ -87,7 +90,7 @@ class Rig:
 
         self.probe = PlantedProbe(monkeypatch)
         monkeypatch.setattr(tuner, "Bench", lambda device: PlantedBench(device, self))
-        monkeypatch.setattr(fit, "gemm_candidate", self._candidate)
+        monkeypatch.setattr(gemm_subject, "gemm_candidate", self._candidate)
         self.offers_hip = False
         monkeypatch.setattr(offer, "rank_hip_gemm", self._rank_hip)
         if not ON_GPU:
@@ -172,9 +175,11 @@ class PlantedBench(Bench):
         with super().session() if ON_GPU else gpu.real_tensors(), FailingAllocations(self.rig):
             yield
 
-    def operands(self, plan):
+    def operands(self, subject, plan):
         self.rig.plans.append(plan)
-        return super().operands(plan if ON_GPU else dataclasses.replace(plan, flush_bytes=0))
+        return super().operands(
+            subject, plan if ON_GPU else dataclasses.replace(plan, flush_bytes=0)
+        )
 
     def load(self, candidate, operands):
         launch = super().load(candidate, operands)
@@ -215,7 +220,9 @@ class CountedLaunch:
 class PlantedStopwatch:
     def __init__(self, rig, problem, real):
         self.rig, self.problem, self.real = rig, problem, real
-        self.ranked = problem.ranked(TARGET)
+        self.ranked = (
+            subject_of(problem, TARGET, parse_options({"kernels": "triton"})).offer().first
+        )
 
     def round(self, launches):
         self.rig.rounds += 1

@@ -316,7 +316,7 @@ def test_a_graph_that_was_cached_unprobed_leaves_a_library_that_proves_broken(ri
 
 
 def test_the_time_budget_ends_a_probe(rig, monkeypatch):
-    monkeypatch.setattr("inductor_rocm.autotune.libraries.PROBE_SECONDS", 0)
+    monkeypatch.setattr("inductor_rocm.autotune.gemm.libraries.PROBE_SECONDS", 0)
     rig.probe.plant(hipblaslt="hangs")
     start = time.monotonic()
     assert "time budget" in routes(time_budget=0.5).note

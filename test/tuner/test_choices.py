@@ -131,7 +131,7 @@ def test_the_key_holds_what_a_time_depends_on(monkeypatch):
     keys.append(key())
     monkeypatch.setattr("triton.__version__", "9.9")
     keys.append(key())
-    monkeypatch.setattr("inductor_rocm.autotune.keys.triton_source", lambda name: "changed")
+    monkeypatch.setattr("inductor_rocm.autotune.gemm.subject.triton_source", lambda name: "changed")
     keys.append(key())
     assert len(set(keys)) == len(keys)
 

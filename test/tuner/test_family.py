@@ -8,10 +8,12 @@ from harness import DEVICE, ON_GPU, assert_matches_eager, randn
 from rig import TARGET
 
 from inductor_rocm.ahead import dense_problem
-from inductor_rocm.autotune import verify
-from inductor_rocm.autotune.operands import Operands
-from inductor_rocm.autotune.plan import SLACK_BYTES, Plan, least_bytes, plan_timing
-from inductor_rocm.autotune.problem import Dim, GemmProblem, Operand
+from inductor_rocm.autotune.gemm import verify
+from inductor_rocm.autotune.gemm.operands import GemmOperands
+from inductor_rocm.autotune.gemm.plan import GemmPlan, least_bytes, plan_timing
+from inductor_rocm.autotune.gemm.problem import GemmProblem
+from inductor_rocm.autotune.plan import SLACK_BYTES
+from inductor_rocm.autotune.tensors import Dim, Operand
 from inductor_rocm.cache.entry import Outcome
 from inductor_rocm.cache.store import Store
 from inductor_rocm.heuristics import GemmConfig
@@ -71,7 +73,7 @@ def test_each_kind_is_checked_and_timed_whole_and_split(kind, rig, monkeypatch):
 
 @pytest.mark.parametrize("kind", ["int8", "int8 weights", "siblings"])
 def test_a_wrong_element_of_any_output_is_found(kind):
-    operands = Operands(Plan(KINDS[kind]((40, 96, 400)), 2**15, 0), torch.device(DEVICE))
+    operands = GemmOperands(GemmPlan(KINDS[kind]((40, 96, 400)), 2**15, 0), torch.device(DEVICE))
     for use_library in (True, False):
         assert verify.wrong_answer(operands, operands.library, use_library=use_library) is None
         for product in operands.products:

@@ -5,7 +5,7 @@ from rig import TARGET
 
 from inductor_rocm.ahead import dense_problem
 from inductor_rocm.autotune.fit import first_that_fits
-from inductor_rocm.autotune.problem import GemmProblem
+from inductor_rocm.autotune.gemm.problem import GemmProblem
 from inductor_rocm.cache.entry import Outcome
 from inductor_rocm.errors import KernelDoesNotFit
 from inductor_rocm.heuristics import GemmConfig

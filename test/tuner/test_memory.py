@@ -10,11 +10,14 @@ import torch
 from harness import DEVICE, assert_matches_eager, needs_gpu, randn
 
 from inductor_rocm.ahead import dense_problem
-from inductor_rocm.autotune import budget, generated, verify
-from inductor_rocm.autotune.candidate import gemm_candidate
-from inductor_rocm.autotune.operands import Operands
-from inductor_rocm.autotune.plan import SLACK_BYTES, Plan, least_bytes, plan_timing
-from inductor_rocm.autotune.problem import Dim, GemmProblem, Operand
+from inductor_rocm.autotune import budget, generated
+from inductor_rocm.autotune.gemm import verify
+from inductor_rocm.autotune.gemm.candidate import gemm_candidate
+from inductor_rocm.autotune.gemm.operands import GemmOperands
+from inductor_rocm.autotune.gemm.plan import GemmPlan, least_bytes, plan_timing
+from inductor_rocm.autotune.gemm.problem import GemmProblem
+from inductor_rocm.autotune.plan import SLACK_BYTES
+from inductor_rocm.autotune.tensors import Dim, Operand
 from inductor_rocm.cache.entry import Status
 from inductor_rocm.cache.store import Store
 from inductor_rocm.heuristics.targets import GIB, MIB, find_target
@@ -101,7 +104,7 @@ def far_rows():
 def test_a_view_of_a_huge_tensor_is_timed_compactly_but_addressed_as_it_is():
     problem = far_rows()
     plan = plan_timing(problem, RADEON, 8 * MIB, 0)
-    a = Operands(plan, torch.device(DEVICE)).tensors["a"]
+    a = GemmOperands(plan, torch.device(DEVICE)).tensors["a"]
     assert (a.stride(), a.data_ptr() % 16) == ((259, 1), 2)
     assert a.untyped_storage().nbytes() == plan.arena_bytes
     config = problem.ranked(RADEON)[0]
@@ -116,7 +119,7 @@ def test_a_view_of_a_huge_tensor_is_timed_compactly_but_addressed_as_it_is():
 @pytest.mark.parametrize("shape", [(70, 50, 300), (3, 5, 700, 40), (9, 4, 6, 1)], ids=str)
 def test_a_check_in_small_slices_misses_no_element(shape, dtype):
     problem = dense_problem(shape, dtype, "rc", bias=True)
-    operands = Operands(Plan(problem, slice_bytes=512, flush_bytes=0), torch.device(DEVICE))
+    operands = GemmOperands(GemmPlan(problem, slice_bytes=512, flush_bytes=0), torch.device(DEVICE))
     for use_library in (True, False):
         assert verify.wrong_answer(operands, operands.library, use_library=use_library) is None
     count = operands.tensors["out"].numel()

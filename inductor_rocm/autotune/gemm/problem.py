@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from inductor_rocm.autotune.dtypes import STORAGE
+from inductor_rocm.autotune.tensors import Dim, Operand, Tensor, contiguous_strides
 from inductor_rocm.compat import ir, triton_build
 from inductor_rocm.heuristics import GemmConfig, rank_gemm
 from inductor_rocm.heuristics.chips import Chip
@@ -15,76 +14,10 @@ from inductor_rocm.heuristics.gemm import best_seconds
 from inductor_rocm.heuristics.stages import triton_release
 from inductor_rocm.heuristics.targets import Target
 
-# No kernel's loads are wider than 16 bytes, and no tile is longer than 256.
-ALIGNMENT_BYTES = 16
-DIVISORS = (256, 128, 64, 32, 16, 8, 4, 2, 1)
 INPUTS = ("a", "b", "scale_a", "scale_b", "bias")
 
 _EIGHT_BIT_OPS = {"int8": "int_mm", "fp8": "scaled_mm"}
 _MAX_GRID_THREADS = 2**32 - 1  # HIP counts each axis of a grid in threads
-
-
-@dataclass(frozen=True)
-class Dim:
-    """A size or a stride.
-
-    A dynamic one holds the value that the graph was traced with. The compiler knows only its
-    `divisor`, which decides how wide the loads may be, and so how fast the kernel is.
-    """
-
-    value: int
-    divisor: int | None = None  # None for a constant
-
-    @property
-    def dynamic(self) -> bool:
-        return self.divisor is not None
-
-    def is_multiple_of(self, factor: int) -> bool:
-        return (self.divisor or self.value) % factor == 0
-
-    def __str__(self) -> str:
-        if self.divisor is None:
-            return str(self.value)
-        # Values that round up to one power of two read the same, and so share their tuning.
-        bucket = 1 << max(self.value - 1, 0).bit_length()
-        return f"~{bucket}" + (f"/{self.divisor}" if self.divisor > 1 else "")
-
-
-@dataclass(frozen=True)
-class Operand:
-    """How a matrix, or a batch of them, lies in memory."""
-
-    strides: tuple[Dim, ...]
-    aligned: bool = True  # to ALIGNMENT_BYTES
-    dtype: str | None = None  # a key of STORAGE, where it is not the problem's own type
-
-    def __str__(self) -> str:
-        notes = ("" if self.aligned else "+u") + (f":{self.dtype}" if self.dtype else "")
-        return ",".join(map(str, self.strides)) + notes
-
-
-@dataclass(frozen=True)
-class Tensor:
-    """One of the kernel's arguments."""
-
-    shape: tuple[Dim, ...]
-    strides: tuple[Dim, ...]
-    dtype: str  # a key of STORAGE
-    aligned: bool = True
-
-    @property
-    def item_bytes(self) -> int:
-        return STORAGE[self.dtype].torch.itemsize
-
-    @property
-    def dense_bytes(self) -> int:
-        return math.prod(size.value for size in self.shape) * self.item_bytes
-
-    @property
-    def span(self) -> int:
-        """The number of elements from its first to its last."""
-        steps = zip(self.shape, self.strides, strict=True)
-        return 1 + sum((size.value - 1) * stride.value for size, stride in steps)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -235,20 +168,3 @@ def _order(operand: Operand, along_k: str) -> str:
     if not (down and across):  # a vector
         return along_k
     return "r" if across <= down else "c"
-
-
-def operand_strides(shape: Iterable[Dim], strides: Iterable[Dim]) -> tuple[Dim, ...]:
-    """The stride of an axis of length 1 is arbitrary, and must not make two problems of one."""
-    axes = zip(shape, strides, strict=True)
-    return tuple(Dim(0) if size == Dim(1) else stride for size, stride in axes)
-
-
-def contiguous_strides(shape: tuple[Dim, ...]) -> tuple[Dim, ...]:
-    return tuple(_product(shape[axis + 1 :]) for axis in range(len(shape)))
-
-
-def _product(dims: tuple[Dim, ...]) -> Dim:
-    value = math.prod(dim.value for dim in dims)
-    if not any(dim.dynamic for dim in dims):
-        return Dim(value)
-    return Dim(value, math.gcd(math.prod(dim.divisor or dim.value for dim in dims), DIVISORS[0]))

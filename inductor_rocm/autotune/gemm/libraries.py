@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 import time
 import warnings
-from dataclasses import dataclass
 
 import torch
 
 from inductor_rocm.autotune.bench import Bench
-from inductor_rocm.autotune.problem import GemmProblem
+from inductor_rocm.autotune.gemm.problem import GemmProblem
+from inductor_rocm.autotune.routes import Routes
 from inductor_rocm.blas import call, support
 from inductor_rocm.blas.checks import OWN
 from inductor_rocm.blas.health import Health, health
@@ -31,19 +31,6 @@ _VARIABLES = ("TORCH_BLAS_PREFER_HIPBLASLT", "TORCH_BLAS_PREFER_CUBLASLT")
 _warned: set[str] = set()
 
 
-@dataclass(frozen=True)
-class Routes:
-    """The library calls that may compute one problem."""
-
-    chip: Chip
-    names: tuple[str | None, ...]  # None is PyTorch's own choice; without timing, the first serves
-    own: str  # the library that PyTorch is expected to choose
-    note: str = ""  # why that is left out, or has no rival
-
-    def title(self, name: str | None) -> str:
-        return support.title(name or self.own, self.chip)
-
-
 def requested(options: Options) -> tuple[str, str] | None:
     """The one library that the user allows, and the words in which they asked."""
     if options.blas != "auto":
@@ -56,7 +43,7 @@ def requested(options: Options) -> tuple[str, str] | None:
 
 
 class Router:
-    """Serves one graph."""
+    """Finds the routes of one problem."""
 
     def __init__(self, options: Options, store: Store) -> None:
         self._options, self._store = options, store
@@ -66,12 +53,12 @@ class Router:
         """Probes the libraries if that has not been done, until `deadline` at most."""
         chip, preferred = target.chip, call.preferred()
         if self._options.blas == "none":
-            return Routes(chip, (), preferred, "blas='none'")
+            return _routes(chip, (), preferred, "blas='none'")
         if problem.dtype in ("int8", "fp8"):
             found = self._health(bench, target, problem.dtype, [OWN], deadline)
             fault = found.faults.get(OWN)
             note = f"PyTorch's own {problem.dtype} product fails here: {fault}" if fault else ""
-            return Routes(chip, () if fault else (None,), "hipblaslt", note)
+            return _routes(chip, () if fault else (None,), "hipblaslt", note)
 
         ruled_out = {
             library: why
@@ -142,9 +129,9 @@ def _choose(
     if request:
         library, words = request
         if library == preferred and not broken and (library == "hipblaslt" or not fuses):
-            return Routes(chip, (None,), library, words)
+            return _routes(chip, (None,), library, words)
         if not faults.get(library) and not fixed:
-            return Routes(chip, (library,), own, words)
+            return _routes(chip, (library,), own, words)
         why = trouble(library, faults[library]) if faults.get(library) else fixed
         _warn(f"{words} is ignored, because {why}.")
 
@@ -156,9 +143,16 @@ def _choose(
     if broken:
         stand_in = support.title(working[0], chip) if working else "our GEMM template"
         _warn(f"{broken}. Compiled graphs use {stand_in} instead.")
-        return Routes(chip, tuple(working), own, broken)
+        return _routes(chip, tuple(working), own, broken)
     rivals = [n for n in working if n != own and not support.caveat(n, chip, problem.dtype)]
-    return Routes(chip, (None, *rivals), own, fixed or "")
+    return _routes(chip, (None, *rivals), own, fixed or "")
+
+
+def _routes(chip: Chip, names: tuple[str | None, ...], own: str, note: str) -> Routes:
+    """`own` is the library that PyTorch is expected to choose."""
+    return Routes(
+        names, {name: support.title(name or own, chip) for name in (None, *LIBRARIES)}, note
+    )
 
 
 def _has_vector_bias(problem: GemmProblem) -> bool:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from inductor_rocm.autotune.candidate import Candidate, Kernel, index_bits
+from inductor_rocm.autotune.candidate import Candidate, Kernel
 from inductor_rocm.autotune.dtypes import STORAGE
+from inductor_rocm.autotune.gemm.problem import GemmProblem
 from inductor_rocm.autotune.hip_spec import HipSpec
-from inductor_rocm.autotune.problem import GemmProblem
+from inductor_rocm.autotune.tensors import index_bits
 from inductor_rocm.compat import hip_runtime
 from inductor_rocm.heuristics.chips import Chip
 from inductor_rocm.heuristics.hip import HipGemmConfig
