@@ -2,23 +2,32 @@
 
 from __future__ import annotations
 
-import itertools
+from collections import Counter
+from typing import NamedTuple
 
+from inductor_rocm.heuristics.attention_cost import estimate, step_for
 from inductor_rocm.heuristics.attention_problem import (
     Extent,
-    Kernel,
     describe_extent,
     describe_kernel,
     power_of_two,
 )
+from inductor_rocm.heuristics.attention_space import Shape, config_for, shapes
 from inductor_rocm.heuristics.config import AttentionConfig
+from inductor_rocm.heuristics.cost import Estimate
 from inductor_rocm.heuristics.footprint import MATRIX_SIDE
-from inductor_rocm.heuristics.space import vgpr_limit
-from inductor_rocm.heuristics.stages import pipeline, triton_release
+from inductor_rocm.heuristics.stages import triton_release
 from inductor_rocm.heuristics.targets import Target, find_target
 
-_SIDES = (16, 32, 64, 128)
-_BASE_VGPRS = 48
+_MAX_SPLITS = 128  # the merge holds them all at once
+_FILLS = (1, 2, 4)  # workgroups on each processor
+_VARIANT_PENALTY = 1.15  # for each better config of the same tile
+
+
+class Candidate(NamedTuple):
+    config: AttentionConfig
+    shape: Shape
+    estimate: Estimate
 
 
 def rank_attention(
@@ -44,41 +53,76 @@ def rank_attention(
     "fp16", "bf16", "fp32" or "tf32", and `mask` is None, "bool" or "additive". `kv_heads` and
     `value_dim` default to `heads` and `head_dim`. `arch` and `triton` are as for `rank_gemm`.
     """
-    target = arch if isinstance(arch, Target) else find_target(arch)
-    chip = target.chip
-    code = describe_kernel(chip, kernel, dtype, head_dim, value_dim, mask, dropout)
+    ranked = attention_ranking(
+        arch if isinstance(arch, Target) else find_target(arch),
+        batch=batch,
+        heads=heads,
+        seqlen_q=seqlen_q,
+        seqlen_k=seqlen_k,
+        head_dim=head_dim,
+        dtype=dtype,
+        causal=causal,
+        kv_heads=kv_heads,
+        value_dim=value_dim,
+        mask=mask,
+        dropout=dropout,
+        kernel=kernel,
+        triton=triton,
+    )
+    return [each.config for each in ranked]
+
+
+def attention_ranking(
+    target: Target,
+    *,
+    batch: int,
+    heads: int,
+    seqlen_q: int,
+    seqlen_k: int,
+    head_dim: int,
+    dtype: str,
+    causal: bool = False,
+    kv_heads: int | None = None,
+    value_dim: int | None = None,
+    mask: str | None = None,
+    dropout: bool = False,
+    kernel: str = "forward",
+    triton: str | None = None,
+) -> list[Candidate]:
+    """`rank_attention`'s list, with what the model expects of each config."""
+    code = describe_kernel(target.chip, kernel, dtype, head_dim, value_dim, mask, dropout)
     extent = describe_extent(kernel, batch, heads, kv_heads, seqlen_q, seqlen_k, causal)
-    limit = pipeline(chip, "gemm", triton_release(triton))
-    stages = range(1, 4 if limit.direct else 2)
+    candidates = []
+    for shape in shapes(target.chip, code, triton_release(triton)):
+        step = step_for(target, code, shape)
+        for splits in _splits(target, extent, shape) if kernel == "decode" else (1,):
+            config = config_for(target, code, shape, splits)
+            candidates.append(
+                Candidate(config, shape, estimate(target, code, extent, shape, step, splits))
+            )
+    return _in_order(candidates, extent)
+
+
+def _splits(target: Target, extent: Extent, shape: Shape) -> list[int]:
+    """Counts that give every processor the same number of workgroups, and no empty range."""
+    tiles = extent.heads * -(-extent.rows // shape.tile.rows)
+    steps = -(-extent.length // shape.tile.step)
+    wanted = (min(fill * target.processors // tiles, _MAX_SPLITS) for fill in _FILLS)
+    return sorted({1, *(-(-steps // -(-steps // count)) for count in wanted if count)})
+
+
+def _in_order(candidates: list[Candidate], extent: Extent) -> list[Candidate]:
+    """Sort by time, but mark each config down for the better ones of its tile.
+
+    The model is surer of a tile's best variant than of the best tile, so a short list should hold
+    several. Tiles larger than the problem come last.
+    """
+    tallest, longest = (max(power_of_two(n), MATRIX_SIDE) for n in (extent.rows, extent.length))
+    better: Counter[tuple[int, int]] = Counter()
     marks = {}
-    for rows, step, warps, depth in itertools.product(_SIDES, _SIDES, (4, 8), stages):
-        config = AttentionConfig(
-            *((step, rows) if kernel == "dkdv" else (rows, step)),
-            warps,
-            depth,
-            splits=_splits(target, extent, rows, step) if kernel == "decode" else 1,
-            matrix_instr_nonkdim=chip.matrix_tile,
-            xcds=target.dies,
-        )
-        excess = _excess(target, code, rows, step, warps, depth)
-        if excess == 1 or (rows, step, depth) == (MATRIX_SIDE, MATRIX_SIDE, 1):
-            oversized = rows > max(power_of_two(extent.rows), MATRIX_SIDE)
-            marks[config] = (excess, oversized, 2 / rows + 1 / step, warps, -depth)
-    return sorted(marks, key=marks.__getitem__)
-
-
-def _excess(target: Target, code: Kernel, rows: int, step: int, warps: int, stages: int) -> float:
-    """How many times over a tile fills the registers or LDS; 1 if it fits."""
-    chip = target.chip
-    operands = code.held * code.item_bytes / 4 * chip.matrix_operand_copies
-    lds = step * code.streamed * code.item_bytes * stages
-    if chip.backend == "cuda":
-        operands, lds = 0, lds + rows * code.held * code.item_bytes
-    row = code.sums + operands + (2 + code.is_backward) * step
-    vgprs = _BASE_VGPRS + row * max(rows / warps, MATRIX_SIDE / 2) / chip.wave_size
-    return max(vgprs / min(vgpr_limit(chip, warps), 256), lds / chip.lds_per_workgroup, 1)
-
-
-def _splits(target: Target, extent: Extent, rows: int, step: int) -> int:
-    tiles = extent.heads * -(-extent.rows // rows)
-    return power_of_two(max(min(2 * target.cus // tiles, extent.length // (2 * step), 64), 1))
+    for each in sorted(candidates, key=lambda each: each.estimate.clocks):
+        rows, step = sides = each.shape.tile[:2]
+        oversized = rows > tallest or step > longest
+        marks[each.config] = oversized, each.estimate.clocks * _VARIANT_PENALTY ** better[sides]
+        better[sides] += 1
+    return sorted(candidates, key=lambda each: marks[each.config])

@@ -53,5 +53,37 @@ _BY_FAMILY = {
 }
 
 
+@dataclass(frozen=True)
+class AttentionCalibration:
+    """The first five are as in `Calibration`. Here, most loads are answered by L2."""
+
+    latency: float
+    load_rate: float
+    interference: float
+    exposure: float
+    overlap: float
+    barriers: float  # the clocks of each step that a workgroup spends at them
+    unhidden: float  # the share of a load's time that each further stage leaves in view
+    vector_share: float  # of the softmax's time, what the matrix unit's does not hide
+    row_ops: float  # vector operations to find one row's peak and total across lanes
+    spill_cost: float  # the slowdown, in multiples of the share of registers that is lacking
+    crowding: float  # the share of its time for which the longest causal walk has company
+
+
+_ATTENTION_BY_FAMILY = {
+    "CDNA": AttentionCalibration(800, 30, 0.3, 0.5, 3, 200, 0.4, 0.8, 100, 5, 0.5),
+    "RDNA": AttentionCalibration(800, 30, 0.3, 0.5, 3, 200, 0.4, 0.8, 100, 5, 0.5),
+    "NVIDIA": AttentionCalibration(800, 50, 0.05, 0.4, 3, 200, 0.3, 0.6, 50, 5, 0.5),
+}
+
+
 def calibration(chip: Chip) -> Calibration:
-    return _BY_FAMILY[chip.family.rstrip("0123456789.")]
+    return _BY_FAMILY[_family(chip)]
+
+
+def attention_calibration(chip: Chip) -> AttentionCalibration:
+    return _ATTENTION_BY_FAMILY[_family(chip)]
+
+
+def _family(chip: Chip) -> str:
+    return chip.family.rstrip("0123456789.")

@@ -44,6 +44,11 @@ class Chip:
     max_step_bytes: int = 1024  # of one row along K; a deeper step runs out of registers
     backend: str = "hip"  # Triton's name for the vendor
 
+    @property
+    def vector_lanes(self) -> int:
+        """The simple instructions' results that a CU gives in a clock."""
+        return 128 if self.backend == "cuda" else 64
+
     def arithmetic(self, dtype: str) -> str:
         """The dtype that products of `dtype` are computed in.
 

@@ -20,9 +20,9 @@ from inductor_rocm.heuristics.space import Shape
 from inductor_rocm.heuristics.targets import Target
 
 SUM_BYTES = 4
-_LAUNCH_SECONDS = 2e-6
+LAUNCH_SECONDS = 2e-6
 _LINE_BYTES = 128  # a cache line moves whole, however little of it is wanted
-_LDS_BYTES_PER_CLOCK = 128  # per CU
+LDS_BYTES_PER_CLOCK = 128  # per CU
 _BARRIER_CLOCKS = 60  # in each step
 _INFINITY_CACHE_SPEED = 3  # times the memory's, as on MI300X
 _MASKED_LOAD_SHARE = 1 / 3  # rows beyond M move no data, but their loads are still issued
@@ -81,7 +81,7 @@ def step_for(target: Target, inputs: Inputs, shape: Shape, group_m: int) -> Step
     chip, fitted, tile = target.chip, calibration(target.chip), shape.tile
     cus = chip.cus_per_processor
     load_rate = fitted.load_rate * cus
-    lds = shape.footprint.lds_traffic / (_LDS_BYTES_PER_CLOCK * cus)
+    lds = shape.footprint.lds_traffic / (LDS_BYTES_PER_CLOCK * cus)
     cooperate = waves_cooperate(chip, inputs, tile)
     if tile.m == 1:  # each element is converted, and then multiplied
         matrix = 4 * shape.footprint.products / (chip.flops_per_clock["fp32"] * cus)
@@ -133,7 +133,7 @@ class Model:
     def __init__(self, target: Target, inputs: Inputs, size: Size) -> None:
         self._size, self._fitted = size, calibration(target.chip)
         self._processors, self._dies = target.processors, target.dies
-        self._launch = _LAUNCH_SECONDS * target.clock_ghz * 1e9
+        self._launch = LAUNCH_SECONDS * target.clock_ghz * 1e9
 
         # The clocks that the memory takes over each tensor, once.
         batch, m, n, k = size

@@ -22,6 +22,7 @@ from inductor_rocm.errors import ArchMismatch, EmulatedBesideGpuWarning
 from inductor_rocm.heuristics.targets import Target
 from inductor_rocm.hip.fuser.fuser import Fuser, compiler_identities
 from inductor_rocm.lowering.epilogue import epilogue_judge
+from inductor_rocm.lowering.flex import flex_lowerings
 from inductor_rocm.lowering.gemm import gemm_lowerings
 from inductor_rocm.lowering.no_blas import warn_of_remaining_calls
 from inductor_rocm.lowering.selection import DeviceSelector, RankedSelector, Selector
@@ -78,7 +79,7 @@ def compile_with(
             selector = place.selector()
             fuser = Fuser(selector.target, takes_loops=options.kernels == "hip")
             yield inductor.GraphExtension(
-                lowerings=gemm_lowerings(selector, options),
+                lowerings=gemm_lowerings(selector, options) | flex_lowerings(selector.target),
                 may_fuse=epilogue_judge(selector.target),
                 fuser=fuser,
                 check_library_calls=warn_of_remaining_calls if options.blas == "none" else None,

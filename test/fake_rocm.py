@@ -32,7 +32,7 @@ grids = []
 
 
 def properties(device=None):
-    index = getattr(device, "index", device)
+    index = torch.device(device).index if isinstance(device, str | torch.device) else device
     arch, name, processors, wave_size = GPUS[current if index is None else index]
     number = arch.partition(":")[0].removeprefix("gfx")
     return types.SimpleNamespace(

@@ -37,6 +37,11 @@ class TrialKernel:
         return self._autotuner.configs[0].num_warps
 
     def resources(self) -> triton_build.Resources:
-        with config.patch(settings.dynamic_launcher()):  # the static one drops the assembly
-            result = self._autotuner._precompile_config(self._autotuner.configs[0])
-        return triton_build.resources(result.kernel)
+        return template_resources(self._autotuner)
+
+
+def template_resources(autotuner: Any) -> triton_build.Resources:
+    """Build a template's kernel, without loading it."""
+    with config.patch(settings.dynamic_launcher()):  # the static one drops the assembly
+        result = autotuner._precompile_config(autotuner.configs[0])
+    return triton_build.resources(result.kernel)
