@@ -15,12 +15,15 @@ from inductor_rocm.autotune import generated
 from inductor_rocm.autotune.tuner import Tuner
 from inductor_rocm.cache.store import Store
 from inductor_rocm.compat import compile as inductor
-from inductor_rocm.compat import settings
+from inductor_rocm.compat import sdpa, settings
 from inductor_rocm.dependencies import require_triton
 from inductor_rocm.devices import device_target
 from inductor_rocm.errors import ArchMismatch, EmulatedBesideGpuWarning
 from inductor_rocm.heuristics.targets import Target
 from inductor_rocm.hip.fuser.fuser import Fuser, compiler_identities
+from inductor_rocm.lowering.attention import modules
+from inductor_rocm.lowering.attention.kernels import attention_lowerings
+from inductor_rocm.lowering.attention.routing import Router
 from inductor_rocm.lowering.epilogue import epilogue_judge
 from inductor_rocm.lowering.flex import flex_lowerings
 from inductor_rocm.lowering.gemm import gemm_lowerings
@@ -73,17 +76,23 @@ def compile_with(
     if options.kernels == "hip":
         patches |= settings.hip_fuser()
 
+    # The trace may tune, and so shares its time budget and its results with the first graph.
+    selectors = [place.selector()]
+    router = Router(selectors[0], options, modules.notes_on(module))
+
     @contextlib.contextmanager
     def extension() -> Iterator[inductor.GraphExtension]:
         with place.scope():
-            selector = place.selector()
+            selector = selectors.pop() if selectors else place.selector()
             fuser = Fuser(selector.target, takes_loops=options.kernels == "hip")
             yield inductor.GraphExtension(
-                lowerings=gemm_lowerings(selector, options) | flex_lowerings(selector.target),
+                lowerings=gemm_lowerings(selector, options)
+                | attention_lowerings(selector)
+                | flex_lowerings(selector.target),
                 may_fuse=epilogue_judge(selector.target),
                 fuser=fuser,
                 check_library_calls=warn_of_remaining_calls if options.blas == "none" else None,
-                is_provisional=lambda: selector.provisional or fuser.provisional,
+                is_provisional=lambda: selector.provisional or fuser.provisional or router.warned,
             )
 
     return inductor.compile_extended(
@@ -97,6 +106,7 @@ def compile_with(
             fingerprint.source_digest(),
             fingerprint.codegen_environment(),
         ),
+        tracing=inductor.Tracing(router, modules.decompositions(), router.notes),
         extension=extension,
         observer=observer,
     )
@@ -121,7 +131,7 @@ def _on_gpu(options: Options, targets: list[Target], store: Store) -> _Place:
         scope=lambda: generated.within_budget(options.memory_budget),
         selector=lambda: DeviceSelector(options, Tuner(options, store)),
         patches={},
-        state=(targets, store.generation(), settings.blas_switches()),
+        state=(targets, store.generation(), settings.blas_switches(), sdpa.switches()),
     )
 
 

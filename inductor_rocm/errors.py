@@ -70,6 +70,10 @@ class UnusableLibraryWarning(UserWarning):
     """The BLAS library that was asked for, or that PyTorch would call, cannot serve on this GPU."""
 
 
+class QuadraticAttentionWarning(UserWarning):
+    """Neither our templates nor a fused kernel can take a call, so it stores its score matrix."""
+
+
 class HipFallbackWarning(UserWarning):
     """Fused code that was to be HIP is Triton's, since the compiler is missing or failed."""
 

@@ -20,6 +20,8 @@ STORAGE = {
     "fp32": Storage(torch.float32, "fp32"),
     "int8": Storage(torch.int8, "i8"),
     "int32": Storage(torch.int32, "i32"),
+    "int64": Storage(torch.int64, "i64"),
+    "bool": Storage(torch.bool, "u1"),
     "e4m3": Storage(torch.float8_e4m3fn, "fp8e4nv", "ocp"),
     "e5m2": Storage(torch.float8_e5m2, "fp8e5", "ocp"),
     "e4m3fnuz": Storage(torch.float8_e4m3fnuz, "fp8e4b8", "fnuz"),

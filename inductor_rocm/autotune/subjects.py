@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from inductor_rocm.autotune.attention.problem import AttentionProblem
+from inductor_rocm.autotune.attention.subject import AttentionSubject
 from inductor_rocm.autotune.gemm.problem import GemmProblem
 from inductor_rocm.autotune.gemm.subject import GemmSubject
 from inductor_rocm.autotune.plan import Problem
@@ -13,6 +15,7 @@ from inductor_rocm.options import Options
 
 _SUBJECTS: dict[type, type[Subject[Any, Any]]] = {
     GemmProblem: GemmSubject,
+    AttentionProblem: AttentionSubject,
 }
 
 

@@ -31,6 +31,8 @@ class Choices:
         template = next((node for node in first.get_nodes() if node.is_template()), None)
         if template is None:
             return self._inner.can_fuse(scheduler, first, second, shared_data_score)
+        if not getattr(template.node, "takes_epilogue", True):
+            return False
         # Other workgroups write the template's further outputs, so no epilogue can read those.
         further = {output.get_name() for output in template.node.get_outputs()[1:]}
         if further & second.used_buffer_names():

@@ -11,12 +11,14 @@ from typing import Any, cast
 
 import torch
 from torch._functorch import config as functorch_config
+from torch._inductor import config
 from torch._inductor.codecache import FxGraphCache
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.virtualized import V
 from torch.utils._pytree import tree_leaves
 
-from inductor_rocm.compat import hooks, settings
+from inductor_rocm.compat import hooks, sdpa, settings
 from inductor_rocm.compat.choices import Choices, FusionJudge
 from inductor_rocm.compat.compiled import CompiledGraph, describe, library_calls
 from inductor_rocm.compat.hip_scheduling import fusing_with
@@ -37,6 +39,15 @@ class GraphExtension:
     is_provisional: Callable[[], bool]
 
 
+@dataclass(frozen=True)
+class Tracing:
+    """Our part in AOTAutograd's trace, which comes before any graph is lowered."""
+
+    attention: sdpa.Override
+    decompositions: Mapping[Any, Callable[..., Any]]
+    notes: Sequence[str]  # for the report; it may grow during the trace
+
+
 def compile_stock(
     module: torch.fx.GraphModule, inputs: Sequence[Any], patches: dict[str, Any]
 ) -> Any:
@@ -49,6 +60,7 @@ def compile_extended(
     *,
     patches: dict[str, Any],
     cache_tag: str,
+    tracing: Tracing,
     extension: Callable[[], contextlib.AbstractContextManager[GraphExtension]],
     observer: Observer | None,
 ) -> Any:
@@ -75,7 +87,7 @@ def compile_extended(
             if active.check_library_calls:
                 active.check_library_calls([op for g in graphs for op, _ in library_calls(g)])
             if observer and graphs:
-                observer(describe(graphs))
+                observer(describe(graphs, tracing.notes))
         if active.is_provisional():
             _evict(output)
         return output
@@ -87,8 +99,10 @@ def compile_extended(
             "enable_autograd_cache": False,
         }
         patches = patches | settings.recording()
-    with _tagged(tag), functorch_config.patch(autograd_patches):
-        return compile_fx(module, inputs, inner_compile=inner_compile, config_patches=patches)
+    with config.patch(patches):
+        decompositions = {**select_decomp_table(), **tracing.decompositions}
+    with _tagged(tag), functorch_config.patch(autograd_patches), sdpa.overriding(tracing.attention):
+        return compile_fx(module, inputs, inner_compile, patches, decompositions)
 
 
 def _tagged(tag: str) -> contextlib.AbstractContextManager[None]:

@@ -41,6 +41,7 @@ class CompiledGraph:
     output_bytes: int
     namespace: Mapping[str, Any]  # of the generated module
     fallbacks: Mapping[str, str]  # for each Triton kernel that the HIP fuser refused, the reason
+    notes: Sequence[str]
 
     def kernels(self) -> list[TritonKernel | HipKernel]:
         """On a GPU, ask after the first run, when each kernel has settled on one config."""
@@ -78,7 +79,7 @@ def _kernel(name: str, autotuner: Any, result: Any) -> TritonKernel:
     )
 
 
-def describe(graphs: Sequence[Any]) -> CompiledGraph:
+def describe(graphs: Sequence[Any], notes: Sequence[str]) -> CompiledGraph:
     """`graphs` are the lowered bodies of any branches and loops, and then the graph itself."""
     graph = graphs[-1]
     with V.set_graph_handler(graph):
@@ -90,6 +91,7 @@ def describe(graphs: Sequence[Any]) -> CompiledGraph:
         output_bytes=output_bytes,
         namespace=sys.modules[f"torch._inductor.runtime.compile_tasks.{graph.cache_key}"].__dict__,
         fallbacks={name: why for body in graphs for name, why in fallbacks(body).items()},
+        notes=tuple(notes),
     )
 
 

@@ -70,6 +70,14 @@ def in_memory(node: Node) -> Node:
     return node if isinstance(node, ir.TensorBox) else ir.TensorBox(node)
 
 
+def contiguous(node: Node) -> Node:
+    return in_memory(ir.ExternKernel.require_contiguous(node))
+
+
+def copy(node: Node) -> Node:
+    return ir.ExternKernel.copy_input(node)
+
+
 def is_aligned(node: Node, alignment: int) -> bool:
     """Whether the compiler will know that an in-memory node's first element is so aligned."""
     # A part of a concatenation is a buffer of its own, whose layout does not show where it starts.
@@ -114,6 +122,14 @@ def scaled(node: Node, factor: Node | Expr, dtype: torch.dtype) -> Node:
 
 def added(one: Node, other: Node) -> Node:
     return lowering.add(one, other)
+
+
+def summed_to(node: Node, size: Sequence[Expr], dtype: torch.dtype) -> Node:
+    """Undo a broadcast from `size`, which has as many axes."""
+    pairs = enumerate(zip(node.get_size(), size, strict=True))
+    if axes := [axis for axis, (long, short) in pairs if not same_size([long], [short])]:
+        node = lowering.sum_(node, axes, keepdims=True)
+    return lowering.to_dtype(node, dtype)
 
 
 def summed_products(a: Node, b: Node) -> Node:
@@ -264,6 +280,7 @@ def template_call(
     num_stages: int,
     constants: Mapping[str, Any],
     compiler_options: Mapping[str, int],
+    takes_epilogue: bool = True,
 ) -> Node:
     """Add one instance of a template to the graph. Inductor may fuse more into its epilogue.
 
@@ -282,6 +299,7 @@ def template_call(
         **{**constants, **compiler_options},
     )
     result = choice.output_node()
+    result.data.data.takes_epilogue = takes_epilogue
     # Inductor looks only at the output for symbols. It would not compute in time, or at all, an
     # operand's offset that depends on data.
     layouts = [node.get_layout() for node in (*epilogue_operands, *operands)]

@@ -38,7 +38,8 @@ def _still_fits(before: TrialKernel, after: TrialKernel, target: Target) -> bool
     if "TEMPLATE" not in after.constants:  # one of Inductor's own
         return True
     threads = after.num_warps * target.chip.wave_size
-    if after.constants["BLOCK_M"] * after.constants["BLOCK_N"] <= _SAFE_ACCUMULATORS * threads:
+    tile = [after.constants.get(f"BLOCK_{axis}") for axis in "MNK"]
+    if all(tile) and tile[0] * tile[1] <= _SAFE_ACCUMULATORS * threads:  # type: ignore[operator]
         return True
     used = after.resources()
     if used.lds_bytes > target.chip.lds_per_workgroup:

@@ -36,6 +36,8 @@ class LibraryChoice:
 class Selector(Protocol):
     """Serves one graph."""
 
+    is_timed: bool  # whether it chooses for a GPU, where a library may compete
+
     @property
     def provisional(self) -> bool:
         """Whether some choice was made without the timing that was asked for."""
@@ -53,7 +55,14 @@ class Selector(Protocol):
     ) -> Any:
         """Return our template's config, or the `LibraryChoice` to call instead."""
 
-    def best(self, problem: Problem, device: torch.device, *, timed: bool = True) -> Any:
+    def best(
+        self,
+        problem: Problem,
+        device: torch.device,
+        *,
+        timed: bool = True,
+        upcoming: Iterable[Problem] = (),
+    ) -> Any:
         """Return our best config, however fast a library is. Unless `timed`, it goes by rank."""
 
     def timing(self, problem: Problem, device: torch.device) -> Entry | None:
@@ -63,7 +72,7 @@ class Selector(Protocol):
 class RankedSelector:
     """Takes the best-ranked config that fits. The emulator's times would say nothing."""
 
-    provisional = False
+    is_timed = provisional = False
 
     def __init__(self, target: Target, kernels: str) -> None:
         self._target = target
@@ -76,7 +85,7 @@ class RankedSelector:
     def select(self, problem: Problem, device: torch.device, **_: object) -> Config:
         return self._choose(problem)
 
-    def best(self, problem: Problem, device: torch.device, *, timed: bool = True) -> Config:
+    def best(self, problem: Problem, device: torch.device, **_: object) -> Config:
         return self._choose(problem)
 
     def timing(self, problem: Problem, device: torch.device) -> None:
@@ -85,6 +94,8 @@ class RankedSelector:
 
 class DeviceSelector:
     """Replaces the library only with a kernel that was faster on this GPU, and right."""
+
+    is_timed = True
 
     def __init__(self, options: Options, tuner: Tuner) -> None:
         self._options, self._tuner = options, tuner
@@ -133,12 +144,21 @@ class DeviceSelector:
         assert target is not None
         return None if self._options.tune == "off" else self._tuner.result(problem, device, target)
 
-    def best(self, problem: Problem, device: torch.device, *, timed: bool = True) -> Config:
+    def best(
+        self,
+        problem: Problem,
+        device: torch.device,
+        *,
+        timed: bool = True,
+        upcoming: Iterable[Problem] = (),
+    ) -> Config:
         target = self.target(device)
         assert target is not None
         untimed = self._by_rank(problem, device, target)
-        entry = self.timing(problem, device) if timed else None
-        return _without_library(entry, problem, target, untimed) if entry else untimed()
+        if not timed or self._options.tune == "off":
+            return untimed()
+        entry = self._tuner.result(problem, device, target, upcoming)
+        return _without_library(entry, problem, target, untimed)
 
     def _by_rank(
         self, problem: Problem, device: torch.device, target: Target

@@ -13,7 +13,7 @@ from inductor_rocm.report.model import Kernel, LibraryCall, Report
 
 # By a word in the op's name. The first that matches counts.
 _REASONS = {
-    "attention": "there is no attention template",
+    "attention": "PyTorch's kernel was kept; the notes say why",
     "convolution": "there is no convolution template",
     "embedding_bag": "there is no embedding bag template",
     "randint": "it draws the seeds for the graph's random numbers",
@@ -48,6 +48,7 @@ def build_report(
         + [LibraryCall(op=op, reason=_EAGER) for op in eager_ops],
         peak_bytes=resident_bytes + _peak_bytes(graphs),
         memory_bytes=target.memory_bytes,
+        notes=list(dict.fromkeys(note for graph in graphs for note in graph.notes)),
     )
 
 

@@ -48,6 +48,7 @@ class Report:
     library_calls: list[LibraryCall]
     peak_bytes: int  # an estimate, with the weights and the inputs
     memory_bytes: int | None  # the card's; None if the machine decides, as on an APU
+    notes: list[str] = field(default_factory=list)  # on what costs memory or was left to PyTorch
 
     @property
     def fits(self) -> bool | None:
@@ -87,6 +88,7 @@ class Report:
             format_table(("library call", "count", "reason"), calls)
             if calls
             else "No library calls.",
+            *self.notes,
             self._memory_verdict(),
         ]
         return "\n\n".join(sections)

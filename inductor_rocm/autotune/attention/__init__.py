@@ -1,0 +1,1 @@
+"""Tuning attention: its problems, their operands, and a reference to check against."""

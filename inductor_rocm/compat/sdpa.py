@@ -1,0 +1,140 @@
+"""Stand in for `scaled_dot_product_attention` while AOTAutograd traces, and ask what it would do.
+
+A pass over Dynamo's graph would miss the calls inside `nn.MultiheadAttention`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import torch
+from torch._C import DispatchKey
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch._guards import detect_fake_mode
+from torch._subclasses.fake_tensor import is_fake
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    is_traceable_wrapper_subclass,
+)
+
+from inductor_rocm.compat.hooks import holding
+
+aten = torch.ops.aten
+
+_OP = aten.scaled_dot_product_attention.default
+# The names appear in the tuning cache's keys.
+_FUSED = {
+    aten._scaled_dot_product_flash_attention.default: "flash",
+    aten._scaled_dot_product_flash_attention_for_cpu.default: "flash",
+    aten._scaled_dot_product_efficient_attention.default: "efficient",
+    aten._scaled_dot_product_cudnn_attention.default: "cudnn",
+}
+_VARIABLES = ("TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL", "TORCH_ROCM_FA_PREFER_CK")
+
+stock = functools.partial(_OP._op_dk, DispatchKey.CompositeImplicitAutograd)
+
+
+class Call(NamedTuple):
+    query: torch.Tensor
+    key: torch.Tensor
+    value: torch.Tensor
+    attn_mask: torch.Tensor | None = None
+    dropout_p: float = 0.0
+    is_causal: bool = False
+    scale: float | None = None
+    enable_gqa: bool = False
+
+    def stock(self) -> torch.Tensor:
+        return stock(*self[:6], scale=self.scale, enable_gqa=self.enable_gqa)
+
+
+Override = Callable[[Call], torch.Tensor]
+_override: ContextVar[Override | None] = ContextVar("sdpa_override", default=None)
+
+
+def overriding(override: Override) -> contextlib.AbstractContextManager[object]:
+    _install()
+    return holding(_override, override)
+
+
+@functools.cache
+def _install() -> None:
+    """Only tracing uses Python's dispatcher, so eager calls never come this way."""
+
+    def dispatch(*args: Any, **kwargs: Any) -> torch.Tensor:
+        override = _override.get()
+        if override is None or not is_fake(args[0]):
+            return stock(*args, **kwargs)
+        return override(Call(*args, **kwargs))
+
+    _OP.py_impl(DispatchKey.CompositeImplicitAutograd)(dispatch)
+
+
+class _Noting(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.fused = ""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.fused = _FUSED.get(func, self.fused)
+        return func(*args, **(kwargs or {}))
+
+
+def dry_run(call: Call) -> tuple[str, torch.Tensor]:
+    """Return the fused kernel that PyTorch would use, or "" if none, and a fake of its output."""
+
+    def fresh(x: torch.Tensor) -> torch.Tensor:
+        fake = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+        return fake.requires_grad_(x.requires_grad)
+
+    mode = detect_fake_mode([call.query])
+    assert mode is not None
+    with (
+        temporarily_clear_interpreter_stack(),
+        _disable_current_modes(),
+        torch._C.DisableTorchFunction(),
+        mode,
+    ):
+        copy = Call(*(fresh(x) if torch.is_tensor(x) else x for x in call))  # type: ignore[arg-type]
+        with torch._C._AutoDispatchBelowAutograd(), _Noting() as noting:
+            output = copy.stock()
+    return noting.fused, output
+
+
+def only(fused: str) -> contextlib.AbstractContextManager[object]:
+    """Make PyTorch raise rather than use another kernel."""
+    return sdpa_kernel(getattr(SDPBackend, f"{fused.upper()}_ATTENTION"))
+
+
+def switches() -> tuple[object, ...]:
+    """The settings that change which kernel PyTorch uses."""
+    cuda = torch.backends.cuda
+    enabled = cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()
+    return *enabled, str(torch._C._get_rocm_fa_preferred_backend()), *map(os.getenv, _VARIABLES)
+
+
+def why_no_custom_op(*tensors: torch.Tensor | None) -> str | None:
+    if torch._C._are_functorch_transforms_active():
+        return "our templates cannot run inside a torch.func transform"
+    for tensor in tensors:
+        if is_traceable_wrapper_subclass(tensor):
+            return f"our templates take plain tensors, and not a {type(tensor).__name__}"
+    return None
+
+
+def is_empty(*tensors: torch.Tensor) -> bool:
+    return any(guard_or_false(size == 0) for tensor in tensors for size in tensor.shape)
+
+
+def hint(number: int | torch.SymInt) -> int | None:
+    """A size's value in this trace, or None if it depends on data. Asking adds no guard."""
+    value = number if isinstance(number, int) else number.node.hint
+    return None if value is None else int(value)

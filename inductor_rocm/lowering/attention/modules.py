@@ -1,0 +1,97 @@
+"""`nn.MultiheadAttention` and `nn.TransformerEncoderLayer`.
+
+In inference each calls one opaque op, which hides its products and may store the score matrix.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+aten = torch.ops.aten
+
+_PADDING_MASK = 1  # of the ops' mask types, the one that is [batch, keys]
+_NEED_WEIGHTS = (
+    "nn.MultiheadAttention is called with need_weights=True, which is its default and asks for the "
+    "whole score matrix. With need_weights=False, memory is linear in the length."
+)
+
+
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    return {
+        aten._native_multi_head_attention.default: _multi_head_attention,
+        aten._transformer_encoder_layer_fwd.default: _encoder_layer,
+    }
+
+
+def notes_on(module: torch.fx.GraphModule) -> list[str]:
+    """What the report should say of Dynamo's graph."""
+    return [_NEED_WEIGHTS] * any(_weights_asked_for(module))
+
+
+def _weights_asked_for(module: torch.fx.GraphModule) -> Iterator[bool]:
+    positions = {F.multi_head_attention_forward: 15, torch._native_multi_head_attention: 10}
+    for graph in (
+        each.graph for each in module.modules() if isinstance(each, torch.fx.GraphModule)
+    ):
+        for node in graph.nodes:
+            if node.op == "call_function" and (position := positions.get(node.target)):
+                yield node.kwargs.get("need_weights", [*node.args[position:], True][0])
+
+
+def _multi_head_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    embed_dim: int,
+    heads: int,
+    qkv_weight: torch.Tensor,
+    qkv_bias: torch.Tensor,
+    proj_weight: torch.Tensor,
+    proj_bias: torch.Tensor,
+    mask: torch.Tensor | None = None,
+    need_weights: bool = True,
+    average_attn_weights: bool = True,
+    mask_type: int | None = None,
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    if query is key and key is value:
+        projected = F.linear(query, qkv_weight, qkv_bias).chunk(3, -1)
+    else:
+        projected = tuple(
+            map(F.linear, (query, key, value), qkv_weight.chunk(3), qkv_bias.chunk(3))
+        )
+    q, k, v = (x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in projected)
+    if mask is not None:
+        mask = mask == 0  # these ops hide every key whose entry is not zero
+        mask = mask[:, None, None] if mask_type == _PADDING_MASK else mask
+    weights = None
+    if need_weights:
+        scores = (q * q.size(-1) ** -0.5) @ k.mT
+        weights = (scores if mask is None else scores.where(mask, -torch.inf)).softmax(-1)
+        out, weights = weights @ v, weights.mean(1) if average_attn_weights else weights
+    else:
+        out = F.scaled_dot_product_attention(q, k, v, mask)
+    return F.linear(out.transpose(1, 2).flatten(2), proj_weight, proj_bias), weights
+
+
+def _encoder_layer(x: torch.Tensor, embed_dim: int, heads: int, *rest: Any) -> torch.Tensor:
+    projections, (use_gelu, norm_first, eps) = rest[:4], rest[4:7]
+    norms, up, down = (rest[7:9], rest[9:11]), rest[11:13], rest[13:15]
+    mask, mask_type = (*rest[15:], None, None)[:2]
+
+    def attend(x: torch.Tensor) -> torch.Tensor:
+        arguments: tuple[Any, ...] = *projections, mask, False, False, mask_type
+        return _multi_head_attention(x, x, x, embed_dim, heads, *arguments)[0]
+
+    def feed_forward(x: torch.Tensor) -> torch.Tensor:
+        return F.linear((F.gelu if use_gelu else F.relu)(F.linear(x, *up)), *down)
+
+    for block, (weight, bias) in zip((attend, feed_forward), norms, strict=True):
+        if norm_first:
+            x = x + block(F.layer_norm(x, (embed_dim,), weight, bias, eps))
+        else:
+            x = F.layer_norm(x + block(x), (embed_dim,), weight, bias, eps)
+    return x.contiguous()
