@@ -38,6 +38,12 @@ def constants(
     decoding = problem.kernel == "decode"
     # Scores stay unscaled until the exponent, unless that would change their order.
     early = problem.mask_kind == "additive" or scale <= 0
+    even_m = problem.rows.is_multiple_of(config.block_m)
+    even_n = problem.keys.is_multiple_of(config.block_n)
+    has_edge = problem.causal or not (even_m if problem.kernel == "dkdv" else even_n)
+    peels = has_edge and _peels(chip)
+    # A ragged end is one step. AMD's pipeline holds its tiles in registers, and a second spills.
+    pipelines_edge = not peels or (problem.causal and chip.backend != "hip")
     return {
         "TEMPLATE": repr(NAMES[problem.kernel]),
         "BLOCK_M": config.block_m,
@@ -47,10 +53,11 @@ def constants(
         "GROUP": problem.group,
         "DECODING": decoding,
         "CAUSAL": problem.causal,
-        "EVEN_M": problem.rows.is_multiple_of(config.block_m),
-        "EVEN_N": problem.keys.is_multiple_of(config.block_n),
-        # Without a diagonal the edge is one step, and there is nothing to overlap it with.
-        "EDGE_STAGES": config.num_stages if problem.causal else 1,
+        "EVEN_M": even_m,
+        "EVEN_N": even_n,
+        "INNER_LOOP": peels or not has_edge,
+        "EDGE_LOOP": has_edge,
+        "EDGE_STAGES": config.num_stages if pipelines_edge else 1,
         "QK_PARTS": _parts(problem.head_dim),
         "V_PARTS": _parts(problem.value_dim),
         "AXES": tuple(axes),
@@ -67,6 +74,14 @@ def constants(
         "PRECISION": repr("tf32" if dtype == "tf32" else "ieee"),
         "PIN_RESULT": chip.matrix_unit == "wmma" and dtype in chip.matrix_dtypes,
     }
+
+
+def _peels(chip: Chip) -> bool:
+    """Whether the steps that need no bounds get a loop of their own.
+
+    That saves two instructions for each score, but on RDNA it takes up to 60 more registers.
+    """
+    return chip.backend != "hip" or chip.matrix_unit == "mfma"
 
 
 def merge_constants(forward: Mapping[str, Any], axes: Sequence[int] = AXES) -> dict[str, Any]:
