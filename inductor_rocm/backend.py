@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from inductor_rocm.autotune.tuner import Tuner
 from inductor_rocm.cache.store import Store
 from inductor_rocm.compat import compile as inductor
 from inductor_rocm.compat import sdpa, settings
+from inductor_rocm.compat.conv import library_switches as conv_switches
 from inductor_rocm.dependencies import require_triton
 from inductor_rocm.devices import device_target
 from inductor_rocm.errors import ArchMismatch, EmulatedBesideGpuWarning
@@ -24,6 +26,12 @@ from inductor_rocm.hip.fuser.fuser import Fuser, compiler_identities
 from inductor_rocm.lowering.attention import modules
 from inductor_rocm.lowering.attention.kernels import attention_lowerings
 from inductor_rocm.lowering.attention.routing import Router
+from inductor_rocm.lowering.conv import (
+    conv_lowerings,
+    conv_patches,
+    conv_scope,
+    warn_of_miopen_calls,
+)
 from inductor_rocm.lowering.epilogue import epilogue_judge
 from inductor_rocm.lowering.flex import flex_lowerings
 from inductor_rocm.lowering.gemm import gemm_lowerings
@@ -88,28 +96,38 @@ def compile_with(
             yield inductor.GraphExtension(
                 lowerings=gemm_lowerings(selector, options)
                 | attention_lowerings(selector)
+                | conv_lowerings(selector, options)
                 | flex_lowerings(selector.target),
                 may_fuse=epilogue_judge(selector.target),
                 fuser=fuser,
-                check_library_calls=warn_of_remaining_calls if options.blas == "none" else None,
+                check_library_calls=functools.partial(_check_library_calls, options),
                 is_provisional=lambda: selector.provisional or fuser.provisional or router.warned,
             )
 
-    return inductor.compile_extended(
-        module,
-        inputs,
-        patches={**patches, **options.inductor, **place.patches},
-        cache_tag=fingerprint.digest(
-            dataclasses.replace(options, inductor={}),  # Inductor hashes its own options
-            place.state,
-            compiler_identities(place.targets, emulated=not targets),
-            fingerprint.source_digest(),
-            fingerprint.codegen_environment(),
-        ),
-        tracing=inductor.Tracing(router, modules.decompositions(), router.notes),
-        extension=extension,
-        observer=observer,
-    )
+    with conv_scope(options):
+        return inductor.compile_extended(
+            module,
+            inputs,
+            patches={**patches, **options.inductor, **place.patches, **conv_patches(options)},
+            cache_tag=fingerprint.digest(
+                dataclasses.replace(options, inductor={}),  # Inductor hashes its own options
+                place.state,
+                conv_switches(),
+                compiler_identities(place.targets, emulated=not targets),
+                fingerprint.source_digest(),
+                fingerprint.codegen_environment(),
+            ),
+            tracing=inductor.Tracing(router, modules.decompositions(), router.notes),
+            extension=extension,
+            observer=observer,
+        )
+
+
+def _check_library_calls(options: Options, ops: list[str]) -> None:
+    if options.blas == "none":
+        warn_of_remaining_calls(ops)
+    if options.conv == "templates":
+        warn_of_miopen_calls(ops)
 
 
 @dataclasses.dataclass(frozen=True)

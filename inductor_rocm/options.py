@@ -5,14 +5,12 @@ from __future__ import annotations
 import math
 import os
 import re
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from inductor_rocm.errors import (
-    IgnoredOptionWarning,
     InvalidValue,
     UnknownArch,
     UnknownOption,
@@ -36,9 +34,6 @@ CHOICES: Mapping[str, tuple[str, ...]] = {
     "blas": ("auto", "hipblaslt", "rocblas", "none"),
     "conv": ("auto", "miopen", "templates"),
     "mode": tuple(MODES),
-}
-_WITHOUT_EFFECT = {
-    ("conv", "templates"): "there is no convolution template, so convolutions go to the library",
 }
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*([a-z]*)")
@@ -88,10 +83,6 @@ def parse_options(options: Mapping[str, Any] | None = None, mode: str | None = N
         if name in _PARSERS and value is not None
     }
     values = _with_implied_tune(from_environment) | _with_implied_tune(explicit)
-    for (name, value), reason in _WITHOUT_EFFECT.items():
-        if values.get(name) == value:
-            message = f"{name}={value!r} has no effect in this release: {reason}."
-            warnings.warn(message, IgnoredOptionWarning, stacklevel=2)
     others = {name: value for name, value in given.items() if name not in _PARSERS}
     return Options(**values, inductor=_inductor_options(others))
 

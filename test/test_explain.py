@@ -60,18 +60,16 @@ def test_an_epilogue_is_fused_only_if_the_kernel_still_fits(epilogue, templates)
 
 
 def test_library_calls_have_reasons():
-    def model(x, image, weight):
-        attended = nn.functional.scaled_dot_product_attention(image, image, image)
-        return x @ x, torch.linalg.cholesky_ex(x).L, nn.functional.conv2d(attended, weight)
+    def model(x, image):
+        return x @ x, torch.linalg.cholesky_ex(x).L, nn.functional.conv2d(image, image)
 
-    args = torch.eye(8).double(), torch.zeros(1, 4, 16, 16), torch.zeros(4, 4, 3, 3)
+    args = torch.eye(8).double(), torch.zeros(1, 4, 16, 16).double()
     report = inductor_rocm.explain(model, args, arch="gfx1100")
     reasons = {call.op.removeprefix("aten."): call.reason for call in report.library_calls}
     assert reasons == {
         "mm": "the GEMM template does not take torch.float64",
         "linalg_cholesky_ex": "Inductor generates no code for it",
-        "convolution": "there is no convolution template",
-        "_scaled_dot_product_flash_attention_for_cpu": "there is no attention template",
+        "convolution": "the convolution template does not take torch.float64",
     }
     assert all(reason in str(report) for reason in reasons.values())
 

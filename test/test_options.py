@@ -89,11 +89,6 @@ def test_inductor_options_pass_through():
     assert options.inductor == {"triton.cudagraphs": True, "epilogue_fusion": False}
 
 
-def test_a_value_that_changes_nothing_says_so():
-    with pytest.warns(errors.IgnoredOptionWarning, match="conv='templates'"):
-        parse_options({"conv": "templates"})
-
-
 def test_missing_triton_gives_the_command_that_installs_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
     monkeypatch.setattr("torch.version.hip", None)

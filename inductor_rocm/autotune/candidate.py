@@ -7,6 +7,7 @@ the template itself. The hooks here stand in for Inductor's, and produce the sam
 from __future__ import annotations
 
 import ast
+import math
 import textwrap
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from inductor_rocm.heuristics.chips import Chip
 from inductor_rocm.templates import parsed, triton_source
 
 _DEFINITION = "<def_kernel>"
+_FINISH_BLOCK, _FINISH_WARPS = 512, 4
 
 # From the value that a template stores, its indices and its mask, to the source of what is stored.
 Epilogue = Callable[["Writer", str, Sequence[str], str], str]
@@ -104,6 +106,34 @@ def render(
         num_stages=config.num_stages,
         **config.compiler_options(),
     )
+
+
+def scales_and_bias(
+    writer: Writer, value: str, indices: Sequence[str], mask: str, suffix: str = ""
+) -> str:
+    """The epilogue that applies whichever of them the problem has."""
+    for operator, name in (("*", "scale_a"), ("*", "scale_b"), ("+", "bias")):
+        if name + suffix in writer.tensors:
+            value += f" {operator} {writer.load(name + suffix, indices, mask)}"
+    return value
+
+
+def sum_of_planes(writer: Writer, suffix: str = "") -> Kernel:
+    """The elementwise kernel that Inductor generates after a template that splits K."""
+    planes, *shape = (dim.value for dim in writer.tensors[f"sums{suffix}"].shape)
+    count = math.prod(shape)
+    indices = [f"(i // {math.prod(shape[a + 1 :])} % {size})" for a, size in enumerate(shape)]
+    sums = writer.pointer(f"sums{suffix}")
+    total = " + ".join(f"tl.load({sums} + {plane * count} + i, mask)" for plane in range(planes))
+    result = scales_and_bias(writer, "total", indices, "mask", suffix)
+    lines = [
+        f"i = tl.program_id(0) * {_FINISH_BLOCK} + tl.arange(0, {_FINISH_BLOCK})",
+        f"mask = i < {count}",
+        f"total = {total}",
+        f"tl.store({writer.pointer(f'out{suffix}')} + i, {result}, mask)",
+    ]
+    grid = (-(-count // _FINISH_BLOCK), 1, 1)
+    return writer.kernel("\n".join(lines), grid, num_warps=_FINISH_WARPS, num_stages=1)
 
 
 class Writer:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar, Generic
+from typing import Any, ClassVar, Generic
 
 import torch
 
@@ -31,6 +31,7 @@ class Subject(ABC, Generic[P, C]):
     emulated: bool = False
 
     free_settings: ClassVar[tuple[str, ...]]  # a config's other settings follow from these
+    plan_type: ClassVar[type[Plan[Any]]] = Plan
 
     @abstractmethod
     def offer(self) -> Offer[C]:
@@ -75,9 +76,17 @@ class Subject(ABC, Generic[P, C]):
         changes = [sorted(pair) for pair in pairs if pair[0] != pair[1]]
         return type(one) is type(other) and len(changes) == 1 and changes[0][1] <= 2 * changes[0][0]
 
+    def nearby(self) -> Iterator[tuple[str, float]]:
+        """The name and relative size of each problem whose result will do, nearest first."""
+        yield from ()
+
     def stand_ins(self) -> Iterator[P]:
         """The problem, and then ever smaller ones that may be timed in its place."""
         yield self.problem
+
+    def scratch_bytes(self, timed: P) -> int:
+        """How much of `Operands.scratch` it could use."""
+        return 0
 
     def temporary_bytes(self, timed: P) -> int:
         """The most that the library or the check allocates outside the arena."""
@@ -93,8 +102,8 @@ class Subject(ABC, Generic[P, C]):
         flush_bytes = budget.flush_bytes(self.target)
         for timed in self.stand_ins():
             spare = room - self._needed_bytes(timed)
-            if shares := share_out(spare, MIN_SLICE_BYTES, MIN_SLICE_BYTES, flush_bytes):
-                return Plan(timed, *shares)
+            if shares := share_out(spare, MIN_SLICE_BYTES, self.scratch_bytes(timed), flush_bytes):
+                return self.plan_type(timed, *shares)
         return None
 
     def least_bytes(self) -> int:

@@ -6,6 +6,8 @@ from typing import Any
 
 from inductor_rocm.autotune.attention.problem import AttentionProblem
 from inductor_rocm.autotune.attention.subject import AttentionSubject
+from inductor_rocm.autotune.conv.problem import ConvProblem
+from inductor_rocm.autotune.conv.subject import ConvSubject
 from inductor_rocm.autotune.gemm.problem import GemmProblem
 from inductor_rocm.autotune.gemm.subject import GemmSubject
 from inductor_rocm.autotune.plan import Problem
@@ -15,6 +17,7 @@ from inductor_rocm.options import Options
 
 _SUBJECTS: dict[type, type[Subject[Any, Any]]] = {
     GemmProblem: GemmSubject,
+    ConvProblem: ConvSubject,
     AttentionProblem: AttentionSubject,
 }
 

@@ -116,7 +116,9 @@ class Tuner:
     ) -> Entry | None:
         """The stored entry, unless this run should try for a better one."""
         entry = self._stored(key, problem, target, bench)
-        if entry is None or (entry.run and entry.run == _distributed_run()):
+        if entry is None:
+            return self._borrowed(key, problem, target, bench)
+        if entry.run and entry.run == _distributed_run():
             return entry  # ranks must agree, however little the first of them could afford
         if not self._is_thorough(entry):
             return None
@@ -131,6 +133,16 @@ class Tuner:
             if plan and plan.problem == problem:
                 return None
         return entry
+
+    def _borrowed(self, key: Key, problem: Problem, target: Target, bench: Bench) -> Entry | None:
+        """The entry of a problem of another size, where that is good enough for a quick tuning."""
+        if self._options.tune == "full":
+            return None
+        for name, relative_size in subject_of(problem, target, self._options).nearby():
+            entry = self._stored(dataclasses.replace(key, problem=name), problem, target, bench)
+            if entry and entry.best and self._is_thorough(entry):
+                return dataclasses.replace(entry, work_fraction=entry.work_fraction * relative_size)
+        return None
 
     def _is_thorough(self, entry: Entry) -> bool:
         searched_enough = entry.effort == "full" or self._options.tune != "full"

@@ -12,6 +12,7 @@ from inductor_rocm.cache import fields
 from inductor_rocm.cache.entry import Config
 from inductor_rocm.cache.errors import NewerFormat
 from inductor_rocm.heuristics import AttentionConfig, GemmConfig
+from inductor_rocm.heuristics.conv import ConvConfig
 from inductor_rocm.heuristics.hip import HipGemmConfig
 
 _TILES = tuple(2**power for power in range(13))
@@ -43,6 +44,7 @@ _GEMM_FIELDS: Mapping[str, range | tuple[int, ...]] = {
 _KINDS = {
     "gemm": _Kind(GemmConfig, _GEMM_FIELDS),
     "hip_gemm": _Kind(HipGemmConfig, _GEMM_FIELDS),
+    "conv": _Kind(ConvConfig, _GEMM_FIELDS),
     "attention": _Kind(AttentionConfig, {**_GEMM_FIELDS, "splits": range(1, 1025)}),
 }
 _NAMES = {kind.cls: name for name, kind in _KINDS.items()}

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import torch
 
+from inductor_rocm.autotune.conv.problem import ConvProblem
 from inductor_rocm.autotune.gemm.problem import GemmProblem
 from inductor_rocm.compat.choices import FusionJudge
 from inductor_rocm.compat.fusion import TrialKernel
@@ -47,13 +48,20 @@ def _still_fits(before: TrialKernel, after: TrialKernel, target: Target) -> bool
     return not used.spills or used.spills <= (before.resources().spills or 0)
 
 
-def epilogue_seconds(node: torch.fx.Node, problem: GemmProblem, target: Target) -> float:
+def epilogue_seconds(
+    node: torch.fx.Node,
+    problem: GemmProblem | ConvProblem,
+    target: Target,
+    *,
+    adds_bias: bool = False,
+) -> float:
     """Return the seconds that the library loses on `node` because it cannot fuse an epilogue.
 
     Its output is written and then read again. That counts only where fusing surely removes a
     kernel. A residual sum that feeds a norm, for one, rides along in the norm's kernel for nothing.
+    With `adds_bias`, the op's own bias is such an epilogue too.
     """
-    if not _ends_in_own_kernel(node):
+    if not _ends_in_own_kernel(node, adds_bias):
         return 0.0
     # An output that fits the caches is read back from them, at next to no cost.
     moved = problem.output_bytes + target.uncached(problem.output_bytes)
@@ -68,9 +76,17 @@ def widening_seconds(problem: GemmProblem, target: Target) -> float:
     return len(problem.parts()) * _LAUNCH_SECONDS + moved / (target.bandwidth_gbs * 1e9)
 
 
-def _ends_in_own_kernel(product: torch.fx.Node) -> bool:
+def packing_seconds(problem: ConvProblem, target: Target) -> float:
+    """Return the seconds that the template loses because its operands must be channels-last."""
+    if not problem.packs:
+        return 0.0
+    copied = [problem.tensors()[name].dense_bytes for name in ("x", "w")]
+    return sum(_LAUNCH_SECONDS + 2 * size / (target.bandwidth_gbs * 1e9) for size in copied)
+
+
+def _ends_in_own_kernel(product: torch.fx.Node, adds_bias: bool) -> bool:
     """Whether only elementwise ops use `product`, and their results all have to be stored."""
-    pending, seen = [(product, False)], set()
+    pending, seen = [(product, adds_bias)], set()
     while pending:
         node, computed = pending.pop()
         for user in node.users:
@@ -81,7 +97,7 @@ def _ends_in_own_kernel(product: torch.fx.Node) -> bool:
                     pending.append(state)
             elif not computed or not _needs_memory(user):
                 return False
-    return bool(seen)
+    return adds_bias or bool(seen)
 
 
 def _is_elementwise(node: torch.fx.Node) -> bool:

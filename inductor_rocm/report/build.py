@@ -14,7 +14,7 @@ from inductor_rocm.report.model import Kernel, LibraryCall, Report
 # By a word in the op's name. The first that matches counts.
 _REASONS = {
     "attention": "PyTorch's kernel was kept; the notes say why",
-    "convolution": "there is no convolution template",
+    "convolution": "the convolution template has no backward pass",
     "embedding_bag": "there is no embedding bag template",
     "randint": "it draws the seeds for the graph's random numbers",
     "mm": "the GEMM template does not cover this kind of product",

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Sequence
 
-from inductor_rocm.autotune.candidate import Candidate, Kernel, Writer, render
+from inductor_rocm.autotune.candidate import (
+    Candidate,
+    Writer,
+    render,
+    scales_and_bias,
+    sum_of_planes,
+)
 from inductor_rocm.autotune.gemm.problem import GemmProblem
 from inductor_rocm.autotune.tensors import Tensor
 from inductor_rocm.heuristics import GemmConfig
 from inductor_rocm.heuristics.chips import Chip
 from inductor_rocm.templates import gemm
-
-_FINISH_BLOCK, _FINISH_WARPS = 512, 4
 
 
 def gemm_candidate(
@@ -43,12 +45,12 @@ def gemm_candidate(
         chip=chip,
         real_tensors=real_tensors,
         pointer_ranges=pointer_ranges,
-        epilogue=None if config.split_k > 1 else _epilogue,
+        epilogue=None if config.split_k > 1 else scales_and_bias,
         tensor_name=lambda name: name.lower().replace("scale", "scale_b").replace("out", output),
     )
     writer = functools.partial(Writer, tensors, real_tensors, chip, pointer_ranges)
     suffixes = part_suffixes(problem) if config.split_k > 1 else []
-    return Candidate(config, (product, *(_finish(writer(), suffix) for suffix in suffixes)))
+    return Candidate(config, (product, *(sum_of_planes(writer(), suffix) for suffix in suffixes)))
 
 
 def part_suffixes(problem: GemmProblem) -> list[str]:
@@ -60,30 +62,3 @@ def _tensors(problem: GemmProblem, config: GemmConfig) -> dict[str, Tensor]:
     names = (f"sums{suffix}" for suffix in part_suffixes(problem))
     sums = zip(names, problem.partial_sums(config.split_k), strict=True)
     return problem.all_tensors() | (dict(sums) if config.split_k > 1 else {})
-
-
-def _epilogue(
-    writer: Writer, value: str, indices: Sequence[str], mask: str, suffix: str = ""
-) -> str:
-    for operator, name in (("*", "scale_a"), ("*", "scale_b"), ("+", "bias")):
-        if name + suffix in writer.tensors:
-            value += f" {operator} {writer.load(name + suffix, indices, mask)}"
-    return value
-
-
-def _finish(writer: Writer, suffix: str) -> Kernel:
-    """The elementwise kernel that Inductor generates after a product that splits K."""
-    planes, *shape = (dim.value for dim in writer.tensors[f"sums{suffix}"].shape)
-    count = math.prod(shape)
-    indices = [f"(i // {math.prod(shape[a + 1 :])} % {size})" for a, size in enumerate(shape)]
-    sums = writer.pointer(f"sums{suffix}")
-    total = " + ".join(f"tl.load({sums} + {plane * count} + i, mask)" for plane in range(planes))
-    result = _epilogue(writer, "total", indices, "mask", suffix)
-    lines = [
-        f"i = tl.program_id(0) * {_FINISH_BLOCK} + tl.arange(0, {_FINISH_BLOCK})",
-        f"mask = i < {count}",
-        f"total = {total}",
-        f"tl.store({writer.pointer(f'out{suffix}')} + i, {result}, mask)",
-    ]
-    grid = (-(-count // _FINISH_BLOCK), 1, 1)
-    return writer.kernel("\n".join(lines), grid, num_warps=_FINISH_WARPS, num_stages=1)

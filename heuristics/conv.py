@@ -1,0 +1,122 @@
+"""Rank the convolution template's configs. To the cost model, it is a GEMM whose rows overlap."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from inductor_rocm.heuristics.config import ITEM_BYTES, GemmConfig
+from inductor_rocm.heuristics.cost import Estimate, Size
+from inductor_rocm.heuristics.footprint import MATRIX_SIDE, WIDEST_LOAD, Inputs, Loads
+from inductor_rocm.heuristics.space import vgpr_limit
+from inductor_rocm.heuristics.stages import triton_release
+from inductor_rocm.heuristics.targets import Target
+from inductor_rocm.heuristics.tiles import Candidate, Ranking
+
+_MAX_DIRECT_PRODUCTS = 8  # of a group, for one pixel and tap; a matrix instruction does 256
+_DIRECT_SUMS = (8, 16, 4)  # per lane, best first
+_DIRECT_WARPS = (4, 8)
+_DIRECT_RUN_BYTES = (128, 64, 256, 32, 16)  # of channels, best first: a cache line
+_VGPRS_PER_LOAD = 3  # beyond a GEMM's: the pixel's place on two axes, and its masked offset
+_IRREGULAR_SHARE = 0.3  # more for each sum, in builds whose indices are not simple
+_UNEVEN_PENALTY = 1.15  # a step that straddles taps finds each lane's tap with vector arithmetic
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvConfig(GemmConfig):
+    """A tile is pixels by output channels. With `block_k` 1, each lane sums its own products."""
+
+
+class ConvShape(NamedTuple):
+    """A convolution as one product for each group and phase."""
+
+    dtype: str
+    rows: int  # output pixels, over the whole batch
+    in_channels: int  # of a group
+    out_channels: int
+    taps: int  # of the kernel, that reach one output pixel
+    groups: int = 1
+    phases: int = 1  # a transposed convolution has one for each remainder of its strides
+    overlap: int = 1  # how many rows read each input pixel
+    channels_last: bool = True  # of the input, as the template sees it
+    transposed: bool = False
+    dynamic: bool = False  # whether some size is known only at run time
+
+
+def is_direct(groups: int, in_channels: int, out_channels: int) -> bool:
+    """Whether groups of so few channels are better off without the matrix unit."""
+    return groups > 1 and (in_channels == 1 or in_channels * out_channels <= _MAX_DIRECT_PRODUCTS)
+
+
+@functools.lru_cache(maxsize=256)
+def rank_conv(
+    target: Target, shape: ConvShape, triton: str | None = None
+) -> tuple[ConvConfig, ...]:
+    """Return every legal config, best first."""
+    if is_direct(shape.groups, shape.in_channels, shape.out_channels):
+        return _direct_configs(target, shape)
+    ranking = _Ranking(target, shape, triton_release(triton))
+    roomy_first = sorted(ranking.candidates, key=ranking.may_spill)
+    return tuple(ConvConfig(**vars(each.config)) for each in roomy_first)
+
+
+class _Ranking(Ranking):
+    def __init__(self, target: Target, shape: ConvShape, triton: tuple[int, int]) -> None:
+        self._shape, self._chip = shape, target.chip
+        item_bytes = ITEM_BYTES[shape.dtype]
+
+        def loads(run: int, along_k: bool) -> Loads:
+            return Loads(item_bytes, along_k, math.gcd(run * item_bytes, WIDEST_LOAD))
+
+        by_channel = loads(shape.in_channels, True)
+        by_pixel = loads(WIDEST_LOAD if shape.taps == 1 else 1, False)  # a tap shifts the run
+        self._x = by_channel if shape.channels_last else by_pixel
+        weights = loads(shape.out_channels, False) if shape.transposed else by_channel
+        size = Size(
+            batch=shape.groups * shape.phases,
+            m=max(shape.rows, MATRIX_SIDE),
+            n=shape.out_channels,
+            k=shape.in_channels * shape.taps,
+        )
+        inputs = Inputs(target.chip.arithmetic(shape.dtype), self._x, weights)
+        super().__init__(target, inputs, size, triton)
+
+    def estimate(self, candidate: Candidate) -> Estimate:
+        """Memory supplies each input pixel once, and the caches repeat it."""
+        step = candidate.step._replace(waste_a=candidate.step.waste_a / self._shape.overlap)
+        estimate = super().estimate(candidate._replace(step=step))
+        penalty = _UNEVEN_PENALTY if self._shape.in_channels % step.k else 1
+        return estimate._replace(clocks=estimate.clocks * penalty)
+
+    def may_spill(self, candidate: Candidate) -> bool:
+        tile, chip = candidate.shape.tile, self._chip
+        lane_bytes = tile.m * tile.k * self._x.item_bytes / (tile.warps * chip.wave_size)
+        vgprs = candidate.shape.footprint.vgprs + _VGPRS_PER_LOAD * lane_bytes / self._x.width
+        if self._shape.dynamic or self._shape.in_channels % tile.k:
+            vgprs += _IRREGULAR_SHARE * candidate.shape.footprint.sums
+        return vgprs > vgpr_limit(chip, tile.warps) - chip.vgpr_margin
+
+
+def _direct_configs(target: Target, shape: ConvShape) -> tuple[ConvConfig, ...]:
+    """Such a kernel runs at the memory's speed, so the tile is long where the memory is."""
+    channels = shape.groups * shape.out_channels
+    widths = [1, 2]
+    if shape.channels_last:
+        widths = [run // ITEM_BYTES[shape.dtype] for run in _DIRECT_RUN_BYTES]
+        widths.sort(key=lambda width: round(-channels % width / channels, 1))  # the idle lanes
+    configs = (
+        ConvConfig(
+            block_m=max(sums * warps * target.chip.wave_size // width, 1),
+            block_n=width,
+            block_k=1,
+            num_warps=warps,
+            num_stages=1,
+            group_m=1 if shape.channels_last else 8,
+            xcds=target.dies,
+        )
+        for width, warps, sums in itertools.product(widths, _DIRECT_WARPS, _DIRECT_SUMS)
+    )
+    return tuple(sorted(configs, key=lambda config: max(config.block_m // shape.rows, 1)))

@@ -1,0 +1,1 @@
+"""What the tuner needs to know of a convolution."""

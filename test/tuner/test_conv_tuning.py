@@ -1,0 +1,164 @@
+"""Convolutions in the tuner: who wins, what is shared between sizes, and what is never called."""
+
+import dataclasses
+import random
+
+import pytest
+import torch
+from conv_helpers import channels_last, check, convs, dense_conv, random_case
+from harness import DEVICE, randn
+from rig import TARGET
+
+from inductor_rocm.autotune.conv.operands import ConvOperands
+from inductor_rocm.autotune.conv.problem import ConvProblem
+from inductor_rocm.autotune.keys import cache_key
+from inductor_rocm.autotune.plan import SLACK_BYTES, Plan
+from inductor_rocm.autotune.subjects import subject_of
+from inductor_rocm.autotune.tensors import Dim
+from inductor_rocm.cache import render
+from inductor_rocm.cache.entry import Outcome, Status
+from inductor_rocm.cache.store import Store
+from inductor_rocm.heuristics.targets import MIB
+from inductor_rocm.options import Options
+
+SMALL = dense_conv(1, (6, 6), 16, 16, 3, channels_last=True)
+
+
+@pytest.fixture(autouse=True)
+def _one_candidate(monkeypatch):
+    monkeypatch.setattr("inductor_rocm.autotune.offer.BEST", {"quick": 1, "full": 1})
+    monkeypatch.setattr("inductor_rocm.autotune.job._NEIGHBOURS", 0)
+
+
+def model(x, weight, bias):
+    return torch.conv2d(x, weight, bias, padding=1)
+
+
+def arguments(side=6, layout=channels_last):
+    return layout(randn(1, 16, side, side)), layout(randn(16, 16, 3, 3)), randn(16)
+
+
+def claim(rig, ours, library):
+    rig.claimed_by_problem = lambda problem, is_library: library if is_library else ours
+
+
+@pytest.mark.parametrize(
+    ("ours", "layout", "wins"),
+    [
+        (5e-5, channels_last, True),
+        (2e-4, channels_last, False),
+        (0.985e-4, channels_last, True),  # the library's bias would take a kernel
+        (0.985e-4, torch.clone, False),  # and our two copies take more
+    ],
+)
+def test_the_template_replaces_the_library_only_if_faster(ours, layout, wins, rig, launches):
+    claim(rig, ours, 1e-4)
+    check(rig.compile(model, layout_optimization=False), model, *arguments(layout=layout))
+    assert len(convs(launches)) == wins
+    ((_, entry),) = Store().entries()
+    assert "conv2d fp16 ~64px 16>16 kernel=3x3 padding=1x1 bias" in render.format_entry(entry)
+
+
+@pytest.mark.parametrize("options", [{"conv": "templates"}, {"blas": "none"}, {}], ids=str)
+def test_a_library_that_is_ruled_out_is_not_even_timed(options, rig, launches, monkeypatch):
+    monkeypatch.setattr(ConvOperands, "_by_library", lambda _: pytest.fail("the library ran"))
+    claim(rig, 1.0, 1e-4)
+    compiled, args = rig.compile(model, **options), arguments()
+    with torch.backends.cudnn.flags(enabled=bool(options)):
+        compiled(*args)
+    ((_, entry),) = Store().entries()
+    assert entry.best
+    assert not entry.libraries
+    assert len(convs(launches)) == 1
+
+
+def test_a_new_image_size_takes_a_nearby_result(rig):
+    def sized(height, width):
+        return dataclasses.replace(SMALL, image=(Dim(height), Dim(width)))
+
+    tuned = rig.tune(SMALL)
+    assert rig.tune(sized(7, 9)) == tuned
+    larger = rig.tune(sized(9, 12))
+    assert (larger.best, larger.work_fraction, len(rig.plans)) == (tuned.best, 0.5, 1)
+    assert rig.tune(sized(9, 12), tune="full").key != tuned.key
+
+
+def test_all_large_images_are_near_each_other():
+    def nearby(side):
+        return dict(subject_of(dense_conv(1, (side, side), 8, 8, 3), TARGET, Options()).nearby())
+
+    assert nearby(4096)[str(dense_conv(1, (256, 256), 8, 8, 3))] == 1 / 256
+    assert str(dense_conv(1, (16, 16), 8, 8, 3)) not in nearby(256)
+
+
+def test_the_key_holds_the_librarys_switches():
+    keys = [cache_key(SMALL, TARGET, Options(conv=conv)) for conv in ("auto", "templates")]
+    for flags in ({"benchmark": True}, {"deterministic": True}, {"allow_tf32": False}):
+        with torch.backends.cudnn.flags(enabled=True, **flags):
+            keys.append(cache_key(SMALL, TARGET, Options()))
+    assert len(set(keys)) == len(keys)
+
+
+def test_a_graphs_convolutions_are_tuned_as_one_batch(rig, monkeypatch):
+    from inductor_rocm.autotune.tuner import Tuner
+
+    def two(x, weight, bias):
+        return torch.conv2d(model(x, weight, bias).relu(), weight, stride=2)
+
+    batches, tune = [], Tuner._tune
+    monkeypatch.setattr(
+        Tuner, "_tune", lambda s, b, shop: batches.append(len(b)) or tune(s, b, shop)
+    )
+    check(rig.compile(two, conv="templates"), two, *arguments(layout=torch.clone))
+    assert batches == [2]
+
+
+def test_a_kernel_that_splits_k_is_timed_with_its_sum(rig):
+    entry = rig.tune(dense_conv(1, (2, 2), 1024, 16, 3))
+    assert entry.status is Status.COMPLETE
+    assert entry.best.config.split_k > 1
+    assert {trial.outcome for trial in entry.trials} == {Outcome.BEST, Outcome.TIMED}
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_check_passes_a_right_answer_and_no_other(seed):
+    case = random_case(random.Random(seed))
+    (x, weight, bias), groups = case.args, case.groups
+    problem = ConvProblem(
+        dtype="fp32",
+        batch=Dim(len(x)),
+        image=tuple(map(Dim, x.shape[2:])),
+        in_channels=x.size(1),
+        out_channels=weight.size(1) * groups if case.transposed else len(weight),
+        axes=tuple(case.axes),
+        groups=groups,
+        transposed=case.transposed,
+        bias=bias is not None,
+        channels_last=bool(seed % 2),
+    )
+    operands = ConvOperands(Plan(problem, 0, 0), torch.device(DEVICE))
+    tensors, out = operands.tensors, operands._as_torch_has_it("out")
+    right = case(tensors["x"].double(), tensors["w"].double(), None)
+    right += operands._as_torch_has_it("bias") if problem.bias else 0
+    one_off = right.clone()
+    one_off[tuple(size // 2 for size in right.shape)] += 1
+
+    def fault(answer, references):
+        return operands.wrong_answer(lambda: out.copy_(answer), references)
+
+    assert fault(right, []) is fault(right, [None]) is None
+    assert "off by" in fault(right + 0.01, [])
+    assert "off by" in fault(one_off, [None])
+    assert "never wrote" in fault(right.where(right == one_off, torch.nan), [])
+
+
+@pytest.mark.parametrize("conv", ["auto", "templates"])
+def test_a_large_image_is_timed_on_a_part_of_it(conv):
+    problem = dense_conv(4, (2048, 2048), 128, 128, 3)
+    subject = subject_of(problem, TARGET, Options(conv=conv))
+    assert subject.plan(2**40).problem == problem
+    assert subject.plan(subject.least_bytes() - MIB) is None
+    for room in (subject.least_bytes(), 1024 * MIB):
+        plan = subject.plan(room)
+        assert plan.arena_bytes + subject.temporary_bytes(plan.problem) + SLACK_BYTES <= room
+        assert 2**15 <= plan.problem.pixels < problem.pixels
