@@ -20,6 +20,8 @@ from inductor_rocm.compat import sdpa, settings
 from inductor_rocm.compat.conv import library_switches as conv_switches
 from inductor_rocm.dependencies import require_triton
 from inductor_rocm.devices import device_target
+from inductor_rocm.embedding.calls import take_embedding_bags
+from inductor_rocm.embedding.lowering import embedding_lowerings, prepare_embedding_bags
 from inductor_rocm.errors import ArchMismatch, EmulatedBesideGpuWarning
 from inductor_rocm.heuristics.targets import Target
 from inductor_rocm.hip.fuser.fuser import Fuser, compiler_identities
@@ -83,9 +85,11 @@ def compile_with(
     patches = settings.our_mode(options.mode)
     if options.kernels == "hip":
         patches |= settings.hip_fuser()
+    patches |= {**options.inductor, **place.patches, **conv_patches(options)}
 
     # The trace may tune, and so shares its time budget and its results with the first graph.
     selectors = [place.selector()]
+    take_embedding_bags(module, selectors[0].target, options.kernels, patches)
     router = Router(selectors[0], options, modules.notes_on(module))
 
     @contextlib.contextmanager
@@ -94,7 +98,9 @@ def compile_with(
             selector = selectors.pop() if selectors else place.selector()
             fuser = Fuser(selector.target, takes_loops=options.kernels == "hip")
             yield inductor.GraphExtension(
+                prepare=prepare_embedding_bags,
                 lowerings=gemm_lowerings(selector, options)
+                | embedding_lowerings(fuser)
                 | attention_lowerings(selector)
                 | conv_lowerings(selector, options)
                 | flex_lowerings(selector.target),
@@ -108,7 +114,7 @@ def compile_with(
         return inductor.compile_extended(
             module,
             inputs,
-            patches={**patches, **options.inductor, **place.patches, **conv_patches(options)},
+            patches=patches,
             cache_tag=fingerprint.digest(
                 dataclasses.replace(options, inductor={}),  # Inductor hashes its own options
                 place.state,

@@ -31,6 +31,7 @@ Observer = Callable[[CompiledGraph], None]
 class GraphExtension:
     """Our part in lowering one graph. A training step has two: forward and backward."""
 
+    prepare: Callable[[torch.fx.GraphModule], None]  # may change the functional graph in place
     lowerings: Mapping[Any, hooks.Lowering]
     may_fuse: FusionJudge
     fuser: Fuser
@@ -74,7 +75,7 @@ def compile_extended(
 
     # The backward graph is compiled at its first use, long after `compile_fx` has returned and
     # perhaps on another thread. So the scope is entered here, not round `compile_fx`.
-    def inner_compile(*args: Any, **kwargs: Any) -> Any:
+    def inner_compile(graph: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         with (
             _tagged(tag),
             extension() as active,
@@ -83,7 +84,8 @@ def compile_extended(
             fusing_with(active.fuser),
             hooks.watching_codegen() as graphs,
         ):
-            output = compile_fx_inner(*args, **kwargs)
+            active.prepare(graph)
+            output = compile_fx_inner(graph, *args, **kwargs)
             if active.check_library_calls:
                 active.check_library_calls([op for g in graphs for op, _ in library_calls(g)])
             if observer and graphs:

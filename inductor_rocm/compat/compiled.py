@@ -12,6 +12,7 @@ from torch._inductor import ir
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._inductor.virtualized import V
 
+from inductor_rocm.compat.graphs import left_reason
 from inductor_rocm.compat.hip_scheduling import fallbacks
 from inductor_rocm.compat.ir import hint, library_reason
 from inductor_rocm.compat.virtual import BuiltKernel
@@ -143,4 +144,4 @@ def library_calls(graph: Any) -> Iterator[tuple[str, str | None]]:
                 continue
             op = getattr(call.op_overload, "overloadpacket", None) or call.python_kernel_name
             if op is not None:  # branches, asserts and users' kernels are external too, but unnamed
-                yield str(op), library_reason(call.fx_node)
+                yield str(op), library_reason(call.fx_node) or left_reason(call.fx_node)

@@ -12,7 +12,6 @@ from typing import TypeAlias
 
 import numpy as np
 
-from .descriptor import Parameter
 from .errors import InvalidLaunch
 from .hostcall import Hostcall
 from .memory import (
@@ -30,7 +29,7 @@ from .program import Program
 from .races import RaceCheckedLds
 from .waves import EXEC, TTMP, Waves
 
-Argument: TypeAlias = Pointer | int | bytes | np.generic | None
+Argument: TypeAlias = Pointer | int | bytes | np.generic | tuple[Pointer | int, ...] | None
 Dim3: TypeAlias = tuple[int, int, int]
 
 # The user SGPRs that a kernel may ask for, in the order they are loaded: name, words, value.
@@ -119,7 +118,7 @@ class Dispatch:
         segment = bytearray(kernel.kernarg_bytes + _KERNARG_PADDING)
         for index, parameter in enumerate(kernel.parameters):
             value = hidden.get(parameter.kind, 0) if parameter.hidden else values[parameter]
-            packed = self._pack(value, parameter)
+            packed = self._pack(value, parameter.size)
             if packed is None or len(packed) != parameter.size:
                 raise InvalidLaunch(
                     f"argument {index} of kernel {kernel.name} takes {parameter.size} bytes, and "
@@ -129,7 +128,9 @@ class Dispatch:
             segment[parameter.offset : parameter.offset + parameter.size] = packed
         return bytes(segment)
 
-    def _pack(self, value: Argument, parameter: Parameter) -> bytes | None:
+    def _pack(self, value: Argument, size: int) -> bytes | None:
+        if isinstance(value, tuple):  # a field that does not fit leaves the struct too short
+            return b"".join(self._pack(field, 8) or b"" for field in value)
         if value is None:
             return bytes(8)
         if isinstance(value, Pointer):
@@ -138,9 +139,9 @@ class Dispatch:
             return value.tobytes()
         if isinstance(value, bytes):
             return value
-        limit = 256**parameter.size
+        limit = 256**size
         if isinstance(value, int) and -limit // 2 <= value < limit:
-            return (value % limit).to_bytes(parameter.size, "little")
+            return (value % limit).to_bytes(size, "little")
         return None
 
     def _hidden_arguments(self) -> dict[str, int]:

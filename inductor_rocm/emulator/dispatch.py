@@ -44,7 +44,7 @@ def launch(
         grid: How many workgroups to run along x, y and z.
         block: How many threads each has along x, y and z.
         args: One for each explicit parameter: a `Pointer`, `None` for a null pointer, an `int`, or
-            the raw value as `bytes` or a numpy scalar.
+            the raw value as `bytes` or a numpy scalar. A tuple is a struct of 8-byte fields.
         lds_bytes: Dynamic LDS, on top of what the kernel declares.
         check_barriers: Whether to raise `MissingBarrier` for races in LDS, at a cost in speed.
         slow_seconds: A launch that looks like taking longer gives a `SlowLaunchWarning`.

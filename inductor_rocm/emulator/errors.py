@@ -66,7 +66,7 @@ class WrongLaneLayout(EmulationError):
     """The operands of a matrix instruction are not in the lanes where the hardware wants them."""
 
 
-class KernelTrap(EmulationError):
+class KernelTrap(EmulationError, RuntimeError):
     """The kernel executed `s_trap`, which is how a failed device assertion ends."""
 
 

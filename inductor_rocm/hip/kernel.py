@@ -17,7 +17,7 @@ from inductor_rocm.hip.source import KernelSource
 
 Grid = tuple[int, int, int]
 
-# Each argument has a slot of eight bytes.
+# Each argument has a slot of eight bytes. They are neighbours, so they also serve as one struct.
 _SLOTS = {"i32": "i4x", "u32": "I4x", "i64": "q", "u64": "Q", "fp32": "f4x", "fp64": "d"}
 
 

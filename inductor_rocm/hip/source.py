@@ -23,6 +23,7 @@ class KernelSource:
     threads: int  # in a workgroup
     text: str = field(repr=False)  # it may `#include` the files in templates/hip, and no others
     dynamic_lds_bytes: int = 0
+    is_packed: bool = False  # whether the parameters, of 8 bytes each, are the fields of one struct
     template: str | None = None  # these two are for the report
     config: Mapping[str, int] = field(default_factory=dict)
 

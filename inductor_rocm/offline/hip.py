@@ -20,11 +20,12 @@ class EmulatedHipKernel(Kernel):
             return
         pairs = zip(self.source.parameters.items(), args, strict=True)
         arguments = [(name, kind, arg) for (name, kind), arg in pairs]
+        values = runtime.kernel_arguments(arguments, self.binary.assembly)
         emulator.launch(
             self._program,
             grid=grid,
             block=(self.source.threads, 1, 1),
-            args=runtime.kernel_arguments(arguments, self.binary.assembly),
+            args=[tuple(values)] if self.source.is_packed else values,
             lds_bytes=self.source.dynamic_lds_bytes,
             check_barriers=runtime.checks_barriers(),
         )

@@ -15,7 +15,7 @@ from inductor_rocm.report.model import Kernel, LibraryCall, Report
 _REASONS = {
     "attention": "PyTorch's kernel was kept; the notes say why",
     "convolution": "the convolution template has no backward pass",
-    "embedding_bag": "there is no embedding bag template",
+    "embedding_bag": "only F.embedding_bag and nn.EmbeddingBag are batched, and not in lite mode",
     "randint": "it draws the seeds for the graph's random numbers",
     "mm": "the GEMM template does not cover this kind of product",
 }

@@ -1,0 +1,73 @@
+"""What a pass over Dynamo's graph, or over the functional one, needs of torch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch._dynamo import config as dynamo_config
+from torch._dynamo import pgo, symbolic_convert
+from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+from torch._inductor import config
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx import GraphModule, Node
+
+from inductor_rocm.compat.settings import can_launch_hip
+
+_REASON = "inductor_rocm_reason"
+
+
+def graph_modules(module: GraphModule) -> list[GraphModule]:
+    """The graph, and the bodies of its branches, loops and checkpoints."""
+    return [each for each in module.modules() if isinstance(each, GraphModule)]
+
+
+def traced_value(argument: Any) -> Any:
+    """What an argument of a node was when traced."""
+    if not isinstance(argument, Node):
+        return argument
+    return argument.meta.get("example_value", argument.meta.get("val"))
+
+
+def is_plain_tensor(value: Any) -> bool:
+    """Whether a traced value is neither a subclass, nested, sparse, nor inside `vmap` or `grad`."""
+    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
+    return type(value) is FakeTensor and value.layout is torch.strided and not is_wrapped(value)
+
+
+def leave_reason(node: Node, reason: str) -> None:
+    """Mark a node of Dynamo's graph. Each op that is traced from it gets the mark too."""
+    node.meta["custom"] = {**node.meta.get("custom", {}), _REASON: reason}
+
+
+def left_reason(node: Node) -> str | None:
+    return node.meta.get("custom", {}).get(_REASON)
+
+
+def launches_hip(patches: Mapping[str, Any]) -> bool:
+    """Whether, with these options, Inductor calls our lowerings and can launch what they make."""
+    with config.patch(dict(patches)):
+        return can_launch_hip() and not config.fallback_by_default
+
+
+def retrace_with_dynamic_lengths(inputs: Iterable[Node]) -> None:
+    """Have Dynamo trace the frame again, as if it had seen these inputs' last axes change.
+
+    That costs far less than the second compile which it saves. This returns if there is nothing
+    to change, or if the user has asked for static shapes.
+    """
+    frame = getattr(symbolic_convert.tls, "current_tx", None)
+    if frame is None or not dynamo_config.automatic_dynamic_shapes:
+        return
+    has_changed = False
+    for node in inputs:
+        source, size = getattr(node, "_dynamo_source", None), traced_value(node).size()
+        if source is None or not isinstance(size[-1], int):
+            continue
+        seen = pgo.update_automatic_dynamic(frame, source.name, pgo.FrameStateSizeEntry())
+        if isinstance(seen.size, tuple) and not seen.is_size_dynamic(-1):
+            seen.size = (*seen.size[:-1], pgo.auto_dynamic)
+            has_changed = True
+    if has_changed:
+        raise TensorifyScalarRestartAnalysis  # the only restart that a backend may ask for

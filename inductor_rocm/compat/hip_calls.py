@@ -1,0 +1,165 @@
+"""Hand-written HIP kernels with many outputs, in Inductor's graph.
+
+An output has no layout until the graph is lowered, so Inductor may make it a part of a `cat`. The
+kernels are written after that, for wherever each tensor has come to lie.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor import ir, metrics
+from torch._inductor.codegen.wrapper import pexpr
+from torch._inductor.utils import convert_shape_to_inductor
+from torch._inductor.virtualized import V
+
+from inductor_rocm.compat.hip_indexing import plain_size
+from inductor_rocm.compat.ir import Expr, Node, is_aligned
+from inductor_rocm.hip.fuser.fuser import Fuser
+from inductor_rocm.hip.source import KernelSource
+
+_ALIGNMENT = 16
+
+
+@dataclass(frozen=True)
+class Placed:
+    """A tensor in memory. Its numbers are integers wherever they are constant."""
+
+    buffer: str
+    is_buffer_aligned: bool  # to 16 bytes
+    dtype: torch.dtype
+    size: Sequence[Expr]
+    stride: Sequence[Expr]
+    offset: Expr
+
+
+@dataclass(frozen=True)
+class Output:
+    traced: torch.Tensor  # it gives the device, the type and the size
+    is_contiguous: bool  # otherwise the kernel takes any strides
+
+
+@dataclass(frozen=True)
+class Launch:
+    source: KernelSource
+    groups: Expr
+    arguments: Sequence[str | Expr]  # a buffer's name, or a number
+
+
+# From the inputs and the outputs.
+Writer = Callable[[Sequence[Placed], Sequence[Placed]], Sequence[Launch]]
+
+
+def hip_call(
+    inputs: Sequence[Node], outputs: Sequence[Output], write: Writer, fuser: Fuser
+) -> list[Node]:
+    """Add a call to the graph, and return its outputs. `inputs` are in memory, and only read."""
+    layouts = [
+        (ir.FixedLayout if output.is_contiguous else ir.FlexibleLayout)(
+            output.traced.device,
+            output.traced.dtype,
+            convert_shape_to_inductor(output.traced.shape),
+        )
+        for output in outputs
+    ]
+    call = _Call(inputs, layouts, write, fuser)
+    return [ir.TensorBox.create(buffer) for buffer in call.get_outputs()]
+
+
+def plain(number: Expr) -> Expr:
+    """An integer if the number is constant."""
+    number = sympy.sympify(number)
+    number = number if number.is_number else plain_size(number)
+    return int(number) if number.is_number else number
+
+
+class _Call(ir.ExternKernel):
+    """To Inductor, an operation is also its own first output."""
+
+    def __init__(
+        self, inputs: Sequence[Node], layouts: Sequence[Any], write: Writer, fuser: Fuser
+    ) -> None:
+        super().__init__(None, layouts[0], self.unwrap_storage(inputs))
+        self._write, self._fuser = write, fuser
+        self.name = V.graph.register_buffer(self)
+        self._further = [_FurtherOutput(layout, self) for layout in layouts[1:]]
+        V.graph.register_operation(self)
+
+    def get_outputs(self) -> list[Any]:
+        return [self, *self._further]
+
+    def should_allocate(self) -> bool:
+        return True
+
+    def get_free_symbol_uses(self, unbacked_only: bool = False) -> Any:
+        symbols = super().get_free_symbol_uses(unbacked_only).copy()
+        for tensor in (*self.inputs, *self.get_outputs()):
+            symbols |= tensor.get_layout().get_free_symbol_uses(unbacked_only)  # type: ignore[union-attr]
+        return symbols
+
+    def codegen(self, wrapper: Any) -> None:
+        for output in self.get_outputs():  # the kernel also writes those that nothing reads
+            V.graph.removed_buffers.discard(output.get_name())
+            wrapper.codegen_allocation(output)
+        inputs = [_place(node) for node in self.inputs]
+        # The parts of a `cat` share its pointer, which saves the kernel an argument for each.
+        outputs = [_place(getattr(node.layout, "view", node)) for node in self.get_outputs()]
+        for launch in self._write(inputs, outputs):
+            arguments = [
+                each if isinstance(each, str) else _python(each) for each in launch.arguments
+            ]
+            grid = f"({_python(launch.groups)}, 1, 1)"
+            name = self._define(launch.source, wrapper)
+            wrapper.generate_kernel_call(name, [grid, *arguments], device=self.get_device())
+            metrics.generated_kernel_count += 1
+
+    def _define(self, source: KernelSource, wrapper: Any) -> str:
+        definition = self._fuser.definition(source, self.get_device_or_error())
+        if definition not in wrapper.src_to_kernel:
+            name = f"{source.name}_{wrapper.next_kernel_suffix()}"
+            wrapper.src_to_kernel[definition] = name
+            wrapper.add_import_once(self._fuser.imports)
+            wrapper.define_kernel(name, definition)
+        return wrapper.src_to_kernel[definition]
+
+
+class _FurtherOutput(ir.InputsKernel):
+    """Only a buffer. Its base class is one that Inductor knows to be in memory."""
+
+    def __init__(self, layout: Any, call: _Call) -> None:
+        super().__init__(name=None, layout=layout, inputs=[])
+        self._call = call
+        self.name = V.graph.register_buffer(self)
+
+    def get_defining_op(self) -> Any:
+        return self._call
+
+    def get_operation_name(self) -> str:
+        return self._call.get_operation_name()
+
+    def should_allocate(self) -> bool:
+        return True
+
+    def decide_layout(self) -> None:
+        self.freeze_layout()
+
+
+def _place(node: Any) -> Placed:
+    name, layout = node.get_name(), node.get_layout()
+    whole = node.data if isinstance(node, ir.ReinterpretView) else node
+    return Placed(
+        buffer=V.graph.scheduler.mutation_real_name.get(name, name),
+        is_buffer_aligned=is_aligned(whole, _ALIGNMENT),
+        dtype=layout.dtype,
+        size=[plain(size) for size in layout.size],
+        stride=[plain(stride) for stride in layout.stride],
+        offset=plain(layout.offset),
+    )
+
+
+def _python(number: Expr) -> str:
+    return pexpr(sympy.sympify(plain(number)))

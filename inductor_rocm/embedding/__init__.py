@@ -1,0 +1,1 @@
+"""Embedding bags: from a model's calls to one launch for all of its tables."""

@@ -1,0 +1,100 @@
+"""Merge independent embedding bags into one op, in the functional graph."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from inductor_rocm.compat import graphs, ir
+from inductor_rocm.embedding import ops
+
+aten = torch.ops.aten
+
+_RESHAPES = (aten.unsqueeze.default, aten.view.default, aten.reshape.default)
+
+
+def merge_bags(graph: Graph) -> None:
+    for members in _independent_bags(graph):
+        _merge(graph, members)
+
+
+def _independent_bags(graph: Graph) -> list[list[Node]]:
+    """A bag's depth is the longest chain of bags that leads to it, so equals cannot be on one."""
+    depths: dict[Node, int] = {}
+    groups: dict[Any, list[Node]] = {}
+    writes = 0
+    for node in graph.nodes:
+        depths[node] = max((depths[source] for source in node.all_input_nodes), default=0)
+        if node.target is ops.embedding_bag and not graphs.left_reason(node):
+            depths[node] += 1
+            key = depths[node], writes, ir.placement(node), node.meta["val"][0].device
+            groups.setdefault(key, []).append(node)
+        elif node.op == "call_function":
+            writes += ir.may_write(node)
+    return list(groups.values())
+
+
+def _merge(graph: Graph, members: Sequence[Node]) -> None:
+    first = min(members)
+    _hoist_inputs(members, first)
+    bags, results = zip(*map(_read, members), strict=True)
+    with graph.inserting_before(first):
+        merged = graph.call_function(ops.embedding_bags, tuple(map(list, zip(*bags, strict=True))))
+        outputs = [output for each in results for output in each]
+        merged.meta = {**first.meta, "val": [value for value, _ in outputs]}
+        merged.meta.pop("eager_input_vals", None)
+        for index, (value, readers) in enumerate(outputs):
+            output = graph.call_function(operator.getitem, (merged, index))
+            output.meta["val"] = value
+            for reader in readers:
+                output.meta = reader.meta
+                reader.replace_all_uses_with(output)
+    for member in members:
+        _erase_with_users(member)
+
+
+def _hoist_inputs(members: Sequence[Node], first: Node) -> None:
+    """Move all that the members need to before the first of them, keeping its order."""
+    late: set[Node] = set()
+    waiting = list(members)
+    while waiting:
+        sources = {node for node in waiting.pop().all_input_nodes if node > first} - late
+        late |= sources
+        waiting += sources
+    for node in sorted(late):
+        first.prepend(node)
+
+
+def _read(member: Node) -> tuple[ops.Bag, list[tuple[torch.Tensor, list[Node]]]]:
+    """Return a bag, and for each output that it needs the value and the nodes that stand for it."""
+    outputs = [
+        (value, [user for user in member.users if user.args[1] == index])
+        for index, value in enumerate(member.meta["val"])
+    ]
+    saves = any(readers for _, readers in outputs[1:])
+    bag = ops.read_call(member.args)._replace(saves=saves)
+    # Inductor puts only a whole buffer into a `cat`, so a view of it would be copied there.
+    users = [user for reader in outputs[0][1] for user in reader.users]
+    if len(users) == 1 and (axis := _added_axis(users[0])) is not None:
+        bag, outputs[0] = bag._replace(unit_axis=axis), (users[0].meta["val"], users)
+    return bag, outputs if saves else outputs[:1]
+
+
+def _added_axis(node: Node) -> int | None:
+    """Where a reshaped matrix has gained an axis of size 1, if that is all that has changed."""
+    if node.target not in _RESHAPES:
+        return None
+    before, after = (
+        [str(size) for size in each.meta["val"].shape] for each in (node.all_input_nodes[0], node)
+    )
+    return next((at for at in range(3) if after == [*before[:at], "1", *before[at:]]), None)
+
+
+def _erase_with_users(node: Node) -> None:
+    for user in list(node.users):
+        _erase_with_users(user)
+    node.graph.erase_node(node)

@@ -1,0 +1,259 @@
+"""Which calls are merged, where their results go, and what is left to ATen."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from embedding_helpers import ROWS, assert_like_eager, batched, check, launching, ragged, table
+from harness import DEVICE, ON_GPU, needs_gpu, on, randn
+from torch import nn
+from torch._dynamo.utils import counters
+
+import inductor_rocm
+from inductor_rocm.errors import HipFallbackWarning, MissingDependency
+from inductor_rocm.hip import kernel
+
+sweep = pytest.mark.sweep
+needs_clang = pytest.mark.skipif(ON_GPU, reason="`explain` needs clang, and no GPU")
+
+
+def pool(weight, feature, **settings):
+    return F.embedding_bag(feature[0], weight, feature[1], **settings)
+
+
+def pool_all(weights, features):
+    return [pool(*each) for each in zip(weights, features, strict=True)]
+
+
+def three():
+    return [table() for _ in range(3)], [ragged() for _ in range(3)]
+
+
+JOINS = {
+    "stack": lambda parts: torch.stack(parts, 1),
+    "cat of unsqueezed": lambda parts: torch.cat([part[:, None] for part in parts], 1),
+    "cat": lambda parts: torch.cat(parts, -1),
+    "cat of rows": lambda parts: torch.cat(parts[::-1]),
+    "stack first": torch.stack,
+    "stack last": lambda parts: torch.stack(parts, -1),
+    "cat of views": lambda parts: torch.cat([part.view(4, 1, -1) for part in parts], 1),
+}
+
+
+@on("gfx1100")
+@pytest.mark.parametrize(
+    "join", [pytest.param(name, marks=sweep if at > 1 else ()) for at, name in enumerate(JOINS)]
+)
+def test_results_go_straight_into_a_join(arch, join):
+    check(lambda *args: JOINS[join](pool_all(*args)), arch, *three(), tables=[3], alone=True)
+
+
+@on("gfx942")
+def test_a_cat_may_hold_other_tensors_and_its_parts_may_have_other_uses(arch):
+    def model(dense, *args):
+        first, *rest = pool_all(*args)
+        return torch.cat([first, dense.relu(), *rest], 1), first.sum(1)
+
+    launched = check(model, arch, randn(4, 13, dtype=torch.float32), *three(), tables=[3])
+    assert len(launched.triton) == 2  # the ReLU and the sum
+
+
+@on(sweep=["gfx1100"])
+def test_a_result_may_be_joined_twice_or_not_be_used(arch):
+    def model(*args):
+        first, second, _ = pool_all(*args)
+        return torch.cat([first, second, first], 1), torch.stack([second, first]), second
+
+    check(model, arch, *three(), tables=[2])
+
+
+@on("gfx1100")
+def test_a_bag_that_needs_another_waits_for_it(arch):
+    def model(weights, features):
+        first = pool(weights[0], features[0])
+        second = F.embedding_bag((first > 0).long(), weights[1])
+        return second, pool(weights[2], (features[2][0] // 2, features[2][1]))
+
+    check(model, arch, *three(), tables=[2, 1])
+
+
+@on(sweep=["gfx1100"])
+def test_updates_in_place_keep_their_order(arch):
+    def model(weight, feature):
+        before = pool(weight, feature).relu_()
+        weight.mul_(2)
+        feature[0].floor_divide_(2)
+        return before, pool(weight, feature)
+
+    weight, feature = table(), ragged()
+    copies = weight.clone(), [each.clone() for each in feature]
+    with launching(2):
+        result = batched(model, arch)(weight, feature)
+    torch.testing.assert_close((result, weight, feature), (model(*copies), *copies))
+
+
+@on(sweep=["gfx1100"])
+def test_views_of_one_input_are_read_where_they_lie(arch):
+    def model(weights, ids, scales):
+        return [
+            F.embedding_bag(ids[:, 0], weights[0][:, 1:4], mode="sum", per_sample_weights=scales.T),
+            F.embedding_bag(ids[:, 1, ::2], weights[1][:, 4:]),
+            F.embedding_bag(ids[:, 2, 1], weights[2], offsets[::2]),
+        ]
+
+    ids, offsets = torch.randint(ROWS, (4, 3, 5), device=DEVICE), torch.arange(4, device=DEVICE)
+    scales = randn(5, 4, dtype=torch.float32)
+    check(model, arch, three()[0], ids, scales, tables=[3], alone=True)
+
+
+@on("gfx1100")
+def test_a_replaced_weight_and_new_lengths_need_no_new_compile(arch):
+    tables = nn.ModuleList(nn.EmbeddingBag(ROWS, 8, device=DEVICE) for _ in range(2))
+
+    def model(features):
+        return [
+            bags(indices.long(), at) for bags, (indices, at) in zip(tables, features, strict=True)
+        ]
+
+    compiled = batched(model, arch)
+    with torch.no_grad():
+        compiled([ragged(dtype=torch.int32) for _ in tables])
+        tables[0].weight = nn.Parameter(table())
+        tables[1].weight.data = table()
+        features = [
+            ragged(lengths, dtype=torch.int32) for lengths in ([1, 1, 0, 0], [9, 900, 0, 2])
+        ]
+        with torch.compiler.set_stance("fail_on_recompile"), launching(2):
+            torch.testing.assert_close(compiled(features), model(features))
+
+
+@on(sweep=["gfx1100"])
+def test_static_shapes_are_kept_if_asked_for(arch):
+    compiled, weight = batched(pool, arch, dynamic=False), table()
+    compiled(weight, ragged([1, 2]))
+    with (
+        torch.compiler.set_stance("fail_on_recompile"),
+        pytest.raises(RuntimeError, match="recompile"),
+    ):
+        compiled(weight, ragged([1, 3]))
+
+
+@on(sweep=["gfx942"])
+def test_all_sizes_may_be_dynamic(arch):
+    compiled = batched(lambda *args: torch.cat(pool_all(*args), 1), arch, dynamic=True)
+    for stance, batch, widths in ("default", 3, (8, 12)), ("fail_on_recompile", 300, (70, 5)):
+        weights = [table(width, ROWS + width, trains=True) for width in widths]
+        features = [ragged([length] * batch) for length in (2, 5)]
+        with torch.compiler.set_stance(stance), launching(2):
+            assert_like_eager(compiled, lambda *a: torch.cat(pool_all(*a), 1), weights, features)
+
+
+@on(sweep=["gfx1100"])
+def test_lengths_may_depend_on_data(arch):
+    def model(weights, indices, offsets, cuts):
+        return pool_all(weights, zip(indices.split(cuts.tolist()), offsets, strict=True))
+
+    weights, features = three()
+    indices, offsets = zip(*features, strict=True)
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        check(model, arch, weights, torch.cat(indices), offsets, torch.tensor([9] * 3), tables=[3])
+
+
+@on(sweep=["gfx1100"])
+def test_a_cached_graph_is_found_again(arch):
+    def model(weights, features):
+        return [pool(*each, sparse=True) for each in zip(weights, features, strict=True)]
+
+    for _ in range(2):
+        torch.compiler.reset()
+        counters.clear()
+        check(
+            model, arch, [table(trains=True), table(trains=True)], [ragged(), ragged()], tables=[2]
+        )
+    assert counters["aot_autograd"]["autograd_cache_hit"] == 1
+
+
+FALLBACKS = {
+    "max_norm": ({"max_norm": 1.0}, torch.float32, {}),
+    "does not take torch.float64": ({}, torch.float64, {}),
+    "kernels='triton'": ({}, torch.float32, {"kernels": "triton"}),
+    "lite mode": ({}, torch.float32, {"mode": "lite"}),
+}
+
+
+@needs_clang
+@pytest.mark.parametrize("reason", FALLBACKS)
+def test_the_report_says_why_a_call_is_left_to_aten(reason):
+    settings, dtype, options = FALLBACKS[reason]
+    args = table(dtype=dtype), ragged()
+    report = inductor_rocm.explain(pool, args, settings, arch="gfx1100", **options)
+    (call,) = [call for call in report.library_calls if "embedding_bag" in call.op]
+    assert reason in call.reason
+    assert not any(each.template for each in report.kernels)
+
+
+@on(sweep=["gfx1100"])
+def test_the_other_tables_are_batched_beside_one_with_max_norm(arch):
+    def model(weights, features):
+        return pool(weights[0], features[0], max_norm=1.0), pool_all(weights, features)
+
+    weights, features = three()
+    copies = [weight.clone() for weight in weights]
+    with launching(3):
+        result = batched(model, arch)(weights, features)
+    torch.testing.assert_close((result, weights), (model(copies, features), copies))
+
+
+@on("gfx1100")
+def test_without_a_compiler_aten_serves(arch):
+    missing = mock.patch.object(kernel, "find_compiler", side_effect=MissingDependency("no clang"))
+    with missing, pytest.warns(HipFallbackWarning, match="left to ATen, because no clang"):
+        check(pool, arch, table(), ragged(), tables=[])
+
+
+@on(sweep=["gfx1100"])
+def test_autocast_gives_eagers_types(arch):
+    weights, features = [table(), table(dtype=torch.bfloat16)], [ragged(), ragged()]
+    with torch.autocast(DEVICE, torch.bfloat16), launching(2):
+        torch.testing.assert_close(
+            batched(pool_all, arch)(weights, features), pool_all(weights, features)
+        )
+
+
+@needs_gpu
+def test_a_captured_graph_reads_new_indices_and_never_waits():
+    compiled, (weights, features) = batched(pool_all, None), three()
+    compiled(weights, features)
+    graph = torch.cuda.CUDAGraph()
+    with launching(3, alone=True), torch.cuda.graph(graph):  # a wait would spoil the capture
+        results = compiled(weights, features)
+    for feature in features:
+        torch._foreach_copy_(feature, ragged([0, 7, 1, 1]))
+    graph.replay()
+    torch.testing.assert_close(results, pool_all(weights, features))
+
+
+@needs_gpu
+@pytest.mark.parametrize("sparse", [False, True])
+def test_reduce_overhead_follows_replaced_weights_and_trains(sparse):
+    tables = nn.ModuleList(nn.EmbeddingBag(ROWS, 8, sparse=sparse).cuda() for _ in range(3))
+
+    def model(features):
+        return torch.cat([bags(*x) for bags, x in zip(tables, features, strict=True)], 1).sin()
+
+    compiled = batched(model, None, mode="reduce-overhead")
+    counters.clear()
+    for step in range(8):
+        if step == 4:
+            tables[1].weight = nn.Parameter(table())
+        features, results = [ragged([3, 0, 5, step % 2]) for _ in tables], []
+        for function in compiled, model:
+            tables.zero_grad()
+            output = function(features)
+            output.sum().backward()
+            gradients = [weight.grad.to_dense().clone() for weight in tables.parameters()]
+            results.append((output.detach().clone(), gradients))
+            assert tables[0].weight.grad.is_sparse == sparse
+        torch.testing.assert_close(*results)
+    assert torch._inductor.cudagraph_trees.get_manager(0, create_if_none_exists=False).roots
