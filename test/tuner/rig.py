@@ -17,7 +17,7 @@ from harness import DEVICE, ON_GPU
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from inductor_rocm import backend, emulator
-from inductor_rocm.autotune import tuner
+from inductor_rocm.autotune import keys, tuner
 from inductor_rocm.autotune.bench import Bench
 from inductor_rocm.autotune.gemm import libraries, offer
 from inductor_rocm.autotune.gemm import subject as gemm_subject
@@ -35,6 +35,7 @@ from inductor_rocm.offline.device import virtual_device
 from inductor_rocm.offline.runtime import kernel_argument
 from inductor_rocm.options import parse_options
 
+ROCM_VERSION = "7.2.0"
 ARCH = None if ON_GPU else "gfx942"
 TARGET = device_target(torch.device("cuda")) if ON_GPU else find_target(ARCH)
 TORCH_DEVICE = torch.empty(0, device=DEVICE).device
@@ -104,7 +105,11 @@ class Rig:
                     state=store.generation(),
                 )
 
+            def cache_key(*args):  # attention is tuned while tracing, before ROCm is faked
+                return dataclasses.replace(keys.cache_key(*args), runtime=f"rocm {ROCM_VERSION}")
+
             monkeypatch.setattr(backend, "_on_virtual_device", tuned)
+            monkeypatch.setattr(tuner, "cache_key", cache_key)
 
     def _rank_hip(self, *args, **kwargs):
         return rank_hip_gemm(*args, **kwargs) if self.offers_hip else []
