@@ -16,6 +16,7 @@ from harness import (
     randn,
 )
 
+import inductor_rocm
 from inductor_rocm.testing.models import TransformerBlock
 
 SENTENCE = "A compiler should never change the answer."
@@ -67,6 +68,12 @@ def check_pretrained(model, tokens, output, arch, launches):
     linear_layers = [m for m in model.modules() if isinstance(m, torch.nn.Linear | Conv1D)]
     products = [1 + g.constants["SIBLINGS"] for g in launches.gemms if not g.constants["BATCHED"]]
     assert sum(products) == len(linear_layers)
+    assert [launch.template for launch in launches].count("attention") == 6
+    if not ON_GPU:
+        report = inductor_rocm.explain(model, (), tokens, arch=arch)
+        assert "attention" in [kernel.template for kernel in report.kernels]
+        assert not [call for call in report.library_calls if "attention" in call.op]
+        assert not report.notes
 
 
 @on("gfx1101", sweep=["gfx942"])

@@ -121,6 +121,11 @@ def blas_switches() -> dict[str, str]:
     return switches | ({"blas_routing": "off"} if why_blas_is_fixed() else {})
 
 
+def leaves_ops_to_aten() -> bool:
+    """Whether Inductor calls ops as they are, so that one of ours would never be lowered."""
+    return config.fallback_by_default
+
+
 def can_launch_hip() -> bool:
     """These options make Inductor launch every kernel as one of Triton's."""
     return not (config.cpp_wrapper or config.fx_wrapper or config.triton.autotune_at_compile_time)

@@ -28,7 +28,7 @@ class TransformerBlock(nn.Module):
         query, key, value = qkv.permute(2, 0, 3, 1, 4)
         position = torch.arange(length, device=x.device)
         scores = query @ key.transpose(-1, -2) * query.size(-1) ** -0.5
-        # Inductor would recognise `masked_fill` here and put the library's attention in its place.
+        # Inductor would recognise `masked_fill` here and put fused attention in its place.
         weights = torch.where(position[:, None] >= position, scores, -torch.inf).softmax(-1)
         x = x + self.projection((weights @ value).transpose(1, 2).reshape(batch, length, width))
         return x + self.mlp(x)

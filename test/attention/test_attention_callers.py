@@ -118,7 +118,7 @@ def test_torch_func_transforms_work_and_are_not_silent(arch, transform, launches
     def function(x):
         return transform(lambda x: sdpa(x, x, x).square().sum())(x)
 
-    with pytest.warns(QuadraticAttentionWarning, match="torch.func"):
+    with pytest.warns(QuadraticAttentionWarning, match="torch.func"), sdpa_kernel(SDPBackend.MATH):
         assert_matches_eager(ours(function, arch), function, randn(2, 16, 16, dtype=torch.float32))
 
 
@@ -151,7 +151,7 @@ def test_joining_the_heads_takes_no_kernel(arch, width, launches):
 @pytest.mark.parametrize(("queries", "width"), [(40, 32), (40, 48), (1, 48)])
 def test_an_epilogue(arch, queries, width, launches):
     def function(q, k, v, gate):
-        return sdpa(q, k, v) * gate.sigmoid()
+        return sdpa(q, k, v) * gate
 
     inputs = qkv(2, 2, queries, 50, width, trains=False)
     with tiled(splits=2):
@@ -203,6 +203,12 @@ def test_empty_inputs_need_no_kernel(arch, launches):
     with warnings.catch_warnings():
         warnings.simplefilter("error", QuadraticAttentionWarning)
         assert torch.equal(ours(lambda q, k: sdpa(q, k, k), arch)(q, k), sdpa(q, k, k))
+
+
+@on("gfx1101")
+def test_lite_mode_leaves_attention_to_pytorch(arch, launches):
+    assert_like_eager(ours(lambda *x: sdpa(*x), arch, mode="lite"), sdpa, *qkv(trains=False))
+    assert not templates(launches)
 
 
 def test_other_compiles_are_left_alone():

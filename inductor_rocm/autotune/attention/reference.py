@@ -21,7 +21,7 @@ def survives(
 ) -> torch.Tensor:
     """Which weights the templates keep. `head` counts through the whole batch."""
     of_query = _scrambled(_scrambled(torch.tensor(seed & _WORD) + head) + queries)
-    of_key = _scrambled(_scrambled(torch.tensor(seed >> 32 & _WORD) + head) + keys)
+    of_key = _scrambled(_scrambled(torch.tensor(seed >> 32 & _WORD) + head) + keys * _SECOND)
     bits = (of_query[:, None] ^ of_key) * _FIRST & _WORD
     bits = (bits ^ bits >> 15) * _SECOND & _WORD
     return bits >> 32 - DRAW_BITS >= drop_below(dropout)

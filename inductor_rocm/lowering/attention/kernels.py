@@ -20,6 +20,8 @@ from inductor_rocm.templates import attention, triton_source
 
 aten = torch.ops.aten
 
+_NEEDLESS = "inductor_rocm_needless_copy"
+
 
 def attention_lowerings(selector: Selector) -> dict[Any, hooks.Lowering]:
     """Return the lowerings for one graph."""
@@ -29,6 +31,7 @@ def attention_lowerings(selector: Selector) -> dict[Any, hooks.Lowering]:
 
     own = torch.ops.inductor_rocm
     return {
+        aten.clone.default: _clone,
         own.attention.default: functools.partial(lowering, _Call.forward),
         own.attention_backward.default: functools.partial(lowering, _Call.backward),
     }
@@ -70,7 +73,7 @@ class _Call:
 
     def forward(self, stat_planes: int, axes: Sequence[int]) -> tuple[ir.Node, ir.Node]:
         problem, *_ = self._describe(trains=stat_planes > 0)
-        config, axes = self._selector.best(problem, self._device), _wanted_order(axes)
+        config, axes = self._selector.best(problem, self._device), _copied_order() or axes
         rows, dtype = self._scores[:3], self._q.get_dtype()
         size, operands = [*rows, problem.value_dim], [*self._inputs, *self._optional]
         stats = self._fp32(stat_planes, *rows)
@@ -183,12 +186,20 @@ def _with_dense_rows(node: ir.Node) -> ir.Node:
     return node if is_dense and view.alignment == usual else ir.contiguous(ir.copy(node))
 
 
-def _wanted_order(traced: Sequence[int]) -> Sequence[int]:
-    """If the output is only permuted and copied, it is best written in that order at once."""
+def _copied_order() -> list[int] | None:
+    """If the output is only permuted and then copied, it is best written in that order at once."""
     picks = [user for user in ir.current_fx_node().users if user.args[1] == 0]
     users = [user for pick in picks for user in pick.users if user.op != "output"]
     if len(users) != 1 or users[0].target is not aten.permute.default:
-        return traced
+        return None
     order = [axis % 4 for axis in users[0].args[1]]  # type: ignore[union-attr, operator]
-    is_copied = any(user.target is aten.clone.default for user in users[0].users)
-    return order if is_copied and order[-1] == 3 else traced  # type: ignore[return-value]
+    copies = [user for user in users[0].users if user.target is aten.clone.default]
+    if not copies or order[-1] != 3:
+        return None
+    if len(picks[0].users) == len(users[0].users) == 1:  # so nothing else sees it change
+        copies[0].meta[_NEEDLESS] = True
+    return order  # type: ignore[return-value]
+
+
+def _clone(stock: Callable[..., ir.Node], node: ir.Node, **kwargs: Any) -> ir.Node:
+    return node if ir.current_fx_node().meta.get(_NEEDLESS) else stock(node, **kwargs)

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from inductor_rocm.compat import sdpa
+
 aten = torch.ops.aten
 
 _PADDING_MASK = 1  # of the ops' mask types, the one that is [batch, keys]
@@ -73,7 +75,7 @@ def _multi_head_attention(
         weights = (scores if mask is None else scores.where(mask, -torch.inf)).softmax(-1)
         out, weights = weights @ v, weights.mean(1) if average_attn_weights else weights
     else:
-        out = F.scaled_dot_product_attention(q, k, v, mask)
+        out = sdpa.routed(q, k, v, mask)
     return F.linear(out.transpose(1, 2).flatten(2), proj_weight, proj_bias), weights
 
 

@@ -16,7 +16,7 @@ import torch
 from inductor_rocm.autotune.attention.problem import AttentionProblem
 from inductor_rocm.autotune.dtypes import FLOATS, NAMES
 from inductor_rocm.cache.entry import TIE
-from inductor_rocm.compat import sdpa
+from inductor_rocm.compat import sdpa, settings
 from inductor_rocm.errors import QuadraticAttentionWarning
 from inductor_rocm.heuristics.attention_problem import MAX_HEAD_DIM
 from inductor_rocm.lowering.attention import ops
@@ -67,10 +67,10 @@ class Router:
 
         seed = torch.randint(2**63 - 1, (1,), device=q.device) if call.dropout_p else None
         scale = 1 / math.sqrt(problems[0].head_dim) if call.scale is None else call.scale
-        settings = call.is_causal, scale, call.dropout_p, rival, problems[0].stat_planes
+        flags = call.is_causal, scale, call.dropout_p, rival, problems[0].stat_planes
         # The model may take a view that only the strides of PyTorch's own output allow.
         axes = ops.memory_order(stock_output) if stock_output.dim() == 4 else AXES
-        out, _ = ops.attention(q, k, v, mask, seed, *settings, axes)
+        out, _ = ops.attention(q, k, v, mask, seed, *flags, axes)
         return out if stock_output.dim() == 4 else out.reshape(*leading, *out.shape[2:])
 
     def _by_pytorch(self, call: sdpa.Call, fused: str, reason: str) -> torch.Tensor:
@@ -115,6 +115,8 @@ class Router:
 def _beyond_templates(call: sdpa.Call) -> str | None:
     """Say why the templates cannot compute the call, and what would let them, if that is so."""
     q, v, mask = call.query, call.value, call.attn_mask
+    if settings.leaves_ops_to_aten():
+        return "mode='lite' leaves ops to ATen"
     if NAMES.get(q.dtype) not in FLOATS:
         return f"our templates take fp16, bf16 and fp32, and not {q.dtype}"
     if mask is not None and (
