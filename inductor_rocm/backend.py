@@ -25,8 +25,8 @@ from inductor_rocm.embedding.lowering import embedding_lowerings, prepare_embedd
 from inductor_rocm.errors import ArchMismatch, EmulatedBesideGpuWarning
 from inductor_rocm.heuristics.targets import Target
 from inductor_rocm.hip.fuser.fuser import Fuser, compiler_identities
-from inductor_rocm.lowering.attention import modules
 from inductor_rocm.lowering.attention.kernels import attention_lowerings
+from inductor_rocm.lowering.attention.modules import open_fast_paths
 from inductor_rocm.lowering.attention.routing import Router
 from inductor_rocm.lowering.conv import (
     conv_lowerings,
@@ -90,7 +90,7 @@ def compile_with(
     # The trace may tune, and so shares its time budget and its results with the first graph.
     selectors = [place.selector()]
     take_embedding_bags(module, selectors[0].target, options.kernels, patches)
-    router = Router(selectors[0], options, modules.notes_on(module))
+    router = Router(selectors[0], options, open_fast_paths(module))
 
     @contextlib.contextmanager
     def extension() -> Iterator[inductor.GraphExtension]:
@@ -123,7 +123,8 @@ def compile_with(
                 fingerprint.source_digest(),
                 fingerprint.codegen_environment(),
             ),
-            tracing=inductor.Tracing(router, modules.decompositions(), router.notes),
+            attention=router,
+            notes=router.notes,
             extension=extension,
             observer=observer,
         )

@@ -11,10 +11,8 @@ from typing import Any, cast
 
 import torch
 from torch._functorch import config as functorch_config
-from torch._inductor import config
 from torch._inductor.codecache import FxGraphCache
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
-from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.virtualized import V
 from torch.utils._pytree import tree_leaves
 
@@ -40,15 +38,6 @@ class GraphExtension:
     is_provisional: Callable[[], bool]
 
 
-@dataclass(frozen=True)
-class Tracing:
-    """Our part in AOTAutograd's trace, which comes before any graph is lowered."""
-
-    attention: sdpa.Override
-    decompositions: Mapping[Any, Callable[..., Any]]
-    notes: Sequence[str]  # for the report; it may grow during the trace
-
-
 def compile_stock(
     module: torch.fx.GraphModule, inputs: Sequence[Any], patches: dict[str, Any]
 ) -> Any:
@@ -61,7 +50,8 @@ def compile_extended(
     *,
     patches: dict[str, Any],
     cache_tag: str,
-    tracing: Tracing,
+    attention: sdpa.Override,
+    notes: Sequence[str],
     extension: Callable[[], contextlib.AbstractContextManager[GraphExtension]],
     observer: Observer | None,
 ) -> Any:
@@ -69,7 +59,8 @@ def compile_extended(
 
     `cache_tag` must cover all that decides what the extension does. It goes into the keys of
     Inductor's and AOTAutograd's caches, so that no graph is shared with stock or another target.
-    An `observer` must see every graph, so with one nothing is cached and nothing is put off.
+    An `observer` must see every graph, so with one nothing is cached and nothing is put off. It
+    is also given the `notes`, to which `attention` may add while AOTAutograd traces.
     """
     tag = f"{torch.compiler.config.cache_key_tag}|inductor_rocm:{cache_tag}"
 
@@ -89,7 +80,7 @@ def compile_extended(
             if active.check_library_calls:
                 active.check_library_calls([op for g in graphs for op, _ in library_calls(g)])
             if observer and graphs:
-                observer(describe(graphs, tracing.notes))
+                observer(describe(graphs, notes))
         if active.is_provisional():
             _evict(output)
         return output
@@ -101,10 +92,8 @@ def compile_extended(
             "enable_autograd_cache": False,
         }
         patches = patches | settings.recording()
-    with config.patch(patches):
-        decompositions = {**select_decomp_table(), **tracing.decompositions}
-    with _tagged(tag), functorch_config.patch(autograd_patches), sdpa.overriding(tracing.attention):
-        return compile_fx(module, inputs, inner_compile, patches, decompositions)
+    with _tagged(tag), functorch_config.patch(autograd_patches), sdpa.overriding(attention):
+        return compile_fx(module, inputs, inner_compile=inner_compile, config_patches=patches)
 
 
 def _tagged(tag: str) -> contextlib.AbstractContextManager[None]:

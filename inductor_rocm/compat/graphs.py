@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -34,6 +34,14 @@ def is_plain_tensor(value: Any) -> bool:
     """Whether a traced value is neither a subclass, nested, sparse, nor inside `vmap` or `grad`."""
     is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
     return type(value) is FakeTensor and value.layout is torch.strided and not is_wrapped(value)
+
+
+def retarget(node: Node, function: Callable[..., Any]) -> None:
+    """Make a node of Dynamo's graph call one of our functions, and leave the graph cacheable."""
+    node.target = function
+    node.meta.update(
+        is_wrapped=True, user_cache_hash=function.__name__
+    )  # our tag covers the source
 
 
 def leave_reason(node: Node, reason: str) -> None:

@@ -40,8 +40,6 @@ _FUSED = {
 _VARIABLES = ("TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL", "TORCH_ROCM_FA_PREFER_CK")
 
 stock = functools.partial(_OP._op_dk, DispatchKey.CompositeImplicitAutograd)
-# For decompositions, which run with Python's dispatcher off and would pass the override by.
-routed = _OP.decompose
 
 
 class Call(NamedTuple):
@@ -77,7 +75,7 @@ def _install() -> None:
             return stock(*args, **kwargs)
         return override(Call(*args, **kwargs))
 
-    for key in (DispatchKey.CompositeImplicitAutograd, DispatchKey.FuncTorchBatchedDecomposition):
+    for key in (DispatchKey.CompositeImplicitAutograd, DispatchKey.FuncTorchVmapMode):
         _OP.py_impl(key)(dispatch)
 
 

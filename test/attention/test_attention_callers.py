@@ -49,7 +49,9 @@ def test_multihead_attention_trains(arch, launches):
 
 @on(sweep=["gfx942"])
 @pytest.mark.parametrize("need_weights", [False, True])
-@pytest.mark.parametrize("masks", [(), ("key_padding_mask",), ("attn_mask", "key_padding_mask")])
+@pytest.mark.parametrize(
+    "masks", [(), ("key_padding_mask",), ("attn_mask",), ("attn_mask", "key_padding_mask")]
+)
 def test_the_fast_path_of_multihead_attention(arch, need_weights, masks, launches):
     given = {"key_padding_mask": torch.tensor(PADDING), "attn_mask": torch.ones(20, 20).triu(1) > 0}
     flags = {name: given[name].to(DEVICE) for name in masks}
@@ -203,6 +205,18 @@ def test_empty_inputs_need_no_kernel(arch, launches):
     with warnings.catch_warnings():
         warnings.simplefilter("error", QuadraticAttentionWarning)
         assert torch.equal(ours(lambda q, k: sdpa(q, k, k), arch)(q, k), sdpa(q, k, k))
+
+
+@on("gfx1101")
+def test_a_second_compile_comes_from_the_cache(arch, launches):
+    model, x = SelfAttention(need_weights=False).to(DEVICE).half().eval(), randn(1, 16, 32)
+    for _ in range(2):
+        torch.compiler.reset()
+        torch._dynamo.utils.counters.clear()
+        with torch.no_grad():
+            assert_matches_eager(ours(model, arch), model, x)
+    assert torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"] == 1
+    assert templates(launches) == ["attention"] * 2
 
 
 @on("gfx1101")

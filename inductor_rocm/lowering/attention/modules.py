@@ -5,15 +5,14 @@ In inference each calls one opaque op, which hides its products and may store th
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from inductor_rocm.compat import sdpa
-
-aten = torch.ops.aten
+from inductor_rocm.compat import graphs
+from inductor_rocm.lowering.attention.shapes import without_broadcast
 
 _PADDING_MASK = 1  # of the ops' mask types, the one that is [batch, keys]
 _NEED_WEIGHTS = (
@@ -22,26 +21,27 @@ _NEED_WEIGHTS = (
 )
 
 
-def decompositions() -> dict[Any, Callable[..., Any]]:
-    return {
-        aten._native_multi_head_attention.default: _multi_head_attention,
-        aten._transformer_encoder_layer_fwd.default: _encoder_layer,
+def open_fast_paths(module: torch.fx.GraphModule) -> list[str]:
+    """Spell those ops out in Dynamo's graph. Return what the report should say of the graph."""
+    plain: dict[Any, Callable[..., Any]] = {
+        torch._native_multi_head_attention: _multi_head_attention,
+        torch._transformer_encoder_layer_fwd: _encoder_layer,
     }
-
-
-def notes_on(module: torch.fx.GraphModule) -> list[str]:
-    """What the report should say of Dynamo's graph."""
-    return [_NEED_WEIGHTS] * any(_weights_asked_for(module))
-
-
-def _weights_asked_for(module: torch.fx.GraphModule) -> Iterator[bool]:
-    positions = {F.multi_head_attention_forward: 15, torch._native_multi_head_attention: 10}
-    for graph in (
-        each.graph for each in module.modules() if isinstance(each, torch.fx.GraphModule)
-    ):
-        for node in graph.nodes:
-            if node.op == "call_function" and (position := positions.get(node.target)):
-                yield node.kwargs.get("need_weights", [*node.args[position:], True][0])
+    need_weights_at: dict[Any, int] = {
+        F.multi_head_attention_forward: 15,
+        torch._native_multi_head_attention: 10,
+    }
+    asks_for_weights = False
+    for body in graphs.graph_modules(module):
+        for node in body.graph.nodes:
+            if position := need_weights_at.get(node.target):
+                asks_for_weights |= node.kwargs.get(
+                    "need_weights", [*node.args[position:], True][0]
+                )
+            if node.target in plain and not graphs.traced_value(node.args[0]).is_nested:
+                graphs.retarget(node, plain[node.target])
+                body.recompile()
+    return [_NEED_WEIGHTS] * asks_for_weights
 
 
 def _multi_head_attention(
@@ -67,7 +67,7 @@ def _multi_head_attention(
         )
     q, k, v = (x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in projected)
     if mask is not None:
-        mask = mask == 0  # these ops hide every key whose entry is not zero
+        mask = without_broadcast(mask) == 0  # these ops hide every key whose entry is not zero
         mask = mask[:, None, None] if mask_type == _PADDING_MASK else mask
     weights = None
     if need_weights:
@@ -75,7 +75,7 @@ def _multi_head_attention(
         weights = (scores if mask is None else scores.where(mask, -torch.inf)).softmax(-1)
         out, weights = weights @ v, weights.mean(1) if average_attn_weights else weights
     else:
-        out = sdpa.routed(q, k, v, mask)
+        out = F.scaled_dot_product_attention(q, k, v, mask)
     return F.linear(out.transpose(1, 2).flatten(2), proj_weight, proj_bias), weights
 
 

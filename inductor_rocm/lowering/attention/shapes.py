@@ -19,7 +19,7 @@ def as_four_dimensions(
     rank = max(x.dim() for x in [*given, *([] if mask is None else [mask])])
     padded = max(rank, 4)
     q, k, v = (_with_rank(x, padded) for x in given)
-    mask = None if mask is None else _without_broadcast(_with_rank(mask, padded))
+    mask = None if mask is None else without_broadcast(_with_rank(mask, padded))
 
     shapes: list[Sequence[int]] = [x.shape[:-2] for x in (q, mask) if x is not None]
     shapes += [(*x.shape[:-3], 1) if call.enable_gqa else x.shape[:-2] for x in (k, v)]
@@ -40,7 +40,7 @@ def _with_rank(tensor: torch.Tensor, rank: int) -> torch.Tensor:
     return tensor if tensor.dim() == rank else tensor[(None,) * (rank - tensor.dim())]
 
 
-def _without_broadcast(mask: torch.Tensor) -> torch.Tensor:
+def without_broadcast(mask: torch.Tensor) -> torch.Tensor:
     """An expanded mask would be saved, or converted, at its full size."""
     if mask.requires_grad:  # each of its elements has a gradient of its own
         return mask
