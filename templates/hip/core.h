@@ -7,13 +7,14 @@
 #define DEVICE __attribute__((device, always_inline)) inline
 #define INLINED __attribute__((always_inline))  // after a lambda's parameters
 #define SHARED __attribute__((shared))
-#define KERNEL(threads) \
+#define KERNEL(threads, ...) \
   extern "C" __attribute__((global, amdgpu_flat_work_group_size(threads, threads))) void
 #else
 #define DEVICE __device__ __forceinline__
 #define INLINED
 #define SHARED __shared__
-#define KERNEL(threads) extern "C" __global__ __launch_bounds__(threads) void
+// A second argument asks for so few registers that this many workgroups fit. AMD's chips have more.
+#define KERNEL(...) extern "C" __global__ __launch_bounds__(__VA_ARGS__) void
 #endif
 
 namespace inductor_rocm {

@@ -77,6 +77,21 @@ DEVICE float erf(float x) {
 
 DEVICE double erf(double x) { return library_erf(x); }
 
+// GELU's factor, for 16-bit results. Added to 1, a small erf needs no polynomial of its own.
+DEVICE float one_plus_erf(float x) {
+  const float a = fabs(x);
+  const float decay = horner(a, -3.024784e-5f, 3.2311492e-4f, -1.1010147e-3f, -1.3912612e-3f,
+                             2.87716e-2f, -0.14870495f, -0.9183727f, -1.6279113f);
+  const float erfc = native_exp2(decay * a);
+  return x < 0 ? erfc : 2.0f - erfc;
+}
+
+// For 16-bit results: it is off by up to 1e-5 of its value. Squaring a root keeps the denormals.
+DEVICE float quick_exp(float x) {
+  const float root = native_exp2(x * 0.7213475f);  // log2(e) / 2
+  return root * root;
+}
+
 DEVICE float infinity() { return bit_cast<float>(0x7f800000); }
 DEVICE float not_a_number() { return bit_cast<float>(0x7fc00000); }
 

@@ -19,13 +19,28 @@ DEVICE Vector<uint32_t, 4> philox(uint64_t seed, uint64_t counter) {
 // In [0, 1). The scale is the float below 2^-31, since the integer may round up to 2^31.
 DEVICE float to_uniform(int bits) { return float(bits < 0 ? ~bits : bits) * 0x1.fffffep-32f; }
 
-// Four neighbours share a counter, so a vector of them costs one Philox.
+// Four neighbours share a counter.
+template <class Index> DEVICE uint64_t counter_at(Index position) {
+  return sizeof(Index) > 4 ? position >> 2 : uint32_t(position) >> 2;
+}
+
 template <class Index> DEVICE float random_uniform(int64_t seed, Index position) {
-  const uint64_t counter = sizeof(Index) > 4 ? position >> 2 : uint32_t(position) >> 2;
-  const Vector<uint32_t, 4> words = philox(seed, counter);
+  const Vector<uint32_t, 4> words = philox(seed, counter_at(position));
   const uint32_t even = position & 2 ? words[2] : words[0];
   const uint32_t odd = position & 2 ? words[3] : words[1];
   return to_uniform(position & 1 ? odd : even);
+}
+
+// The same numbers, for N positions from `first`. Both are multiples of four.
+template <int N, class Index> DEVICE Vector<float, N> random_uniform(int64_t seed, Index first) {
+  Vector<float, N> numbers;
+#pragma unroll
+  for (int i = 0; i < N; i += 4) {
+    const Vector<uint32_t, 4> words = philox(seed, counter_at(first + i));
+#pragma unroll
+    for (int j = 0; j < 4; ++j) numbers[i + j] = to_uniform(words[j]);
+  }
+  return numbers;
 }
 
 DEVICE float random_normal(int64_t seed, uint64_t position) {

@@ -112,6 +112,21 @@ template <class State> DEVICE State from_words(const WordsOf<State>& words) {
   return bit_cast<Padded<State>>(words).state;
 }
 
+// Hide from the compiler that a packed row is unchanged. It would otherwise keep all that the last
+// pass computed from the row, in twice the registers.
+template <class T, int N> DEVICE void start_afresh(Vector<T, N>& vector) {
+  WordsOf<Vector<T, N>> words = to_words(vector);
+#pragma unroll
+  for (int i = 0; i < sizeof(words) / 4; ++i) {
+#ifdef __AMDGCN__
+    asm volatile("" : "+v"(words[i]));
+#else
+    asm volatile("prmt.b32 %0, %0, 0, 0x3210;" : "+r"(words[i]));  // ptxas sees through a move
+#endif
+  }
+  vector = from_words<Vector<T, N>>(words);
+}
+
 template <int MASK, int END, class State> DEVICE void merge_in_wave(State& state) {
   if constexpr (MASK < END && MASK < WAVE) {
     WordsOf<State> words = to_words(state);

@@ -19,6 +19,23 @@ def _strict(_own_settings, monkeypatch):
 
 
 @pytest.fixture
+def strict_alignment(monkeypatch):
+    """A misaligned vector stops an emulated kernel, as it does one on an NVIDIA GPU."""
+    from harness import ON_GPU
+
+    from inductor_rocm.hip import source
+
+    is_misaligned = "uint64_t(address) % (N * sizeof(T) < 16 ? N * sizeof(T) : 16)"
+    trap = f"{is_misaligned} ? __builtin_trap() : void(), address"
+    header = source._header
+    assert header("core.h").count(">*>(address)") == 3
+    if not ON_GPU:
+        monkeypatch.setattr(
+            source, "_header", lambda name: header(name).replace(">*>(address)", f">*>({trap})")
+        )
+
+
+@pytest.fixture
 def launched():
     from hip_helpers import recording
 

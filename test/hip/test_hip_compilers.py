@@ -25,7 +25,7 @@ FUNCTIONS = """
 """
 
 
-def some_of_everything(x, weight, ids, wide, scores):
+def some_of_everything(x, weight, ids, wide, scores, logits):
     y = F.dropout(F.layer_norm(F.embedding(ids, weight) + x, x.shape[-1:]), 0.1)
     noise = torch.randn_like(wide) + torch.randint_like(wide, 9)
     return (
@@ -35,6 +35,7 @@ def some_of_everything(x, weight, ids, wide, scores):
         x.T.contiguous(),
         (x.argmax(0), x.var(0), (x > 0).any(0), ids.prod()),
         (noise.var(), prepare_softmax_online(scores, 0)),
+        (logits.softmax(1), F.gelu(weight)),
     )
 
 
@@ -64,6 +65,7 @@ def sources(model, arch):
     if model is some_of_everything:
         x, weight = torch.empty(96, 2048).half(), torch.empty(50, 2048).half()
         args = x, weight, torch.empty(96).long(), torch.empty(200_000), torch.empty(99, 64)
+        args += (torch.empty(512, 20_001).bfloat16(),)
     else:
         args = [torch.empty(4096, dtype=dtype) for dtype in (*FLOATS, *INTEGERS)]
     arch = arch if arch.startswith("gfx") else "gfx1100"

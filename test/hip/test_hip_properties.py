@@ -135,7 +135,7 @@ def seeds(default, sweep):
 
 
 @pytest.mark.parametrize(("seed", "arch"), seeds(default=21, sweep=300))
-def test_a_random_expression_agrees_with_eager(seed, arch):
+def test_a_random_expression_agrees_with_eager(seed, arch, strict_alignment):
     torch.manual_seed(seed)
     case = Case(seed)
     print(case)

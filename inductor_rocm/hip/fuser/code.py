@@ -25,7 +25,7 @@ class Code:
 
     @contextlib.contextmanager
     def block(self, *head: str) -> Iterator[None]:
-        self.add(*head[:-1], head[-1] + " {")
+        self.add(*head[:-1], f"{head[-1]} {{" if head[-1] else "{")
         self._depth += 1
         yield
         self._depth -= 1

@@ -6,11 +6,14 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from inductor_rocm.heuristics.chips import MAX_WORKGROUP_THREADS
 from inductor_rocm.heuristics.targets import Target
 from inductor_rocm.hip.fuser.code import Code, Names
 from inductor_rocm.hip.fuser.ir import Op, Program
 from inductor_rocm.hip.fuser.layouts import Layout, Reduction, choose_layout
-from inductor_rocm.hip.fuser.loops import BodyWriter
+from inductor_rocm.hip.fuser.passes import ReductionWriter
+from inductor_rocm.hip.fuser.pointwise import PointwiseWriter
+from inductor_rocm.hip.fuser.shortcuts import with_shortcuts
 from inductor_rocm.hip.source import KernelSource
 
 _UNNAMED = "unnamed_kernel"
@@ -29,8 +32,12 @@ class Generated:
 
 def generate(program: Program, target: Target) -> Generated:
     program, layout = choose_layout(program, target)
+    program = with_shortcuts(program)
     names, body = Names(program), Code()
-    workgroups = BodyWriter(program, names, body).write(layout)
+    if isinstance(layout, Reduction):
+        workgroups = ReductionWriter(program, layout, names, body).write()
+    else:
+        workgroups = PointwiseWriter(program, names, body).write(layout)
     parameters = list(names.parameters())
 
     declarations = [f"{kind} {name}" for name, kind, _, _ in parameters]
@@ -38,15 +45,15 @@ def generate(program: Program, target: Target) -> Generated:
         name=_UNNAMED,
         parameters={name: kind for name, _, kind, _ in parameters},
         threads=layout.threads,
-        text=kernel_text(_UNNAMED, layout.threads, headers(program), declarations, body),
-        config={name: n for name, n in vars(layout).items() if isinstance(n, int)},
+        text=kernel_text(_UNNAMED, _bounds(layout), headers(program), declarations, body),
+        config={name: int(n) for name, n in vars(layout).items() if isinstance(n, int)},
     )
     arguments = [f"({workgroups}, 1, 1)", *(argument for *_, argument in parameters)]
     return Generated(source, _category(layout), arguments)
 
 
 def kernel_text(
-    name: str, threads: int, includes: Sequence[str], parameters: Sequence[str], body: Code
+    name: str, threads: int | str, includes: Sequence[str], parameters: Sequence[str], body: Code
 ) -> str:
     code = Code()
     code.add(*(f'#include "{header}"' for header in dict.fromkeys(includes)))
@@ -55,6 +62,13 @@ def kernel_text(
         code.add(*body.lines)
     code.add("", "}  // namespace inductor_rocm", "")
     return "\n".join(code.lines)
+
+
+def _bounds(layout: Layout) -> int | str:
+    """`KERNEL`'s arguments. A row is packed so that two workgroups can share a compute unit."""
+    is_packed = isinstance(layout, Reduction) and layout.packed
+    is_paired = is_packed and layout.threads < MAX_WORKGROUP_THREADS
+    return f"{layout.threads}, 2" if is_paired else layout.threads
 
 
 def _category(layout: Layout) -> str:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -128,12 +128,21 @@ def _is_exact(source: torch.dtype, destination: torch.dtype) -> bool:
 
 
 @dataclass(frozen=True)
+class Peel:
+    """Each row's vectors begin not at 0 but at `r = head`, where `index` is aligned."""
+
+    index: Value
+    head: Value
+
+
+@dataclass(frozen=True)
 class Program:
     graph: Graph
     x_size: Value
     r_size: Value | None  # None for a pointwise kernel
     stores: list[Store]
     checks: list[Value]
+    peel: Peel | None = None
 
     @property
     def index_dtype(self) -> torch.dtype:
@@ -141,7 +150,23 @@ class Program:
 
     @property
     def values(self) -> list[Value]:
-        return in_order([*self.checks, *(arg for store in self.stores for arg in store.args)])
+        stored = [arg for store in self.stores for arg in store.args]
+        return in_order([*self.checks, *stored, *([self.peel.head] if self.peel else [])])
+
+    def rewritten(self, rule: Callable[[Value], Value | None]) -> Program:
+        """`rule` sees each value with its arguments rewritten, and may give one in its place."""
+        new: dict[Value, Value] = {}
+        for old in self.values:
+            value = self.graph.make(
+                old.op, old.dtype, *map(new.__getitem__, old.args), detail=old.detail
+            )
+            new[old] = rule(value) or value
+        stores = [
+            replace(s, index=new[s.index], value=new[s.value], mask=s.mask and new[s.mask])
+            for s in self.stores
+        ]
+        peel = self.peel and Peel(new[self.peel.index], new[self.peel.head])
+        return replace(self, stores=stores, checks=[new[c] for c in self.checks], peel=peel)
 
 
 def in_order(

@@ -1,6 +1,7 @@
 """How values differ between the lanes of a vector, and so which accesses can be wide.
 
-A thread takes `width` neighbours along one axis, starting at a multiple of `width`.
+A thread takes `width` neighbours along one axis, starting at a multiple of `width`. In a peeled
+row it is the peel's index, and not `r`, that starts at such a multiple.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ import torch
 from inductor_rocm.hip.fuser.ir import Buffer, Op, Program, Store, Value
 
 VECTOR_BYTES = 16
+_PHILOX_WORDS = 4
 _INDEX_TYPES = (torch.int32, torch.int64)
 _QUOTIENTS, _REMAINDERS = ("/", "floor_div"), ("%", "floor_mod")
 
@@ -19,7 +21,7 @@ _QUOTIENTS, _REMAINDERS = ("/", "floor_div"), ("%", "floor_mod")
 class Lanes:
     def __init__(self, program: Program, axis: str, width: int) -> None:
         self.axis, self.width = axis, width
-        self._stores = program.stores
+        self._stores, self._peel = program.stores, program.peel
         self._steps: dict[Value, int | None] = {}
         self._factors: dict[Value, int] = {}  # a power of two that divides the first lane's value
         for value in program.values:
@@ -29,6 +31,14 @@ class Lanes:
     def step(self, value: Value) -> int | None:
         """What the value gains from each lane to the next. None if it must be computed for each."""
         return self._steps[value]
+
+    def is_vector(self, value: Value) -> bool:
+        """Whether one call gives all its lanes."""
+        if value.op is Op.CALL and value.detail == "random_uniform":
+            seed, position = value.args
+            is_aligned = self.width % _PHILOX_WORDS == self._factors[position] % _PHILOX_WORDS == 0
+            return is_aligned and (self._steps[seed], self._steps[position]) == (0, 1)
+        return self.is_vector_load(value)
 
     def is_vector_load(self, load: Value) -> bool:
         return load.op is Op.LOAD and self._is_vector(load.detail, *load.args)
@@ -46,6 +56,8 @@ class Lanes:
     def _factor(self, value: Value) -> int:
         if value.dtype not in _INDEX_TYPES:
             return 1
+        if self._peel and value is self._peel.index:
+            return self.width
         factors = [self._factors[arg] for arg in value.args]
         match value.op, value.detail:
             case Op.CONSTANT, number:
@@ -53,7 +65,7 @@ class Lanes:
             case Op.SCALAR, scalar:
                 return scalar.multiple_of
             case Op.AXIS, self.axis:
-                return self.width
+                return 1 if self._peel else self.width
             case Op.CAST, _:
                 return factors[0]
             case Op.INFIX, "*":

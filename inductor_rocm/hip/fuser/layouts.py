@@ -10,13 +10,17 @@ from inductor_rocm.heuristics.targets import Target
 from inductor_rocm.hip.fuser.accesses import Access, accesses
 from inductor_rocm.hip.fuser.ir import Op, Program, Value
 from inductor_rocm.hip.fuser.lanes import VECTOR_BYTES, Lanes
+from inductor_rocm.hip.fuser.peeling import peeled
 from inductor_rocm.hip.fuser.reductions import in_two_passes
-from inductor_rocm.hip.fuser.sections import held_words
+from inductor_rocm.hip.fuser.sections import held_bytes, sections
 
 _THREADS = 256  # a wave for each SIMD of a CDNA compute unit, and two for each of an RDNA pair
 _BUSY_THREADS_PER_CU = 1024  # with this many, a compute unit hides the latency of memory
 _MOST_CHUNKS = 4  # the vectors that a thread has in flight for each access
-_HELD_WORDS = 32  # of a resident row, in each thread: half of what 1024 threads may have on NVIDIA
+_HELD_BYTES = 128  # of a resident row, in each thread: 32 registers
+_MOST_HELD_BYTES = 208  # 52 of the 64 registers that 1024 threads may have on CDNA1 and on NVIDIA
+_FEWEST_RAGGED_VECTORS = 16  # in a shorter row, scalar ends would cost more than vectors save
+_LINE_BYTES = 128  # of the caches: a wave's stores are fastest if they fill whole lines
 _SEGMENT_BYTES = 64  # neighbouring threads cover at least this, which is a burst of DRAM
 
 
@@ -48,6 +52,8 @@ class Reduction:
     axis: str
     parts: int
     chunks: int | None  # the vectors in each thread, if the row stays in registers
+    packed: bool = False  # whether it stays as it was loaded, so that each pass converts it again
+    alignment: int = 1  # in elements, to which each row is peeled
 
 
 Layout = Flat | Tiled | Reduction
@@ -97,31 +103,76 @@ def _tiled(program: Program, traffic: list[Access]) -> Tiled | None:
 def _rows(
     program: Program, size: Value, traffic: list[Access], target: Target
 ) -> tuple[Program, Reduction]:
-    two_pass = in_two_passes(program)
-    words = max(held_words(two_pass), 1)
-    resident = size.is_constant and 0 < size.hint * words <= MAX_WORKGROUP_THREADS * _HELD_WORDS
     traffic = [access for access in traffic if access.origin.per_element]
-    width = _width(program, traffic, "r", size if resident else None)
-    vectors = -(-size.hint // width)
-    vector_bytes = width * _main_itemsize(traffic)
-    if not held_words(program):  # a loop too reads the row only once, and needs fewer registers
-        resident &= vectors <= _THREADS * _MOST_CHUNKS
+    itemsize = _main_itemsize(traffic)
+    width, index = _row_vectors(program, size, traffic)
+    vectors = size.hint // width if size.is_constant else -(-size.hint // width)
 
-    chunks = _MOST_CHUNKS * min(max(VECTOR_BYTES // vector_bytes, 1), 4)
+    two_pass = in_two_passes(program)
+    packed = _is_worth_packing(peeled(two_pass, index, width) if index else two_pass, size, width)
+    held = max(held_bytes(two_pass, packed=packed), 1 if packed else 4) * width
+    room = max(_HELD_BYTES, _MOST_HELD_BYTES // held * held)
+    resident = size.is_constant and 0 < vectors * held <= MAX_WORKGROUP_THREADS * room
+    if not held_bytes(program):  # a loop too reads the row only once, and needs fewer registers
+        resident &= vectors <= _THREADS * _MOST_CHUNKS
+    packed &= resident
+
+    chunks = _MOST_CHUNKS * _clamp(VECTOR_BYTES // (width * itemsize), 1, 4)
     if resident:
-        chunks = _clamp(_HELD_WORDS // (words * width), 1, chunks)
+        chunks = _clamp(_HELD_BYTES // held, 1, 2 * chunks if packed else chunks)
     to_fill = target.cus * _BUSY_THREADS_PER_CU // max(program.x_size.hint, 1)
-    parts = max(-(-vectors // chunks), min(vectors, max(to_fill, _SEGMENT_BYTES // vector_bytes)))
+    to_coalesce = _SEGMENT_BYTES // (width * itemsize)
+    parts = max(-(-vectors // chunks), min(vectors, max(to_fill, to_coalesce)))
     wave = target.chip.wave_size
-    # A dynamic row may turn out far longer than it was when traced.
-    parts = _clamp(_ceil_power(parts), 1 if size.is_constant else wave, MAX_WORKGROUP_THREADS)
+    fewest = 1 if size.is_constant else wave  # a dynamic row may turn out far longer
+    if index or not size.is_multiple_of(width):  # a thread for each element of the two ends
+        fewest = max(fewest, 2 * width)
+    parts = _clamp(_ceil_power(parts), fewest, MAX_WORKGROUP_THREADS)
 
     threads = parts if parts > wave else _THREADS
     if parts <= wave and program.x_size.is_constant:
         threads = _clamp(_ceil_power(parts * program.x_size.hint), wave, _THREADS)
-    held = -(-vectors // parts) if resident else None
-    layout = Reduction(threads=threads, width=width, axis="r", parts=parts, chunks=held)
-    return two_pass if resident else program, layout
+    layout = Reduction(
+        threads=threads,
+        width=width,
+        axis="r",
+        parts=parts,
+        chunks=-(-vectors // parts) if resident else None,
+        packed=packed,
+        alignment=min(_LINE_BYTES // itemsize, parts // 2) if index else 1,
+    )
+    program = two_pass if resident else program
+    return peeled(program, index, layout.alignment) if index else program, layout
+
+
+def _row_vectors(program: Program, size: Value, traffic: list[Access]) -> tuple[int, Value | None]:
+    """Their width, and the index that rows must be peeled for, if any."""
+    itemsize = _main_itemsize(traffic)
+    widest = VECTOR_BYTES // itemsize
+    if size.hint < _FEWEST_RAGGED_VECTORS * widest:
+        return _width(program, traffic, "r", size if size.is_constant else None), None
+    width = _width(program, traffic, "r")
+    if 2 * width >= widest and width > 1:
+        return width, None
+    # Whatever has another index, such as a norm's weights, is left with scalar accesses. Those then
+    # lie a vector apart, and cost more than before even if they hit the cache.
+    total = sum(access.bytes for access in traffic)
+    for index in dict.fromkeys(access.index for access in traffic):
+        lanes = Lanes(peeled(program, index, widest), "r", widest)
+        served = [access.bytes for access in traffic if access.is_vector(lanes)]
+        if 4 * sum(served) > 3 * total and 2 * len(served) > len(traffic):
+            return widest, index
+    return width, None
+
+
+def _is_worth_packing(program: Program, size: Value, width: int) -> bool:
+    """A workgroup that has a compute unit to itself leaves memory idle while it computes."""
+    plain = held_bytes(program)
+    if size.hint * plain <= MAX_WORKGROUP_THREADS // 2 * _HELD_BYTES:
+        return False
+    lanes, passes = Lanes(program, "r", width), sections(program, resident=True, packed=True)
+    loads = (value for section in passes for value in section.imports if value.per_element)
+    return all(map(lanes.is_vector_load, loads)) and held_bytes(program, packed=True) < plain
 
 
 def _columns(program: Program, size: Value, traffic: list[Access], target: Target) -> Reduction:

@@ -59,23 +59,27 @@ _NARROW_INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.uint16)
 _ROUNDINGS = {f"{name}_to_int": name for name in ("floor", "ceil", "trunc", "round")}
 
 
+def is_softmax_term(value: Value) -> bool:
+    """Whether it is `exp(x - max(x))`, in which the difference may be scaled."""
+    if value.op is not Op.CALL or value.detail != "exp":
+        return False
+    (power,) = value.args
+    if power.op is Op.INFIX and power.detail in "*/" and not power.args[1].per_element:
+        power = power.args[0]
+    if power.op is not Op.INFIX or power.detail != "-" or power.args[1].op is not Op.FIELD:
+        return False
+    x, most = power.args
+    (state,) = most.args
+    return state.args == (x,) and (state.detail.startswith("Max") or most.detail == "max")
+
+
 def _is_softmax_sum(value: Value) -> bool:
-    """Whether it sums `exp(x - max(x))`, in which the difference may be scaled."""
     if value.op is not Op.FIELD:
         return False
     (state,) = value.args
-    term = state.args[0]
-    if not state.detail.startswith("Sum") or term.detail != "exp":
-        return state.detail.startswith("Softmax") and value.detail == "sum"
-    (power,) = term.args
-    if power.op is Op.INFIX and power.detail in "*/" and not power.args[1].per_element:
-        power = power.args[0]
-    if power.op is not Op.INFIX or power.detail != "-":
-        return False
-    x, most = power.args
-    return (
-        most.op is Op.FIELD and most.args[0].detail.startswith("Max") and most.args[0].args == (x,)
-    )
+    if state.detail.startswith("Sum"):
+        return is_softmax_term(state.args[0])
+    return state.detail.startswith("Softmax") and value.detail == "sum"
 
 
 class Ops:

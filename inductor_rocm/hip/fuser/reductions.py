@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Sequence
 
 import torch
 
 from inductor_rocm.hip.fuser.dtypes import common_type, compute_type, cpp_type
-from inductor_rocm.hip.fuser.ir import Graph, Op, Program, Unsupported, Value
+from inductor_rocm.hip.fuser.ir import Graph, Op, Program, Unsupported, Value, in_order
 from inductor_rocm.hip.fuser.ops import Ops
 
 # The state for floats, for integers and for booleans.
@@ -78,6 +77,7 @@ def in_two_passes(program: Program) -> Program:
     graph, ops = program.graph, Ops(program.graph)
     assert program.r_size is not None
     count = program.r_size
+    stored = set(in_order(store.value for store in program.stores if not store.per_element))
 
     def total(kind: str, x: Value) -> Value:
         return reduce(graph, kind, x.dtype, [x], count)[0]
@@ -92,17 +92,11 @@ def in_two_passes(program: Program) -> Program:
         if state.detail.startswith("Softmax") and not others:
             most = total("max", x)
             scaled = total("sum", ops("exp", ops("sub", x, most)))
-            # This may be one part of a row. If it is all masked, it must not make the whole NaN.
-            return {"max": most, "sum": ops("where", ops("eq", most, -math.inf), 0, scaled)}
+            if state in stored:  # perhaps for one part of a row, which must not make the whole NaN
+                scaled = ops("where", ops("eq", most, -math.inf), 0, scaled)
+            return {"max": most, "sum": scaled}
         return {}
 
-    new: dict[Value, Value] = {}
-    for value in program.values:
-        args = [new[arg] for arg in value.args]
-        replaced = members(args[0]).get(value.detail) if value.op is Op.FIELD else None
-        new[value] = replaced or graph.make(value.op, value.dtype, *args, detail=value.detail)
-    stores = [
-        dataclasses.replace(s, index=new[s.index], value=new[s.value], mask=s.mask and new[s.mask])
-        for s in program.stores
-    ]
-    return dataclasses.replace(program, stores=stores, checks=[new[c] for c in program.checks])
+    return program.rewritten(
+        lambda value: members(value.args[0]).get(value.detail) if value.op is Op.FIELD else None
+    )

@@ -27,19 +27,24 @@ class Section:
         return {arg for user in users for arg in user.args} - set(self.values)
 
 
-def sections(program: Program, *, resident: bool) -> list[Section]:
-    """A `resident` row stays in registers. Otherwise each pass loads and computes it afresh."""
+def sections(program: Program, *, resident: bool, packed: bool = False) -> list[Section]:
+    """A `resident` row stays in registers. Otherwise each pass loads and computes it afresh.
+
+    If it is also `packed`, it stays as it was loaded, and each pass computes from that.
+    """
     values = program.values
     if program.r_size is None:
         return [Section(values, stores=program.stores)]
-    passes = _passes(program, values, resident)
+    passes = _passes(program, values, resident, packed)
     row_stores = [store for store in program.stores if not store.per_element]
 
     # What no pass needs is left to the thread that stores it, unless a store could change it first.
     written = {store.buffer for store in program.stores}
     needed = {value for section in passes for value in section.imports}
     needed |= {value for value in values if value.op is Op.LOAD and value.detail in written}
-    early = set(in_order([*needed, *program.checks]))
+    early = set(
+        in_order([*needed, *program.checks, *([program.peel.head] if program.peel else [])])
+    )
     once = [value for value in values if not value.per_element and value.op is not Op.REDUCE]
 
     result = []
@@ -49,7 +54,7 @@ def sections(program: Program, *, resident: bool) -> list[Section]:
     return [*result, Section([v for v in once if v not in early], stores=row_stores)]
 
 
-def _passes(program: Program, values: list[Value], resident: bool) -> list[Section]:
+def _passes(program: Program, values: list[Value], resident: bool, packed: bool) -> list[Section]:
     reductions = [value for value in values if value.op is Op.REDUCE]
     stores = [store for store in program.stores if store.per_element]
     checks = [check for check in program.checks if check.per_element]
@@ -58,7 +63,7 @@ def _passes(program: Program, values: list[Value], resident: bool) -> list[Secti
 
     from_data: set[Value] = set()  # the rest is index arithmetic, which is cheaper to do again
     for value in values:
-        if value.op is Op.LOAD or not from_data.isdisjoint(value.args):
+        if value.op is Op.LOAD or not (packed or from_data.isdisjoint(value.args)):
             from_data.add(value)
 
     held: set[Value] = set()
@@ -75,11 +80,12 @@ def _passes(program: Program, values: list[Value], resident: bool) -> list[Secti
     return passes
 
 
-def held_words(program: Program) -> int:
-    """How many registers each element of a resident row takes, between the passes."""
+def held_bytes(program: Program, *, packed: bool = False) -> int:
+    """What each element of a resident row takes in registers, between the passes."""
+    least = 1 if packed else 4
     live: set[Value] = set()
     most = 0
-    for section in reversed(sections(program, resident=True)):
+    for section in reversed(sections(program, resident=True, packed=packed)):
         live = (live - set(section.values)) | {v for v in section.imports if v.per_element}
-        most = max(most, sum(-(-value.dtype.itemsize // 4) for value in live))
+        most = max(most, sum(max(value.dtype.itemsize, least) for value in live))
     return most

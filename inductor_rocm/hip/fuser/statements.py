@@ -70,7 +70,7 @@ class SectionWriter:
         uses = defaultdict(list)
         for value in self._section.values:
             for arg in value.args:
-                uses[arg].append(self._varies(value) and not self._lanes.is_vector_load(value))
+                uses[arg].append(self._varies(value) and not self._lanes.is_vector(value))
         for reduction in self._section.reductions:
             for arg in reduction.args:
                 uses[arg].append(True)
@@ -92,6 +92,9 @@ class SectionWriter:
     def _define(self, value: Value) -> None:
         in_lane = self._varies(value)
         lines = self._each_lane if in_lane else self._before
+        if self._lanes.is_vector(value):
+            self._define_vector(value)
+            return
         if value.op is Op.LOAD:
             text = self._load(value)
         elif value.op is Op.RESULT:
@@ -116,8 +119,7 @@ class SectionWriter:
 
     def _is_inlined(self, value: Value, text: Text) -> bool:
         uses = self._uses[value]
-        is_element = value.op is Op.RESULT or self._lanes.is_vector_load(value)
-        if not uses or is_element or text.code.isidentifier():
+        if not uses or value.op is Op.RESULT or text.code.isidentifier():
             return True
         if value.op is Op.LOAD:  # it must come before the stores
             return False
@@ -126,18 +128,23 @@ class SectionWriter:
         return len(uses) == 1 and stays and len(text.code) <= room
 
     def _load(self, load: Value) -> Text:
-        is_vector = self._lanes.is_vector_load(load)
-        in_lane = self._varies(load) and not is_vector
-        index, *mask = (self._text(arg, in_lane=in_lane) for arg in load.args)
-        if not is_vector:
-            element = Text(f"{self._names.of_buffer(load.detail)}[{index}]")
-            zero = call(cpp_type(load.dtype))
-            return expressions.select(mask[0], element, zero) if mask else element
-        name, function = self._names.fresh("v"), "load_if" if mask else "load"
-        address = self._address(load.detail, index)
-        loaded = call(f"{function}<{self._lanes.width}>", *mask, address)
-        self._before.append(f"const auto {name} = {loaded};")
-        return Text(f"{name}[i]")
+        index, *mask = (self._text(arg, in_lane=self._varies(load)) for arg in load.args)
+        element = Text(f"{self._names.of_buffer(load.detail)}[{index}]")
+        return expressions.select(mask[0], element, call(cpp_type(load.dtype))) if mask else element
+
+    def _define_vector(self, value: Value) -> None:
+        function, args = value.detail, [self._text(arg, in_lane=False) for arg in value.args]
+        if value.op is Op.LOAD:
+            index, *mask = args
+            function = "load_if" if mask else "load"
+            args = [*mask, self._address(value.detail, index)]
+        text = call(f"{function}<{self._lanes.width}>", *args)
+        if value in self._shared:
+            self._before.append(f"{self._shared[value].removesuffix('[i]')} = {text};")
+        else:
+            name = self._names.fresh("v")
+            self._before.append(f"const auto {name} = {text};")
+            self._texts[value] = Text(f"{name}[i]")
 
     def _store(self, store: Store) -> None:
         is_vector = self._lanes.is_vector_store(store)
