@@ -52,7 +52,7 @@ def bags_of(columns: Sequence[Sequence[Any]]) -> Iterator[Bag]:
 def _empty_outputs(bag: Bag) -> list[Tensor]:
     """The pooled rows, each entry's bag, each bag's size, and the row that gave each maximum."""
     marks = bag.indices if bag.offsets is None else bag.offsets
-    size = marks.size(0) - bag.has_last_offset, bag.weight.size(1)
+    size = marks.size(0) - int(bag.has_last_offset), bag.weight.size(1)
     dtype = torch.promote_types(bag.indices.dtype, marks.dtype)
     saved = (bag.indices.numel(),), size[:1], size if bag.mode == Mode.MAX else (0,)
     return [bag.weight.new_empty(size), *(marks.new_empty(each, dtype=dtype) for each in saved)]
