@@ -97,7 +97,7 @@ def measure(case: Case, with_stock: bool) -> list[str]:
     if with_stock:
         models["stock"] = torch.compile(model)
     calls = {name: lambda each=each: each(indices, offsets) for name, each in models.items()}
-    expected, result = calls["eager"](), calls["ours"]()
+    expected, result, *_ = (call() for call in calls.values())
     error = (result - expected).abs().max() / expected.abs().max()
     assert error <= 64 * torch.finfo(torch.float32).eps + torch.finfo(case.dtype).eps, error
 

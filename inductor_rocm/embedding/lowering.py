@@ -24,7 +24,9 @@ def prepare_embedding_bags(module: GraphModule) -> None:
         targets = {node.target for node in body.graph.nodes}
         if targets & {ops.embedding_bag, ops.gradient_to_be_sparse}:
             merge_bags(body.graph)
-            sparse.make_gradients_sparse(body.graph)
+            if body is module and ops.gradient_to_be_sparse in targets:
+                sparse.make_gradients_sparse(body.graph)
+            sparse.leave_gradients_dense(body.graph)
             body.recompile()
 
 

@@ -165,13 +165,19 @@ def _remember(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None
 def _backward(ctx: Any, gradient: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
     weight, indices, scales, owners, sizes, winners = ctx.saved_tensors
     indices = indices.to(owners.dtype).flatten().contiguous()
+    # On a GPU, ATen has no bf16 kernel for the maximum's gradient, nor in torch 2.11 the scales'.
+    is_bf16 = gradient.dtype == torch.bfloat16
     of_weight = of_scales = None
     if ctx.needs_input_grad[0]:
         flat_scales = None if scales is None else scales.flatten()
         settings = ctx.rows, ctx.scale_grad_by_freq, ctx.mode, flat_scales, ctx.padding
         op = gradient_to_be_sparse if ctx.sparse else dense_gradient
-        of_weight = op(gradient, indices, owners, sizes, winners, *settings)
-    if weight is not None:
+        widened = gradient.float() if is_bf16 and ctx.mode == Mode.MAX else gradient
+        of_weight = op(widened, indices, owners, sizes, winners, *settings).to(gradient.dtype)
+    if weight is not None and is_bf16:
+        products = (gradient[owners].float() * weight[indices].float()).sum(1)
+        of_scales = products.where(indices != ctx.padding, 0).bfloat16().view(scales.shape)
+    elif weight is not None:
         # Given the owners, it reads only the type of the offsets, for which the sizes stand in.
         of_scales = scales_gradient(gradient, weight, indices, sizes, owners, ctx.mode, ctx.padding)
         of_scales = of_scales.view(scales.shape)

@@ -55,22 +55,28 @@ sparse_gradient = torch.ops.inductor_rocm.embedding_bag_sparse_backward.default
 
 
 def make_gradients_sparse(graph: Graph) -> None:
-    """One that is added to a dense gradient, or that goes on into other ops, stays dense."""
-    if not graph.find_nodes(op="call_function", target=ops.gradient_to_be_sparse):
-        return
+    """Do so for each output that is a sum of sparse gradients alone."""
     output = graph.output_node()
     for result in output.all_input_nodes:
-        total = None
-        for term in _terms(result):
+        terms = _terms(result)
+        ours = [term for term in terms if term.target is ops.gradient_to_be_sparse]
+        others = [term for term in terms if term not in ours]  # as from a tied `nn.Embedding`
+        if not ours or len(others) > 1:
+            continue
+        total = others[0] if others else None
+        for term in ours:
             arguments = *term.args[:4], *term.args[5:], total
             with graph.inserting_before(result):
                 total = graph.call_function(sparse_gradient, arguments)
             with result.meta["val"].fake_mode:
                 values = torch.fx.map_arg(arguments, lambda node: node.meta["val"])
                 total.meta["val"] = sparse_gradient(*values)
-        if total is not None:
-            output.replace_input_with(result, total)
+        assert total is not None
+        output.replace_input_with(result, total)
     graph.eliminate_dead_code()
+
+
+def leave_gradients_dense(graph: Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=ops.gradient_to_be_sparse):
         with graph.inserting_before(node):
             dense = graph.call_function(ops.dense_gradient, node.args)
@@ -79,11 +85,12 @@ def make_gradients_sparse(graph: Graph) -> None:
 
 
 def _terms(node: Any) -> list[Node]:
-    """The gradients that `node` adds up, if it does nothing else."""
-    if not isinstance(node, Node) or node.kwargs:
+    """The sparse gradients that `node` adds up, if it does nothing else."""
+    if not isinstance(node, Node) or not isinstance(value := node.meta.get("val"), Tensor):
         return []
-    if node.target is ops.gradient_to_be_sparse:
+    if node.target is ops.gradient_to_be_sparse or value.is_sparse:
         return [node]
-    if node.target is aten.add.Tensor and all(parts := [_terms(each) for each in node.args]):
-        return [term for part in parts for term in part]
-    return []
+    if node.target is not aten.add.Tensor or node.kwargs:
+        return []
+    parts = [_terms(each) for each in node.args]
+    return [term for part in parts for term in part] if all(parts) else []

@@ -2,7 +2,8 @@
 //
 // A team of LANES lanes reads a row, so narrow rows put several teams in a wave. A team takes BAGS
 // neighbouring bags, and keeps DEPTH rows of each in flight. It passes over any bag of more than
-// LONG rows, which the whole workgroup then shares. With BAGS = 0 a workgroup shares a single bag.
+// LONG rows, which the whole workgroup then shares, with SHARED_DEPTH rows in flight for each team.
+// With BAGS = 0 a workgroup shares a single bag.
 //
 // `Kind` has those constants, and:
 //   Element, Index, Offset   the types of the table, the indices and the offsets
@@ -17,8 +18,13 @@
 
 #ifdef __AMDGCN__
 #define CONSTANT static __attribute__((constant)) const
+#define POOLING_KERNEL(threads) KERNEL(threads)
+#define IN_PLACE const
 #else
 #define CONSTANT static __constant__ const
+// Left to itself, ptxas spills to stay within 32 registers, and so has fewer rows in flight.
+#define POOLING_KERNEL(threads) extern "C" __global__ __launch_bounds__(threads, 1) void
+#define IN_PLACE __grid_constant__ const  // or each thread would copy the arguments to index them
 #endif
 
 namespace inductor_rocm {

@@ -58,7 +58,9 @@ def assert_like_eager(compiled, function, *args):
     results = [with_gradients(each, *arguments) for each, arguments in calls]
     for index, triple in enumerate(zip(*results, strict=True)):
         assert triple[0].layout == triple[1].layout, index
-        assert_near(*(tensor.detach().to_dense() for tensor in triple), name=f"result {index}")
+        # In 16 bits, a GPU would add a sparse tensor's duplicates with errors of its own.
+        dense = [tensor.detach().double().to_dense().to(tensor.dtype) for tensor in triple]
+        assert_near(*dense, name=f"result {index}")
 
 
 def check(function, arch, *args, tables, alone=False, **options):

@@ -161,6 +161,47 @@ def test_lengths_may_depend_on_data(arch):
 
 
 @on(sweep=["gfx1100"])
+def test_unbacked_lengths_cover_0_and_1_too(arch):
+    compiled, weight = batched(pool, arch), table(trains=True)
+    for step, lengths in enumerate([[2, 3], [0, 0], [1, 0]]):
+        feature = ragged(lengths)
+        torch._dynamo.decorators.mark_unbacked(feature[0], 0)
+        with torch.compiler.set_stance("fail_on_recompile" if step else "default"), launching(1):
+            assert_like_eager(compiled, pool, weight, feature)
+
+
+@on(sweep=["gfx1100"])
+def test_the_bags_in_a_branch_are_batched(arch):
+    def model(flag, weights, features):
+        def joined(order):
+            return torch.cat(pool_all(weights[::order], features), 1)
+
+        return torch.cond(flag, lambda: joined(1), lambda: joined(-1))
+
+    check(model, arch, torch.tensor(False, device=DEVICE), *three(), tables=[3])
+
+
+@on(sweep=["gfx942"])
+def test_computed_arguments_and_the_hip_fuser(arch):
+    def model(weight, indices, lengths):
+        offsets = lengths.cumsum(0) - lengths
+        parts = pool(weight * 2, (indices % 7, offsets)), pool(weight, (indices, offsets))
+        return torch.cat([*parts, F.embedding_bag(indices[:1].expand(4, 3), weight)], 1).mul_(2)
+
+    args = table(trains=True), ragged()[0], torch.tensor([3, 0, 5, 1], device=DEVICE)
+    check(model, arch, *args, tables=[3], kernels="hip")
+
+
+@on(sweep=["gfx1100"])
+def test_a_nested_input_is_left_to_aten(arch):
+    indices, offsets = ragged([3, 2, 0])
+    nested, weight = torch.nested.nested_tensor_from_jagged(indices, offsets), table()
+    with launching():
+        result = batched(lambda: F.embedding_bag(nested, weight), arch)()
+    torch.testing.assert_close(result, F.embedding_bag(nested, weight))
+
+
+@on(sweep=["gfx1100"])
 def test_a_cached_graph_is_found_again(arch):
     def model(weights, features):
         return [pool(*each, sparse=True) for each in zip(weights, features, strict=True)]

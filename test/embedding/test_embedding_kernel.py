@@ -116,8 +116,8 @@ def test_16_bit_tables_are_loaded_16_bytes_at_a_time_and_summed_in_fp32(arch):
 def test_hundreds_of_tables_take_a_few_launches(arch):
     model = Tables(300, ROWS, 4).to(DEVICE).requires_grad_(False)
     features = [ragged() for _ in range(300)]
-    with launching(100, 100, 100, alone=True):
-        torch.testing.assert_close(batched(model, arch)(features), model(features))
+    with launching(150, 150, alone=True):
+        torch.testing.assert_close(batched(model, arch, dynamic=False)(features), model(features))
 
 
 @on("gfx1100", sweep=CHIPS[1:])

@@ -1,6 +1,7 @@
 """Random sets of tables, against eager."""
 
 import random
+import re
 
 import pytest
 import torch
@@ -25,6 +26,8 @@ class Feature:
         self.weight.requires_grad_(trains and rng.random() < 0.8)
         mode = rng.choice(["sum", "sum", "mean", "max"])
         self.is_scaled = mode == "sum" and rng.random() < 0.5
+        if trains and ON_GPU and dtype == torch.bfloat16:  # eager has no gradient for the others
+            mode, self.is_scaled = mode.replace("max", "mean"), False
         self.index_types = rng.choice(INDEX_TYPES), rng.choice(INDEX_TYPES)
         self.fixed_length = rng.choice([1, 2, 20]) if rng.random() < 0.25 else None
         self.longest = rng.choice([1, 3, 20, 20])
@@ -70,8 +73,12 @@ def check_random_model(arch, seed, trains):
 
     compiled = batched(model, arch)
     for stance in ("default", "fail_on_recompile"):
-        with torch.compiler.set_stance(stance), launching(len(features), alone=not trains):
-            assert_like_eager(compiled, model, [feature.sample(rng) for feature in features])
+        calls = [feature.sample(rng) for feature in features]
+        with torch.compiler.set_stance(stance), launching(len(calls), alone=not trains) as launched:
+            assert_like_eager(compiled, model, calls)
+    binary = launched.hip[0].binary
+    assert binary.spills == 0
+    assert not re.search(r"ld\.local|private_segment_fixed_size [1-9]", binary.assembly)
 
 
 def cases(seeds, quick):

@@ -1,12 +1,24 @@
 """Gradients, and the example."""
 
+import copy
 import runpy
 
 import pytest
 import torch
 import torch.nn.functional as F
-from embedding_helpers import assert_like_eager, batched, check, launching, ragged, table
+from embedding_helpers import (
+    ROWS,
+    assert_like_eager,
+    batched,
+    check,
+    launching,
+    ragged,
+    table,
+    with_gradients,
+)
 from harness import DEVICE, ROOT, on, randn
+from hip_helpers import assert_near
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 
@@ -32,6 +44,22 @@ def test_gradients_of_tables_and_per_sample_weights(arch, sparse):
     for stance, lengths in ("default", [3, 0, 5]), ("fail_on_recompile", [1, 1200, 0]):
         with torch.compiler.set_stance(stance), launching(3):
             assert_like_eager(compiled, every_mode, *inputs(lengths, sparse))
+
+
+@on(sweep=["gfx1201"])
+def test_bf16_has_the_gradients_that_eager_lacks_on_a_gpu(arch):
+    def cast(values, dtype):
+        def leaf(tensor):
+            return tensor.detach().to(dtype).requires_grad_() if tensor.requires_grad else tensor
+
+        return tree_map_only(torch.Tensor, leaf, values)
+
+    narrow = cast(inputs([3, 0, 5], False), torch.bfloat16)
+    with launching(3):
+        results = with_gradients(batched(every_mode, arch), *narrow)
+    expected = with_gradients(every_mode, *cast(narrow, torch.float64))
+    for index, (result, reference) in enumerate(zip(results, expected, strict=True)):
+        assert_near(result, reference.bfloat16(), reference, name=f"result {index}")
 
 
 @on(sweep=["gfx1100"])
@@ -78,3 +106,39 @@ def test_the_dlrm_example_has_eagers_losses(arch, sparse):
         )
     torch.testing.assert_close(losses, expected)
     assert losses[-1] < losses[0]
+
+
+@on(sweep=["gfx1100"])
+def test_sparse_gradients_accumulate_and_serve_sparse_adam(arch):
+    bags = torch.nn.EmbeddingBag(ROWS, 8, sparse=True, device=DEVICE)
+    twin = copy.deepcopy(bags)
+    batches = [ragged([3, length, 4], dtype=torch.int32) for length in range(4)]
+    with launching(1, 1, 1, 1):
+        for model in batched(bags, arch), twin:
+            optimizer = torch.optim.SparseAdam(model.parameters())
+            for pair in batches[:2], batches[2:]:
+                optimizer.zero_grad()
+                for batch in pair:
+                    model(*batch).sum().backward()
+                optimizer.step()
+    torch.testing.assert_close(bags.weight, twin.weight)
+
+
+@on(sweep=["gfx1100"])
+def test_a_gradient_stays_sparse_beside_a_tied_embedding(arch):
+    def model(weight, indices, offsets):
+        rows = F.embedding(offsets, weight, sparse=True)
+        return F.embedding_bag(indices, weight, offsets, sparse=True), rows
+
+    check(model, arch, table(trains=True), *ragged(), tables=[1], dynamic=False)
+
+
+@on(sweep=["gfx1100"])
+def test_a_computed_table_passes_on_a_dense_gradient(arch):
+    def model(weight, indices, offsets):
+        return F.embedding_bag(indices, weight * 2, offsets, sparse=True)
+
+    args = table(trains=True), *ragged()
+    with launching(1):
+        results = with_gradients(batched(model, arch), *args)
+    torch.testing.assert_close(results, [each.to_dense() for each in with_gradients(model, *args)])
