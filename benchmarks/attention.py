@@ -10,6 +10,7 @@ import types
 from collections.abc import Callable
 
 import torch
+import torch._functorch.config
 import torch.nn.functional as F
 from common import describe_machine, empty_tuning_cache, gpu_seconds
 from torch.nn.attention import SDPBackend, sdpa_kernel

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._C import DispatchKey
-from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._guards import detect_fake_mode
 from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental.symbolic_shapes import guard_or_false
@@ -89,8 +88,15 @@ class _Noting(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
+def run(call: Call) -> tuple[str, torch.Tensor]:
+    """Return the fused kernel that PyTorch uses, or "" if none, and its output."""
+    with _Noting() as noting:
+        output = call.stock()
+    return noting.fused, output
+
+
 def dry_run(call: Call) -> tuple[str, torch.Tensor]:
-    """Return the fused kernel that PyTorch would use, or "" if none, and a fake of its output."""
+    """The same, but nothing is added to the trace."""
 
     def fresh(x: torch.Tensor) -> torch.Tensor:
         fake = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
@@ -99,15 +105,13 @@ def dry_run(call: Call) -> tuple[str, torch.Tensor]:
     mode = detect_fake_mode([call.query])
     assert mode is not None
     with (
-        temporarily_clear_interpreter_stack(),
         _disable_current_modes(),
         torch._C.DisableTorchFunction(),
         mode,
     ):
         copy = Call(*(fresh(x) if torch.is_tensor(x) else x for x in call))  # type: ignore[arg-type]
-        with torch._C._AutoDispatchBelowAutograd(), _Noting() as noting:
-            output = copy.stock()
-    return noting.fused, output
+        with torch._C._AutoDispatchBelowAutograd():
+            return run(copy)
 
 
 def only(fused: str) -> contextlib.AbstractContextManager[object]:

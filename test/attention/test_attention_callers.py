@@ -102,7 +102,7 @@ def test_a_call_that_nothing_fused_can_take_is_not_silent(arch, launches):
     inputs = qkv(heads=1, queries=8, width=520, value_width=8, trains=False)
     for _ in range(2):  # nor when Inductor could have cached it
         torch.compiler.reset()
-        with pytest.warns(QuadraticAttentionWarning, match="up to 512, and not 520"):
+        with pytest.warns(QuadraticAttentionWarning, match="not 520"), sdpa_kernel(SDPBackend.MATH):
             assert_like_eager(ours(lambda *x: sdpa(*x), arch, kernels="auto"), sdpa, *inputs)
     assert not templates(launches)
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import ON_GPU, randn
-from rig import TARGET
+from rig import TARGET, TORCH_DEVICE
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -168,6 +168,17 @@ class Largest(TorchDispatchMode):
         if torch.is_tensor(result) and not op.is_view and result.dtype != torch.uint8:
             self.elements = max(self.elements, result.numel())
         return result
+
+
+@pytest.mark.parametrize("kernel", ["forward", "dq"])
+def test_the_library_passes_the_check_as_often_as_it_runs(kernel):
+    each = problem(kernel=kernel, trains=True, causal=True, rival="flash")
+    subject = AttentionSubject(each, TARGET, parse_options())
+    operands = subject.operands(
+        dataclasses.replace(subject.plan(2**30), flush_bytes=0), TORCH_DEVICE
+    )
+    assert [operands.wrong_answer(operands.library, []) for _ in range(2)] == [None, None]
+    assert "never wrote" in operands.wrong_answer(lambda: None, [None])
 
 
 def test_the_reference_is_linear_in_the_length():

@@ -48,7 +48,7 @@ class AttentionOperands(Operands[AttentionProblem]):
             bits.bitwise_and_(7).clamp_(max=1)[..., 0] = 1  # every query sees a key
         if self._is_backward:
             # Any values serve, so no forward pass is run. These keep the weights normal in fp16.
-            tensors["stats"].zero_()[-1] = math.log2(problem.keys.value) / 2
+            self._set_stats((...,), torch.tensor(math.log(problem.keys.value) / 2))
         heads = problem.kv_heads if problem.kernel == "dkdv" else problem.heads
         corners = {(0, 0), (problem.batch.value - 1, heads.value - 1)}
         spots = self._key_spots if problem.kernel == "dkdv" else self._query_spots
@@ -80,8 +80,9 @@ class AttentionOperands(Operands[AttentionProblem]):
 
     def _library_forward(self) -> tuple[torch.Tensor, list[torch.Tensor]]:
         problem = self.problem
-        inputs = [self.tensors[name].detach().requires_grad_(problem.trains) for name in "qkv"]
-        mask = _without_broadcast(self.tensors["mask"]) if problem.mask else None
+        # Unlike `detach`, `data` hides from autograd that the rest of the arena is written to.
+        inputs = [self.tensors[name].data.requires_grad_(problem.trains) for name in "qkv"]
+        mask = _without_broadcast(self.tensors["mask"].data) if problem.mask else None
         if mask is not None and "dmask" in self.tensors:
             inputs.append(mask := mask.detach().requires_grad_())
         with torch.set_grad_enabled(problem.trains), sdpa.only(problem.rival):
@@ -121,7 +122,17 @@ class AttentionOperands(Operands[AttentionProblem]):
 
     def _logarithm_of_sum(self, stats: torch.Tensor) -> torch.Tensor:
         late = 1 if self.problem.mask_kind == "additive" else self.problem.head_dim**-0.5
-        return stats[-1] / _LOG2_E + (stats[0] * late if len(stats) > 1 else 0)
+        return stats[0] / _LOG2_E if len(stats) == 1 else stats[0] * late - stats[1].log()
+
+    def _set_stats(self, index: tuple[Any, ...], logarithm_of_sum: torch.Tensor) -> None:
+        stats = self.tensors["stats"]
+        planes = (
+            [torch.zeros(()), (-logarithm_of_sum).exp()]
+            if len(stats) > 1
+            else [logarithm_of_sum * _LOG2_E]
+        )
+        for plane, values in zip(stats, planes, strict=True):
+            plane[index] = values.to(stats)
 
     def _query_spots(self, batch: int, head: int) -> Iterator[_Spot]:
         queries = verify.spread(self.tensors["q"], 2, _SPOTS)
@@ -133,9 +144,8 @@ class AttentionOperands(Operands[AttentionProblem]):
             yield _Spot("stats", (slice(None), *index), logarithms, 1 + logarithms.abs())
             return
         # For these queries the forward pass's results are true, so PyTorch's gradients are ours.
-        result, stats = self.tensors["result"], self.tensors["stats"]
-        result[index] = out.expected.to(result)
-        stats[-1][index] = (logarithms * _LOG2_E).to(stats)
+        self.tensors["result"][index] = out.expected.to(self.tensors["result"])
+        self._set_stats(index, logarithms)
         dout = patch.by_query("dout")
         delta = (dout * out.expected).sum(1)
         yield _Spot("delta", index, delta, dout.norm(dim=1) * out.size[:, 0])

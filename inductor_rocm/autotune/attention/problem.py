@@ -93,8 +93,8 @@ class AttentionProblem:
     def stat_planes(self) -> int:
         """The numbers that the backward pass needs of each query's softmax.
 
-        Its largest score and the logarithm of its sum are kept apart where adding them would lose
-        digits that count: in fp32, and under a mask, which may shift a whole row by 10^38.
+        Usually that is the logarithm of its sum. Where that would lose digits that count, it is the
+        largest score and 1 over the sum: in fp32, and under a mask, which may shift a row by 10^38.
         """
         return self.trains * (2 if self.mask_kind == "additive" or self.dtype == "fp32" else 1)
 

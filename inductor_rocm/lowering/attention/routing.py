@@ -41,10 +41,10 @@ class Router:
         q, k, v = call.query, call.key, call.value
         if self._selector.target(q.device) is None or sdpa.is_empty(q, k, v):
             return call.stock()
-        fused, stock_output = sdpa.dry_run(call)
         if reason := _beyond_templates(call):
-            return self._by_pytorch(call, fused, reason)
+            return self._by_pytorch(call, reason)
 
+        fused, stock_output = sdpa.dry_run(call)
         leading, (q, k, v), mask = as_four_dimensions(call)
         may_compete = self._selector.is_timed and self._options.kernels != "triton"
         rival = fused if may_compete else ""
@@ -63,7 +63,7 @@ class Router:
             mask_gradient=wanted[3],
         )
         if rival and (reason := self._why_rival(problems, q.device)):
-            return self._by_pytorch(call, fused, reason)
+            return self._by_pytorch(call, reason)
 
         seed = torch.randint(2**63 - 1, (1,), device=q.device) if call.dropout_p else None
         scale = 1 / math.sqrt(problems[0].head_dim) if call.scale is None else call.scale
@@ -73,7 +73,8 @@ class Router:
         out, _ = ops.attention(q, k, v, mask, seed, *flags, axes)
         return out if stock_output.dim() == 4 else out.reshape(*leading, *out.shape[2:])
 
-    def _by_pytorch(self, call: sdpa.Call, fused: str, reason: str) -> torch.Tensor:
+    def _by_pytorch(self, call: sdpa.Call, reason: str) -> torch.Tensor:
+        fused, output = sdpa.run(call)
         if fused:
             note = f"Attention is left to PyTorch's {fused} kernel: {reason}."
         else:
@@ -87,7 +88,7 @@ class Router:
             if not fused:
                 self.warned = True
                 warnings.warn(note, QuadraticAttentionWarning, stacklevel=1)
-        return call.stock()
+        return output
 
     def _why_rival(self, problems: Sequence[AttentionProblem], device: torch.device) -> str | None:
         """Say why PyTorch's fused kernel stays, unless ours were timed faster and were right."""
