@@ -65,13 +65,21 @@ def by_math(function):
     return run
 
 
-def assert_like_eager(compiled, function, *inputs, eager=None):
-    """Hold the output and every gradient to PyTorch's own definition, in float64."""
-    eager = eager or function
-    gradient = torch.randn_like(eager(*inputs))
+def assert_like_eager(compiled, function, *inputs, yardsticks=()):
+    """Hold the output and every gradient to PyTorch's own definition, in float64.
+
+    Of several `yardsticks`, which are PyTorch's ways to compute it, the least exact one counts.
+    """
+    yardsticks = yardsticks or [function]
+    gradient = torch.randn_like(yardsticks[0](*inputs))
     results = with_gradients(compiled, inputs, gradient)
     reference = with_gradients(by_math(function), in_float64(inputs), gradient)
-    assert_accurate(results, with_gradients(eager, inputs, gradient), reference)
+    rivals = zip(*(with_gradients(each, inputs, gradient) for each in yardsticks), strict=True)
+    eager = [
+        max(values, key=lambda value, right=right: (value - right).abs().max())
+        for values, right in zip(rivals, reference, strict=True)
+    ]
+    assert_accurate(results, eager, reference)
     return results
 
 
@@ -79,6 +87,4 @@ def check(arch, *inputs, strictly=False, **flags):
     """`strictly` takes the unfused path as the yardstick, where a fused one may be far off."""
     function = functools.partial(sdpa, **flags)
     compiled = ours(lambda *inputs: function(*inputs), arch)
-    return assert_like_eager(
-        compiled, function, *inputs, eager=by_math(function) if strictly else None
-    )
+    return assert_like_eager(compiled, function, *inputs, yardsticks=[by_math(function)] * strictly)

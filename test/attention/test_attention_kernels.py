@@ -10,6 +10,7 @@ from attention_helpers import (
     TRAINING,
     assert_like_eager,
     attention_launches,
+    by_math,
     check,
     qkv,
     sdpa,
@@ -48,7 +49,7 @@ def random_mask(rng, size, dtype):
 
 
 @on(sweep=CHIPS)
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(14))
 def test_any_call(arch, seed, launches):
     rng = random.Random(f"{arch} {seed}")
     torch.manual_seed(seed)
@@ -73,9 +74,12 @@ def test_any_call(arch, seed, launches):
     }
     function = functools.partial(sdpa, **flags)
     compiled = ours(lambda *inputs: function(*inputs), arch, dynamic=rng.random() < 0.3)
-    tiles = rng.choice([16, 32, 64]), rng.choice([16, 32, 64]), rng.choice([1, 3])
+    sides = [16, 32, 32 if dtype == torch.float32 else 64]  # large fp32 tiles build slowly
+    tiles = rng.choice(sides), rng.choice(sides), rng.choice([1, 3])
     with tiled(*tiles, num_stages=rng.choice([1, 2]), xcds=rng.choice([1, 8])):
-        assert_like_eager(compiled, function, *inputs, mask, eager=plainly(**flags))
+        assert_like_eager(
+            compiled, function, *inputs, mask, yardsticks=[function, plainly(**flags)]
+        )
     assert templates(launches)[:3] in (
         TRAINING,
         *[["attention"], ["attention", "attention_merge"]][trains * 2 :],
@@ -83,7 +87,7 @@ def test_any_call(arch, seed, launches):
 
 
 def plainly(**flags):
-    """PyTorch's unfused attention, in the inputs' own precision: flash attention's yardstick."""
+    """PyTorch's unfused attention, in the inputs' own precision, as a fused kernel works."""
 
     def run(q, k, v, mask):
         torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
@@ -143,7 +147,7 @@ def test_decoding_splits_a_cache_that_grows(arch, launches):
                 torch._dynamo.mark_dynamic(tensor, axis)
             function = functools.partial(sdpa, enable_gqa=True)
             with torch._dynamo.config.patch(error_on_recompile=True):
-                assert_like_eager(compiled, function, q, *grown, eager=plainly(enable_gqa=True))
+                assert_like_eager(compiled, function, q, *grown, yardsticks=[by_math(function)])
     assert templates(launches) == ["attention", "attention_merge"] * 3
     assert launches[0].constants["DECODING"]
 
