@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import ON_GPU, randn
+from harness import needs_gpu, randn
 from rig import TARGET, TORCH_DEVICE
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -190,7 +190,23 @@ def test_the_reference_is_linear_in_the_length():
         assert largest.elements <= 2048 * 17
 
 
-@pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+@needs_gpu
+@pytest.mark.parametrize(
+    "kind",
+    [
+        {"queries": 40_000, "keys": 40_000},
+        {"queries": 1, "keys": 2**17, "trains": False},
+        {"queries": 3000, "keys": 3000, "dtype": "tf32", "causal": True},
+        {"queries": 3000, "keys": 77, "dtype": "fp32"},
+    ],
+    ids=["long", "decoding", "tf32", "fp32"],
+)
+def test_the_check_passes_right_kernels_at_length(rig, few_configs, kind):
+    for each in problem(**{"trains": True, "rival": "efficient", **kind}).kernels():
+        assert [trial.detail for trial in rig.tune(each).trials if trial.is_fault] == []
+
+
+@needs_gpu
 @pytest.mark.parametrize("rival", ["flash", "efficient"])
 def test_tuning_stays_within_the_memory_budget(rig, rival):
     sizes = {"head_dim": 64, "value_dim": 64, "causal": True, "trains": True}
