@@ -11,13 +11,14 @@ from inductor_rocm.heuristics.attention_footprint import waves_cooperate
 from inductor_rocm.heuristics.attention_problem import Extent, Kernel
 from inductor_rocm.heuristics.attention_space import Shape
 from inductor_rocm.heuristics.calibration import attention_calibration
-from inductor_rocm.heuristics.cost import LAUNCH_SECONDS, LDS_BYTES_PER_CLOCK, SUM_BYTES, Estimate
+from inductor_rocm.heuristics.cost import LAUNCH_SECONDS, SUM_BYTES, Estimate
 from inductor_rocm.heuristics.targets import Target
 
 _SOFTMAX_OPS = 10  # of the vector unit, for each score
 _MASK_OPS = 3
 _DROPOUT_OPS = 12
 _UNSHARED_MATRIX_RATE = 0.6  # of the peak, where that takes instructions that waves share
+_OVERLAP = 4  # units' times add as a norm of this order, where a maximum would be ideal
 
 
 class Step(NamedTuple):
@@ -41,40 +42,45 @@ def step_for(target: Target, kernel: Kernel, shape: Shape) -> Step:
     ops: float = scores * (
         _SOFTMAX_OPS + _MASK_OPS * bool(kernel.mask_bytes) + _DROPOUT_OPS * kernel.dropout
     )
-    if not kernel.is_backward:  # each row finds its peak and its total, and rescales its sums
-        ops += scores // tile.step * fitted.row_ops + tile.rows * kernel.sums
-    vector = fitted.vector_share * ops / (chip.vector_lanes * cus)
-    arithmetic = (matrix + vector) * (1 + fitted.spill_cost * shape.excess)
+    ops += scores // tile.step * fitted.row_ops
+    if not kernel.is_backward:  # the sums are rescaled
+        ops += tile.rows * kernel.sums
+    slowdown = 1 + fitted.spill_cost * shape.excess
+    matrix, vector = matrix * slowdown, ops / (chip.vector_lanes * cus) * slowdown
 
     load_rate = fitted.load_rate * cus
-    lds = shape.footprint.lds_traffic / (LDS_BYTES_PER_CLOCK * cus)
+    lds = shape.footprint.lds_traffic / (4 * chip.lds_banks * cus)
     loaded = tile.step * (kernel.streamed * kernel.item_bytes + tile.rows * kernel.mask_bytes)
     loads = loaded / load_rate
 
-    # With one stage a workgroup waits for each load, and only others can fill that time.
+    # A workgroup's waves meet at barriers, so their phases follow one another.
     waves_per_simd = tile.warps / (chip.simds_per_cu * cus)
-    alone = arithmetic / min(waves_per_simd, 1) + fitted.barriers
+    alone = (matrix + vector) / min(waves_per_simd, 1) + fitted.barriers
     alone += 0 if cooperate else fitted.exposure * lds / waves_per_simd**0.5
-    ahead = tile.stages - 1 if shape.direct else min(tile.stages - 1, 1)
-    alone += (fitted.latency + loads) * fitted.unhidden**ahead
-    row_bytes = (kernel.held + kernel.sums) * kernel.item_bytes
-    ends = tile.rows * row_bytes / load_rate + (1 + tile.stages) * fitted.latency
-    return Step(arithmetic, lds, loads, alone, ends)
+    waiting = fitted.latency + loads
+    if tile.stages > 1:  # registers hold only one step's loads, however many stages there are
+        waiting *= fitted.second_stage * fitted.further_stage ** ((tile.stages - 2) * shape.direct)
+    alone += waiting
+    if waves_per_simd * shape.resident <= 1:
+        alone *= fitted.lone_wave
+    elif waves_per_simd == 2 and shape.direct and tile.stages > 1:
+        alone *= fitted.paired_waves
+    ends = tile.rows * (kernel.held + kernel.sums) * kernel.item_bytes / load_rate + fitted.latency
+    return Step(matrix + fitted.vector_share * vector, lds, loads, alone, ends)
 
 
 def estimate(
     target: Target, kernel: Kernel, extent: Extent, shape: Shape, step: Step, splits: int
 ) -> Estimate:
     fitted, tile = attention_calibration(target.chip), shape.tile
-    order = fitted.overlap
     tiles = -(-extent.rows // tile.rows)
     workgroups = extent.heads * tiles * splits
     mean, longest = _steps(kernel, extent, tile.rows, tile.step, splits)
 
     def pace(together: float) -> float:
         busy = step.arithmetic + fitted.interference * (step.lds + step.loads)
-        units = together**order * (busy**order + step.lds**order + step.loads**order)
-        return (units + step.alone**order) ** (1 / order)
+        units = together**_OVERLAP * (busy**_OVERLAP + step.lds**_OVERLAP + step.loads**_OVERLAP)
+        return (units + step.alone**_OVERLAP) ** (1 / _OVERLAP)
 
     # The busiest processor works through its share in rounds, and the last may be short.
     share = -(-workgroups // target.processors)
@@ -84,9 +90,10 @@ def estimate(
     if longest > mean:  # walks of unequal length even the shares out, but the longest remains
         load = workgroups / target.processors
         together = min(max(load, 1), shape.resident)
-        even = load / together * (mean * pace(together) + step.ends)
-        slowest = longest * pace(1 + (together - 1) * fitted.crowding) + step.ends
-        compute = max(even, slowest)
+        each_step = pace(together)
+        compute = max(
+            load / together * (mean * each_step + step.ends), longest * each_step + step.ends
+        )
 
     per_byte = target.clock_ghz / target.bandwidth_gbs
     walked = extent.heads / extent.sharing * extent.walks * extent.length * kernel.streamed
@@ -94,7 +101,7 @@ def estimate(
     memory = (walked + rows * (kernel.held + kernel.sums)) * kernel.item_bytes * per_byte
     launch = LAUNCH_SECONDS * target.clock_ghz * 1e9
     merge = (splits > 1) * (launch + 2 * splits * rows * kernel.sums * SUM_BYTES * per_byte)
-    clocks = launch + (compute**order + memory**order) ** (1 / order) + merge
+    clocks = launch + (compute**_OVERLAP + memory**_OVERLAP) ** (1 / _OVERLAP) + merge
     work = share * mean
     latency = (rounds + bool(rest)) * (mean * step.alone + step.ends)
     return Estimate(

@@ -68,14 +68,14 @@ class Extent(NamedTuple):
     causal: bool
 
 
-def head_parts(head_dim: int) -> tuple[int, ...]:
+def head_parts(head_dim: int, fewest: int = 1) -> tuple[int, ...]:
     """The powers of two, largest first, that a head is held in: 80 is 64 + 16, and 112 is 128."""
     padded = -(-_head_size("head_dim", head_dim) // MATRIX_SIDE) * MATRIX_SIDE
     first = 1 << padded.bit_length() - 1
-    if first == padded:
-        return (first,)
-    second = power_of_two(padded - first)
-    return (2 * first,) if second == first else (first, second)
+    if first < padded and (second := power_of_two(padded - first)) < first:
+        return first, second
+    whole = power_of_two(padded)
+    return (whole // 2,) * 2 if fewest > 1 and whole > MATRIX_SIDE else (whole,)
 
 
 def power_of_two(size: int) -> int:

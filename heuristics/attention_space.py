@@ -4,23 +4,29 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from inductor_rocm.heuristics.attention_footprint import Footprint, Tile, footprint
 from inductor_rocm.heuristics.attention_problem import Kernel
-from inductor_rocm.heuristics.chips import Chip
+from inductor_rocm.heuristics.chips import MAX_WORKGROUP_THREADS, Chip
 from inductor_rocm.heuristics.config import AttentionConfig
 from inductor_rocm.heuristics.footprint import MATRIX_SIDE
 from inductor_rocm.heuristics.space import vgpr_limit
-from inductor_rocm.heuristics.stages import pipeline
+from inductor_rocm.heuristics.stages import attention_pipeline, chained_schedule_races
 from inductor_rocm.heuristics.targets import Target
 
 _ROWS = (16, 32, 64, 128, 256)
 _STEPS = (16, 32, 64, 128)
 _WARPS = (2, 4, 8)
+_VECTOR_WARPS = (4, 8, 16)  # more lanes mean smaller patches, and so fewer registers
 _MAX_REPEATS = 4  # of a row's scores, by waves that are left without rows of their own
-_MAX_WAVE_ROWS = 64
-_DOUBT = 1.15  # a tile that is estimated at this many times the registers may yet fit
+_MAX_VECTOR_REPEATS = 2
+_MAX_WAVE_ROWS = 32  # next to no published winner has more
+_DOUBT = 0.25  # the estimate of a tile's registers may be too high by this share
+_LIKELY_FIT = 0.1
+_LAST_RESORTS = 4
+_TWO_WAVE_VGPRS = range(176, 257)
 
 
 class Shape(NamedTuple):
@@ -31,28 +37,48 @@ class Shape(NamedTuple):
     direct: bool  # see `Pipeline.direct`
     resident: int  # workgroups on one processor
     excess: float  # the registers that it lacks, as a share of those it may have
+    key_parts: int  # see `AttentionConfig`
 
 
 @functools.lru_cache(maxsize=128)
 def shapes(chip: Chip, kernel: Kernel, triton: tuple[int, int]) -> tuple[Shape, ...]:
-    """Where a head is so large that every tile spills, those that spill least are offered."""
-    limit = pipeline(chip, "gemm", triton)
+    """Where a head is so large that every tile spills, a few that spill least are offered."""
+    limit = attention_pipeline(chip, kernel.name, triton)
     found = []
-    for sizes in itertools.product(_ROWS, _STEPS, _WARPS, range(1, limit.max_stages + 1)):
-        tile = Tile(*sizes)
-        if not MATRIX_SIDE / _MAX_REPEATS <= tile.rows / tile.warps <= _MAX_WAVE_ROWS:
+    for tile in _tiles(chip, kernel, limit.max_stages):
+        is_chained = len(kernel.key_parts + kernel.value_parts) == 2
+        key_parts = 2 if is_chained and chained_schedule_races(chip, tile.stages, triton) else 1
+        needs = footprint(chip, kernel, tile, direct=limit.direct)
+        if (
+            needs.lds_bytes > chip.lds_per_workgroup
+            or kernel.key_parts[0] < key_parts * MATRIX_SIDE
+        ):
             continue
-        needs, most = (
-            footprint(chip, kernel, tile, direct=limit.direct),
-            vgpr_limit(chip, tile.warps),
+        most = vgpr_limit(chip, tile.warps)
+        resident = chip.resident_workgroups(
+            vgprs=min(needs.vgprs, most), lds_bytes=needs.lds_bytes, num_warps=tile.warps
         )
-        if needs.lds_bytes <= chip.lds_per_workgroup:
-            resident = chip.resident_workgroups(
-                vgprs=min(needs.vgprs, most), lds_bytes=needs.lds_bytes, num_warps=tile.warps
-            )
-            found.append(Shape(tile, needs, limit.direct, resident, max(needs.vgprs / most - 1, 0)))
-    least = min(shape.excess for shape in found)
-    return tuple(shape for shape in found if 1 + shape.excess <= (1 + least) * _DOUBT)
+        excess = max(needs.vgprs / most - 1, 0)
+        found.append(Shape(tile, needs, limit.direct, max(resident, 1), excess, key_parts))
+    found.sort(key=lambda shape: shape.excess)
+    if found and found[0].excess > _LIKELY_FIT:
+        return tuple(found[:_LAST_RESORTS])
+    return tuple(shape for shape in found if shape.excess <= _DOUBT)
+
+
+def _tiles(chip: Chip, kernel: Kernel, max_stages: int) -> Iterator[Tile]:
+    on_matrix_unit = kernel.arithmetic in chip.matrix_dtypes
+    counts = _WARPS if on_matrix_unit else _VECTOR_WARPS
+    # No published winner on RDNA has the longest step.
+    steps = _STEPS[:-1] if chip.matrix_unit == "wmma" and kernel.name != "decode" else _STEPS
+    for rows, step, warps in itertools.product(_ROWS, steps, counts):
+        if on_matrix_unit:
+            is_sensible = MATRIX_SIDE / _MAX_REPEATS <= rows / warps <= _MAX_WAVE_ROWS
+        else:
+            threads = warps * chip.wave_size
+            is_sensible = threads <= min(_MAX_VECTOR_REPEATS * rows * step, MAX_WORKGROUP_THREADS)
+        if is_sensible:
+            yield from (Tile(rows, step, warps, stages) for stages in range(1, max_stages + 1))
 
 
 def config_for(target: Target, kernel: Kernel, shape: Shape, splits: int) -> AttentionConfig:
@@ -65,6 +91,24 @@ def config_for(target: Target, kernel: Kernel, shape: Shape, splits: int) -> Att
         warps,
         stages,
         splits,
-        matrix_instr_nonkdim=target.chip.matrix_tile,
+        waves_per_eu=_waves_per_eu(target.chip, shape),
+        matrix_instr_nonkdim=_matrix_tile(target.chip, shape.tile),
         xcds=target.dies,
+        key_parts=shape.key_parts,
     )
+
+
+def _matrix_tile(chip: Chip, tile: Tile) -> int:
+    """Published winners leave Triton its 32x32 instruction. It needs 32 rows for each wave."""
+    return 0 if min(tile.rows // tile.warps, tile.step) > MATRIX_SIDE else chip.matrix_tile
+
+
+def _waves_per_eu(chip: Chip, shape: Shape) -> int:
+    """Keep room for a second wave, where the compiler would let one take all of a SIMD's registers.
+
+    The setting is a ceiling too, so it is left out wherever a third wave might fit.
+    """
+    needs, warps = shape.footprint, shape.tile.warps
+    may_take_all = vgpr_limit(chip, warps) == chip.vgprs_per_simd > 256
+    by_lds = chip.waves_per_simd(vgprs=1, lds_bytes=needs.lds_bytes, num_warps=warps)
+    return 2 if may_take_all and by_lds >= 2 and needs.vgprs in _TWO_WAVE_VGPRS else 0

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from inductor_rocm.heuristics.chips import Chip
 
@@ -55,25 +55,104 @@ _BY_FAMILY = {
 
 @dataclass(frozen=True)
 class AttentionCalibration:
-    """The first five are as in `Calibration`. Here, most loads are answered by L2."""
+    """The first four are as in `Calibration`."""
 
     latency: float
     load_rate: float
     interference: float
     exposure: float
-    overlap: float
-    barriers: float  # the clocks of each step that a workgroup spends at them
-    unhidden: float  # the share of a load's time that each further stage leaves in view
-    vector_share: float  # of the softmax's time, what the matrix unit's does not hide
-    row_ops: float  # vector operations to find one row's peak and total across lanes
+    barriers: float  # the clocks of each step that a workgroup spends waiting for its own waves
+    second_stage: float  # the share of the wait for a load that is left with two stages
+    further_stage: float  # and of that, with each further one that loads straight into LDS
+    vector_share: float  # of the softmax's time, what other waves' products do not hide
+    row_ops: float  # vector operations for each row in each step, however short
     spill_cost: float  # the slowdown, in multiples of the share of registers that is lacking
-    crowding: float  # the share of its time for which the longest causal walk has company
+    lone_wave: float  # the factor on a step if a SIMD has no second wave to turn to
+    paired_waves: float = 1  # and if a pipelined workgroup has two on each, which take turns
 
 
 _ATTENTION_BY_FAMILY = {
-    "CDNA": AttentionCalibration(800, 30, 0.3, 0.5, 3, 200, 0.4, 0.8, 100, 5, 0.5),
-    "RDNA": AttentionCalibration(800, 30, 0.3, 0.5, 3, 200, 0.4, 0.8, 100, 5, 0.5),
-    "NVIDIA": AttentionCalibration(800, 50, 0.05, 0.4, 3, 200, 0.3, 0.6, 50, 5, 0.5),
+    "CDNA": AttentionCalibration(
+        latency=2500,
+        load_rate=18,
+        interference=0.23,
+        exposure=0.42,
+        barriers=2200,
+        second_stage=0.42,
+        further_stage=0.27,
+        vector_share=1,
+        row_ops=150,
+        spill_cost=15,
+        lone_wave=1.5,
+        paired_waves=0.5,
+    ),
+    "CDNA2": AttentionCalibration(
+        latency=800,
+        load_rate=10,
+        interference=0.28,
+        exposure=0.27,
+        barriers=480,
+        second_stage=0.89,
+        further_stage=1,
+        vector_share=0.27,
+        row_ops=82,
+        spill_cost=20,
+        lone_wave=1.6,
+    ),
+    "RDNA": AttentionCalibration(
+        latency=720,
+        load_rate=10,
+        interference=0.37,
+        exposure=0.27,
+        barriers=500,
+        second_stage=0.95,
+        further_stage=1,
+        vector_share=0.46,
+        row_ops=390,
+        spill_cost=3.5,
+        lone_wave=1.6,
+    ),
+    "NVIDIA": AttentionCalibration(
+        latency=1400,
+        load_rate=88,
+        interference=0.13,
+        exposure=0.29,
+        barriers=73,
+        second_stage=0.35,
+        further_stage=0.16,
+        vector_share=0.82,
+        row_ops=44,
+        spill_cost=3,
+        lone_wave=1,
+    ),
+}
+
+
+@dataclass(frozen=True)
+class RegisterCalibration:
+    """The registers that a lane of an attention kernel takes, besides its rows and their sums."""
+
+    base: float
+    scores: float  # for each of its scores
+    parts: float  # more for each, if they are the sum of two products
+    statistics: float  # in "dkdv", for each query that it has scores of
+    operands: float  # the share of a step's operands that is read from LDS ahead of its use
+    staging: float  # for each stage, the share of a step's loads that waits in registers
+
+
+_CDNA_REGISTERS = RegisterCalibration(
+    base=30, scores=1.8, parts=0.3, statistics=4.5, operands=0.65, staging=0.7
+)
+_REGISTERS_BY_FAMILY = {
+    "CDNA": _CDNA_REGISTERS,
+    "CDNA3": replace(_CDNA_REGISTERS, operands=0.9),  # each lane transposes its share of the values
+    "CDNA4": replace(_CDNA_REGISTERS, scores=2.2, operands=0.25),  # LDS does that as they are read
+    "RDNA": RegisterCalibration(
+        base=40, scores=1.3, parts=1.2, statistics=3.4, operands=0.32, staging=0.4
+    ),
+    "NVIDIA": RegisterCalibration(
+        base=42, scores=1.7, parts=0.3, statistics=2, operands=0.3, staging=0.5
+    ),
 }
 
 
@@ -82,7 +161,11 @@ def calibration(chip: Chip) -> Calibration:
 
 
 def attention_calibration(chip: Chip) -> AttentionCalibration:
-    return _ATTENTION_BY_FAMILY[_family(chip)]
+    return _ATTENTION_BY_FAMILY.get(chip.family, _ATTENTION_BY_FAMILY[_family(chip)])
+
+
+def register_calibration(chip: Chip) -> RegisterCalibration:
+    return _REGISTERS_BY_FAMILY.get(chip.family, _REGISTERS_BY_FAMILY[_family(chip)])
 
 
 def _family(chip: Chip) -> str:

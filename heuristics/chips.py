@@ -41,6 +41,7 @@ class Chip:
     matrix_tile: int = 0  # Triton's `matrix_instr_nonkdim`; 0 where there is only one shape
     vgpr_margin: int = 0  # to leave below the limit, where builds near it are found to spill
     max_kpack: int = 1
+    lds_banks: int = 32  # each gives a CU four bytes in a clock
     max_step_bytes: int = 1024  # of one row along K; a deeper step runs out of registers
     backend: str = "hip"  # Triton's name for the vendor
 
@@ -125,6 +126,7 @@ _CDNA4 = replace(
     family="CDNA4",
     lds_per_workgroup=160 * KIB,
     lds_per_cu=160 * KIB,
+    lds_banks=64,
     flops_per_clock={"fp16": 4096, "bf16": 4096, "fp32": 256, "int8": 8192, "fp8": 8192},
     matrix_dtypes=("fp16", "bf16", "fp32", "int8", "fp8"),
     fp8_family="ocp",

@@ -34,7 +34,7 @@ class GemmConfig:
 
 @dataclass(frozen=True)
 class AttentionConfig:
-    """How an attention template is tiled and compiled. The last four are as in `GemmConfig`."""
+    """How an attention template is tiled and compiled. `GemmConfig` explains what the two share."""
 
     block_m: int  # queries
     block_n: int  # keys
@@ -45,6 +45,7 @@ class AttentionConfig:
     matrix_instr_nonkdim: int = 0
     kpack: int = 1
     xcds: int = 1
+    key_parts: int = 1  # the fewest that `head_parts` may hold a query or a key in
 
     def __str__(self) -> str:
         return _describe(self, f"{self.block_m}x{self.block_n}")

@@ -22,7 +22,7 @@ from inductor_rocm.heuristics.targets import Target
 SUM_BYTES = 4
 LAUNCH_SECONDS = 2e-6
 _LINE_BYTES = 128  # a cache line moves whole, however little of it is wanted
-LDS_BYTES_PER_CLOCK = 128  # per CU
+_LDS_BYTES_PER_CLOCK = 128  # per CU
 _BARRIER_CLOCKS = 60  # in each step
 _INFINITY_CACHE_SPEED = 3  # times the memory's, as on MI300X
 _MASKED_LOAD_SHARE = 1 / 3  # rows beyond M move no data, but their loads are still issued
@@ -81,7 +81,7 @@ def step_for(target: Target, inputs: Inputs, shape: Shape, group_m: int) -> Step
     chip, fitted, tile = target.chip, calibration(target.chip), shape.tile
     cus = chip.cus_per_processor
     load_rate = fitted.load_rate * cus
-    lds = shape.footprint.lds_traffic / (LDS_BYTES_PER_CLOCK * cus)
+    lds = shape.footprint.lds_traffic / (_LDS_BYTES_PER_CLOCK * cus)
     cooperate = waves_cooperate(chip, inputs, tile)
     if tile.m == 1:  # each element is converted, and then multiplied
         matrix = 4 * shape.footprint.products / (chip.flops_per_clock["fp32"] * cus)

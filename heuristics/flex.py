@@ -122,6 +122,8 @@ def _offers(target: Target, problem: FlexProblem, triton: str | None) -> Iterato
             yield _offer(blocks, dkdv, dq)
         return
     for each in ranked(problem.kernel):
+        if each.config.key_parts > 1:  # without that, the kernel would race
+            continue
         blocks = {"BLOCK_M": each.config.block_m, "BLOCK_N": each.config.block_n}
         splits = {"SPLIT_KV": each.config.splits} if problem.kernel == "decode" else {}
         yield _offer(blocks | splits, each)

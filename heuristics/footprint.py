@@ -19,7 +19,7 @@ _FRAGMENT_BYTES = 32  # of K, in one row of a matrix instruction's operand
 _VECTOR_OPERAND_SHARE = 0.5  # without a matrix unit: the registers for each value of a step
 _TRANSPOSE_COPIES = 2  # of a staged operand that does not run along K
 _NARROWEST_DIRECT_LOAD = 4  # bytes; narrower ones go through registers on every chip
-_DIRECT_PADDING = 33 / 32  # direct loads cannot swizzle, so rows are padded to spread the banks
+DIRECT_PADDING = 33 / 32  # direct loads cannot swizzle, so rows are padded to spread the banks
 
 
 class Loads(NamedTuple):
@@ -102,7 +102,7 @@ def footprint(chip: Chip, inputs: Inputs, tile: Tile, *, direct: bool) -> Footpr
     if inputs.arithmetic == "bf16" and chip.matrix_operand_copies > 1:
         vgprs += _ROUNDING_VGPRS
     if direct and tile.stages > 1 and min(a.width, b.width) >= _NARROWEST_DIRECT_LOAD:
-        buffers = tile.stages * (_DIRECT_PADDING if chip.backend == "hip" else 1)
+        buffers = tile.stages * (DIRECT_PADDING if chip.backend == "hip" else 1)
     else:  # the newest stage waits in registers, where it is transposed if need be
         buffers = max(tile.stages - 1, 1)
         transposed = a_bytes * (not a.along_k) + b_bytes * (not b.along_k)

@@ -42,3 +42,33 @@ def pipeline(chip: Chip, kernel: str, triton: tuple[int, int]) -> Pipeline:
         return Pipeline(2, "this Triton loads through registers, which hold one step at a time")
     reason = "each stage keeps one more step's loads in flight, and deeper pipelines do not win"
     return Pipeline(chip.tuned_stages, reason, direct=True)
+
+
+def attention_pipeline(chip: Chip, kernel: str, triton: tuple[int, int]) -> Pipeline:
+    """`kernel` is one of `rank_attention`'s."""
+    gemm, is_backward = pipeline(chip, "gemm", triton), kernel in ("dq", "dkdv")
+    if not chip.tuned_stages:
+        return gemm
+    if chip.backend != "hip":
+        return Pipeline(3, "a fourth stage gained 1% at most in our timings", direct=True)
+    if kernel == "decode" and chip.matrix_unit == "wmma":
+        return Pipeline(1, "a second stage costs occupancy, and was found to halve the speed")
+    if kernel == "dkdv" and gemm.direct:
+        return Pipeline(1, "Triton gives this kernel's loads no buffers in LDS, only registers")
+    if is_backward:
+        return Pipeline(2, "the sums leave no registers for a third stage", gemm.direct)
+    if kernel == "forward" and chip.direct_loads_from:
+        return Pipeline(4, "four stages win published searches on this chip", gemm.direct)
+    if kernel == "forward" and chip.matrix_unit == "wmma":
+        return Pipeline(3, "three stages win a published search, for a narrow tile")
+    return gemm
+
+
+def chained_schedule_races(chip: Chip, stages: int, triton: tuple[int, int]) -> bool:
+    """Whether a loop of exactly two chained products would be built with a race in LDS.
+
+    Triton's AMD back end has a schedule of its own for such a loop at four stages. Its prologue
+    loads the third tile of keys over the first, which slower waves may still be reading. If that
+    load goes straight into LDS, no barrier is put before it.
+    """
+    return chip.backend == "hip" and stages == 4 and pipeline(chip, "gemm", triton).direct
