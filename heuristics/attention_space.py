@@ -69,9 +69,9 @@ def shapes(chip: Chip, kernel: Kernel, triton: tuple[int, int]) -> tuple[Shape, 
 def _tiles(chip: Chip, kernel: Kernel, max_stages: int) -> Iterator[Tile]:
     on_matrix_unit = kernel.arithmetic in chip.matrix_dtypes
     counts = _WARPS if on_matrix_unit else _VECTOR_WARPS
-    # No published winner on RDNA has the longest step.
-    steps = _STEPS[:-1] if chip.matrix_unit == "wmma" and kernel.name != "decode" else _STEPS
-    for rows, step, warps in itertools.product(_ROWS, steps, counts):
+    for rows, step, warps in itertools.product(_ROWS, _STEPS, counts):
+        if step == _STEPS[-1] and not _suits_longest_step(chip, kernel, rows):
+            continue
         if on_matrix_unit:
             is_sensible = MATRIX_SIDE / _MAX_REPEATS <= rows / warps <= _MAX_WAVE_ROWS
         else:
@@ -79,6 +79,13 @@ def _tiles(chip: Chip, kernel: Kernel, max_stages: int) -> Iterator[Tile]:
             is_sensible = threads <= min(_MAX_VECTOR_REPEATS * rows * step, MAX_WORKGROUP_THREADS)
         if is_sensible:
             yield from (Tile(rows, step, warps, stages) for stages in range(1, max_stages + 1))
+
+
+def _suits_longest_step(chip: Chip, kernel: Kernel, rows: int) -> bool:
+    """It is slow to build, and of AMD's published winners only CDNA's tall forward tiles have it."""
+    if chip.backend != "hip" or kernel.name == "decode":
+        return True
+    return chip.matrix_unit == "mfma" and kernel.name == "forward" and rows >= _STEPS[-1]
 
 
 def config_for(target: Target, kernel: Kernel, shape: Shape, splits: int) -> AttentionConfig:
