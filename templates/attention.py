@@ -58,7 +58,7 @@ def constants(
         "INNER_LOOP": peels or not has_edge,
         "EDGE_LOOP": has_edge,
         "EDGE_STAGES": config.num_stages if pipelines_edge else 1,
-        "QK_PARTS": _parts(problem.head_dim),
+        "QK_PARTS": _parts(problem.head_dim, config.key_parts),
         "V_PARTS": _parts(problem.value_dim),
         "AXES": tuple(axes),
         "SCALE": float(scale),
@@ -103,8 +103,8 @@ def kept_scale(dropout: float) -> float:
     return 1 / (1 - dropout) if dropout < 1 else 0.0
 
 
-def _parts(size: int) -> tuple[tuple[int, int, int], ...]:
-    widths = head_parts(size)
+def _parts(size: int, fewest: int = 1) -> tuple[tuple[int, int, int], ...]:
+    widths = head_parts(size, fewest)
     starts = itertools.accumulate(widths, initial=0)
     return tuple((at, width, min(width, size - at)) for at, width in zip(starts, widths))  # noqa: B905
 

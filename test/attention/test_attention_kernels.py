@@ -68,7 +68,8 @@ def test_any_call(arch, seed, launches):
     mask = random_mask(rng, (batch, kv_heads * group, queries, keys), dtype)
     mask = mask.detach() if mask is not None and not trains else mask
     flags = {
-        "is_causal": mask is None and rng.random() < 0.6,
+        # A lone causal query sees one key, so its true gradient is 0 and no error could be allowed.
+        "is_causal": mask is None and rng.random() < 0.6 and not (trains and queries == 1),
         "scale": rng.choice([None, None, 0.2, -0.1]),
         "enable_gqa": group > 1,
     }
