@@ -1,6 +1,6 @@
 """Time a VAE decoder's 3x3 convolutions beside the vendor library and stock's Triton template.
 
-    python benchmarks/conv.py
+    python benchmarks/conv.py [--jobs N]
 
 The layers are those with which Stable Diffusion decodes a 512x512 image, without their biases. A
 time includes any copy of an operand into another memory format.
@@ -8,6 +8,7 @@ time includes any copy of an operand into another memory format.
 
 from __future__ import annotations
 
+import argparse
 import functools
 import itertools
 import multiprocessing
@@ -19,6 +20,8 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 from common import describe_machine, empty_tuning_cache, gpu_seconds
+from torch._inductor import config
+from torch._inductor.utils import fresh_cache
 
 from inductor_rocm.backend import compile_graph
 from inductor_rocm.tables import format_table
@@ -61,27 +64,30 @@ def contenders(layer: tuple[int, int, int], memory_format: str) -> dict[str, Cal
     return calls
 
 
-def build(layer: tuple[int, int, int], memory_format: str) -> None:
-    """Fill Triton's cache. What is timed beside the other processes is thrown away."""
-    with empty_tuning_cache(), tempfile.TemporaryDirectory() as folder:
-        os.environ |= {"TORCHINDUCTOR_CACHE_DIR": folder, "TORCHINDUCTOR_COMPILE_THREADS": "1"}
-        contenders(layer, memory_format)
+def measure(layer: tuple[int, int, int], memory_format: str, builds: str) -> dict[str, float]:
+    """Tune afresh, but take the kernels from Triton's cache in `builds`."""
+    with empty_tuning_cache(), fresh_cache(), config.patch(compile_threads=1):
+        os.environ["TRITON_CACHE_DIR"] = builds
+        torch.backends.cudnn.benchmark = True
+        return gpu_seconds(contenders(layer, memory_format), rounds=15)
 
 
 def main() -> None:
-    print(f"{describe_machine()}; fp16; cold caches", flush=True)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jobs", type=int, default=4, help="each takes 2 GiB of the GPU's memory")
     cases = [(layer, name) for name, layer in itertools.product(FORMATS, LAYERS)]
     rows, ratios = [], []
-    with empty_tuning_cache(), tempfile.TemporaryDirectory() as folder:
-        os.environ |= {"TRITON_CACHE_DIR": folder, "TORCHINDUCTOR_COMPILE_THREADS": "1"}
-        processes = min(len(cases), len(os.sched_getaffinity(0)))
-        with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
-            list(pool.map(build, *zip(*cases, strict=True)))
-        torch.backends.cudnn.benchmark = True
+    with (
+        tempfile.TemporaryDirectory() as builds,
+        ProcessPoolExecutor(parser.parse_args().jobs, multiprocessing.get_context("spawn")) as pool,
+    ):
+        # The first pass only builds: its processes disturb each other's times.
+        list(pool.map(functools.partial(measure, builds=builds), *zip(*cases, strict=True)))
+        print(f"{pool.submit(describe_machine).result()}; fp16; cold caches", flush=True)
         for layer, name in cases:
-            seconds = gpu_seconds(contenders(layer, name), rounds=15)
+            seconds = pool.submit(measure, layer, name, builds).result()
             ratios.append([seconds[rival] / seconds["ours"] for rival in ("library", "stock")])
-            times = (f"{value * 1e6:.0f}" for value in seconds.values())
+            times = (f"{value * 1e6:.1f}" for value in seconds.values())
             rows.append(["{0} > {1} at {2}x{2}".format(*layer), name, *times])
             print(*rows[-1], flush=True)
     print(format_table(("layer", "format", "library, us", "stock, us", "ours, us"), rows))

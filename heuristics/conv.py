@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from inductor_rocm.heuristics.config import ITEM_BYTES, GemmConfig
@@ -20,6 +20,7 @@ _MAX_DIRECT_PRODUCTS = 8  # of a group, for one pixel and tap; a matrix instruct
 _DIRECT_SUMS = (8, 16, 4)  # per lane, best first
 _DIRECT_WARPS = (4, 8)
 _DIRECT_RUN_BYTES = (128, 64, 256, 32, 16)  # of channels, best first: a cache line
+_UNPIPELINED_ROWS = 128  # few enough for other workgroups to hide the latency
 _VGPRS_PER_LOAD = 3  # beyond a GEMM's: the pixel's place on two axes, and its masked offset
 _IRREGULAR_SHARE = 0.3  # more for each sum, in builds whose indices are not simple
 _UNEVEN_PENALTY = 1.15  # a step that straddles taps finds each lane's tap with vector arithmetic
@@ -60,7 +61,12 @@ def rank_conv(
         return _direct_configs(target, shape)
     ranking = _Ranking(target, shape, triton_release(triton))
     roomy_first = sorted(ranking.candidates, key=ranking.may_spill)
-    return tuple(ConvConfig(**vars(each.config)) for each in roomy_first)
+    configs = [ConvConfig(**vars(each.config)) for each in roomy_first]
+    if shape.out_channels <= MATRIX_SIDE and shape.overlap > 1 and roomy_first[0].shape.direct:
+        # So narrow a tile mostly reloads its pixels, and loads straight into LDS bypass the L1.
+        rows = min(configs[0].block_m, _UNPIPELINED_ROWS)
+        configs.insert(1, replace(configs[0], block_m=rows, num_stages=1))
+    return tuple(configs)
 
 
 class _Ranking(Ranking):

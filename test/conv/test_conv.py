@@ -204,9 +204,10 @@ def test_freezing_does_not_fold_a_convolution_with_the_library(arch, launches):
     assert len(convs(launches)) == 1
 
 
-@on("gfx942", sweep=["gfx1101"])
+@on(sweep=["gfx942", "gfx1101"])
 def test_resnet18(arch, launches):
-    timm = pytest.importorskip("timm")
+    import timm
+
     try:
         model = timm.create_model("resnet18.a1_in1k", pretrained=True)
     except OSError:
