@@ -22,7 +22,7 @@ _DIRECT_WARPS = (4, 8)
 _DIRECT_RUN_BYTES = (128, 64, 256, 32, 16)  # of channels, best first: a cache line
 _UNPIPELINED_ROWS = 128  # few enough for other workgroups to hide the latency
 _VGPRS_PER_LOAD = 3  # beyond a GEMM's: the pixel's place on two axes, and its masked offset
-_IRREGULAR_SHARE = 0.3  # more for each sum, in builds whose indices are not simple
+_IRREGULAR_SHARE = 0.6  # more for each sum, in builds whose indices are not simple
 _UNEVEN_PENALTY = 1.15  # a step that straddles taps finds each lane's tap with vector arithmetic
 
 

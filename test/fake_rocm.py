@@ -110,7 +110,18 @@ def pretend():
     joint_graph.lazy_init = lambda *args, **kwargs: None  # it traces with real GPU tensors
 
 
-def compile_on(index, **options):
+def product(a, b):
+    return (torch.relu(torch.mm(a, b)),)
+
+
+def convolutions(x, weight):
+    """With the batch norm that PyTorch gives to MIOpen."""
+    y, scale = torch.conv2d(x, weight, padding=1), weight.float().sum((1, 2, 3))
+    y, *_ = torch.ops.aten.miopen_batch_norm(y, scale, scale, scale, scale.exp(), False, 0.1, 1e-5)
+    return (torch.conv2d(y.relu(), weight, padding=1),)
+
+
+def compile_on(index, function=product, shapes=((2048, 2048),) * 2, **options):
     global current
     from torch._subclasses import FakeTensorMode
     from torch.fx.experimental.proxy_tensor import make_fx
@@ -125,8 +136,8 @@ def compile_on(index, **options):
     current, graphs = index, []
     loaded.clear()
     with FakeTensorMode(shape_env=ShapeEnv()):
-        inputs = [torch.empty(2048, 2048, device=f"cuda:{index}", dtype=torch.half) for _ in "ab"]
-        module = make_fx(lambda a, b: (torch.relu(torch.mm(a, b)),))(*inputs)
+        inputs = [torch.empty(shape, device=f"cuda:{index}", dtype=torch.half) for shape in shapes]
+        module = make_fx(function)(*inputs)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
@@ -232,6 +243,7 @@ def main():
     from inductor_rocm.compat import settings
 
     ours = {"kernels": "triton", "tune": "off"}
+    images = convolutions, [(1, 32, 64, 64), (32, 32, 3, 3)]
     results = {
         "radeon": compile_on(0, **ours),
         "instinct": compile_on(1, arch="MI325X", **ours),
@@ -250,6 +262,8 @@ def main():
         "growing": threads_launched([64, 2**20, 2**26, 64]),
         "candidates": build_candidates(0),
         "keys": [vars(entry.key) for _, entry in Store().entries()],
+        "conv templates": compile_on(0, *images, conv="templates", tune="off"),
+        "conv without memory": compile_on(1, *images),
     }
     print(json.dumps(results))
 

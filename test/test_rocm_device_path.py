@@ -103,3 +103,16 @@ def test_the_tuner_builds_and_keys_for_rocm(results):
     assert [0 < built["vgprs"] <= 256 for built in results["candidates"]] == [True] * 3
     (key,) = results["keys"]
     assert (key["arch"], key["cus"], key["runtime"]) == ("gfx942", 304, "rocm 7.2.0")
+
+
+def test_conv_templates_leaves_nothing_to_miopen(results):
+    result = results["conv templates"]
+    assert [k["spills"] for k in result["kernels"] if k["template"] == "conv"] == [0, 0]
+    assert result["matrix"] == ["v_wmma_f32_16x16x16_f16"]
+    assert result["library_calls"] == result["warnings"] == []
+
+
+def test_miopen_stays_where_it_could_not_be_timed(results):
+    calls = results["conv without memory"]["library_calls"]
+    assert [call["op"] for call in calls] == ["aten.convolution"] * 2
+    assert all(call["reason"].startswith("MIOpen: not timed: it needs") for call in calls)

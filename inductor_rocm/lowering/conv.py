@@ -85,7 +85,8 @@ def _lower(
         upcoming=_upcoming(node, device, target),
     )
     if isinstance(choice, LibraryChoice):
-        return ir.library_call(as_stock, choice.reason)
+        copies = "; the template would also copy its operands to channels-last" * problem.packs
+        return ir.library_call(as_stock, choice.reason + copies)
     return _launch(call, problem, choice, target.chip)
 
 

@@ -19,6 +19,7 @@ from inductor_rocm.cache.errors import FormatError, InvalidData, NewerFormat
 from inductor_rocm.cache.store import Store
 from inductor_rocm.cache.transfer import read_export
 from inductor_rocm.heuristics import GemmConfig, rank_gemm
+from inductor_rocm.heuristics.conv import ConvConfig
 
 seeded = settings(max_examples=60, derandomize=True, database=None, deadline=None)
 
@@ -179,6 +180,14 @@ def test_the_version_1_sample_with_a_hip_kernel_loads_whole():
         "64x64x32 w4 s2 split_k=4 waves_per_eu=2 kpack=2 xcds=8",
         "hip 64x64x32 w4 s2",
     ]
+
+
+def test_the_version_1_sample_with_a_convolution_loads_whole():
+    path = SAMPLES / "v1-conv" / "export.json"
+    (read,) = read_export(str(path))
+    assert _holds([schema.encode_entry(read)], json.loads(path.read_bytes())["entries"])
+    tile = {"block_m": 64, "block_n": 64, "block_k": 32}
+    assert read.winner().config == ConvConfig(**tile, num_warps=4, num_stages=2, split_k=2)
 
 
 @pytest.mark.parametrize(
