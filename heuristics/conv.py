@@ -17,7 +17,7 @@ from inductor_rocm.heuristics.targets import Target
 from inductor_rocm.heuristics.tiles import Candidate, Ranking
 
 _MAX_DIRECT_PRODUCTS = 8  # of a group, for one pixel and tap; a matrix instruction does 256
-_DIRECT_SUMS = (8, 16, 4)  # per lane, best first
+_DIRECT_SUMS = (16, 8, 4)  # per lane: on an H200, best first where loads are vectors, else last
 _DIRECT_WARPS = (4, 8)
 _DIRECT_RUN_BYTES = (128, 64, 256, 32, 16)  # of channels, best first: a cache line
 _UNPIPELINED_ROWS = 128  # few enough for other workgroups to hide the latency
@@ -62,8 +62,8 @@ def rank_conv(
     ranking = _Ranking(target, shape, triton_release(triton))
     roomy_first = sorted(ranking.candidates, key=ranking.may_spill)
     configs = [ConvConfig(**vars(each.config)) for each in roomy_first]
-    if shape.out_channels <= MATRIX_SIDE and shape.overlap > 1 and roomy_first[0].shape.direct:
-        # So narrow a tile mostly reloads its pixels, and loads straight into LDS bypass the L1.
+    if shape.groups > 1 and shape.out_channels < MATRIX_SIDE and roomy_first[0].shape.direct:
+        # A small group's loop is too short to repay a pipeline, as measured on an H200.
         rows = min(configs[0].block_m, _UNPIPELINED_ROWS)
         configs.insert(1, replace(configs[0], block_m=rows, num_stages=1))
     return tuple(configs)
@@ -109,8 +109,9 @@ class _Ranking(Ranking):
 def _direct_configs(target: Target, shape: ConvShape) -> tuple[ConvConfig, ...]:
     """Such a kernel runs at the memory's speed, so the tile is long where the memory is."""
     channels = shape.groups * shape.out_channels
-    widths = [1, 2]
+    widths, lane_sums = [1, 2], _DIRECT_SUMS[::-1]
     if shape.channels_last:
+        lane_sums = _DIRECT_SUMS
         widths = [run // ITEM_BYTES[shape.dtype] for run in _DIRECT_RUN_BYTES]
         widths.sort(key=lambda width: round(-channels % width / channels, 1))  # the idle lanes
     configs = (
@@ -123,6 +124,6 @@ def _direct_configs(target: Target, shape: ConvShape) -> tuple[ConvConfig, ...]:
             group_m=1 if shape.channels_last else 8,
             xcds=target.dies,
         )
-        for width, warps, sums in itertools.product(widths, _DIRECT_WARPS, _DIRECT_SUMS)
+        for width, warps, sums in itertools.product(widths, _DIRECT_WARPS, lane_sums)
     )
     return tuple(sorted(configs, key=lambda config: max(config.block_m // shape.rows, 1)))
