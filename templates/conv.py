@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from inductor_rocm.heuristics.chips import Chip
 from inductor_rocm.heuristics.conv import ConvConfig
+from inductor_rocm.templates.gemm import tile_constants
 
 if TYPE_CHECKING:
     from inductor_rocm.autotune.conv.problem import ConvProblem
@@ -24,12 +25,7 @@ def constants(problem: ConvProblem, config: ConvConfig, chip: Chip) -> dict[str,
     unrolls = not problem.transposed and axes[-1].kernel <= _MAX_UNROLLED_TAPS
     return {
         "TEMPLATE": repr(NAME),
-        "BLOCK_M": config.block_m,
-        "BLOCK_N": config.block_n,
-        "BLOCK_K": config.block_k,
-        "GROUP_M": config.group_m,
-        "SPLIT_K": config.split_k,
-        "XCDS": config.xcds,
+        **tile_constants(config),
         "TILES_N": tiles_n,
         "COLUMNS": tiles_n * apart * problem.phases,
         "GROUPS": problem.groups,

@@ -31,12 +31,7 @@ def constants(problem: GemmProblem, config: GemmConfig, chip: Chip) -> dict[str,
     rows = problem.m.value
     return {
         "TEMPLATE": repr(NAME),
-        "BLOCK_M": config.block_m,
-        "BLOCK_N": config.block_n,
-        "BLOCK_K": config.block_k,
-        "GROUP_M": config.group_m,
-        "SPLIT_K": config.split_k,
-        "XCDS": config.xcds,
+        **tile_constants(config),
         "EVEN_M": problem.m.is_multiple_of(config.block_m),
         "EVEN_N": all(part.n.is_multiple_of(config.block_n) for part in problem.parts()),
         "EVEN_K": problem.k.is_multiple_of(config.block_k),
@@ -56,6 +51,17 @@ def constants(problem: GemmProblem, config: GemmConfig, chip: Chip) -> dict[str,
         "PRECISION": repr("tf32" if dtype == "tf32" else "ieee"),
         "SUM_BY_STEP": dtype == "fp32" or sums_coarsely,
         "PIN_RESULT": bool(chip.matrix_unit) and dtype in chip.matrix_dtypes,
+    }
+
+
+def tile_constants(config: GemmConfig) -> dict[str, int]:
+    return {
+        "BLOCK_M": config.block_m,
+        "BLOCK_N": config.block_n,
+        "BLOCK_K": config.block_k,
+        "GROUP_M": config.group_m,
+        "SPLIT_K": config.split_k,
+        "XCDS": config.xcds,
     }
 
 

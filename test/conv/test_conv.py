@@ -133,7 +133,7 @@ ODD_CALLS = {
 @on("gfx1101")
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize(
-    "name", [n if i < 2 else pytest.param(n, marks=sweep) for i, n in enumerate(ODD_CALLS)]
+    "name", [n if i < 1 else pytest.param(n, marks=sweep) for i, n in enumerate(ODD_CALLS)]
 )
 def test_odd_calls(arch, name, launches):
     function, shapes = ODD_CALLS[name]

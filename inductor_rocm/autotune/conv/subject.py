@@ -19,19 +19,18 @@ from inductor_rocm.autotune.candidate import (
 )
 from inductor_rocm.autotune.conv.operands import SPOT_CHANNELS, ConvOperands
 from inductor_rocm.autotune.conv.problem import ConvProblem
-from inductor_rocm.autotune.offer import Offer
+from inductor_rocm.autotune.offer import MAX_GRID_THREADS, Offer, as_inductor_builds
 from inductor_rocm.autotune.plan import Plan, tensor_bytes
 from inductor_rocm.autotune.routes import Routes
 from inductor_rocm.autotune.subject import Subject
 from inductor_rocm.autotune.tensors import Dim, Tensor
 from inductor_rocm.cache.store import Store
 from inductor_rocm.compat import conv as compat
-from inductor_rocm.compat import ir, settings, triton_build
+from inductor_rocm.compat import settings, triton_build
 from inductor_rocm.heuristics.conv import ConvConfig, rank_conv
 from inductor_rocm.options import Options
 from inductor_rocm.templates import conv, triton_source
 
-_MAX_GRID_THREADS = 2**32 - 1  # HIP counts each axis of a grid in threads
 _FILLING_PIXELS = 2**15  # from here on any GPU is full, and the best config hardly changes
 _MOST_PIXELS = 2**32
 _NEARBY_FACTOR = 4
@@ -59,9 +58,7 @@ class ConvSubject(Subject[ConvProblem, ConvConfig]):
 
     def offer(self) -> Offer[ConvConfig]:
         ranked = rank_conv(self.target, self.problem.shape(), triton_build.version())
-        if not ir.passes_kpack():
-            ranked = tuple(dict.fromkeys(replace(c, kpack=1) if c.kpack > 1 else c for c in ranked))
-        return Offer(list(filter(self._can_launch, ranked)))
+        return Offer(list(filter(self._can_launch, as_inductor_builds(ranked))))
 
     def _can_launch(self, config: ConvConfig) -> bool:
         problem = self.problem
@@ -69,7 +66,7 @@ class ConvSubject(Subject[ConvProblem, ConvConfig]):
             return False
         width = problem.out_channels if problem.is_direct else problem.group_out
         tiles = problem.pixels / config.block_m * problem.out_channels / min(config.block_n, width)
-        return tiles * config.num_warps * self.target.chip.wave_size <= _MAX_GRID_THREADS
+        return tiles * config.num_warps * self.target.chip.wave_size <= MAX_GRID_THREADS
 
     def candidate(self, config: ConvConfig, timed: ConvProblem | None = None) -> Candidate:
         chip, splits = self.target.chip, config.split_k > 1
@@ -145,7 +142,7 @@ class ConvSubject(Subject[ConvProblem, ConvConfig]):
     def temporary_bytes(self, timed: ConvProblem) -> int:
         """The library's output and operands, its own copies in another format, and its workspace.
 
-        No library says how large that is. MIOpen's largest holds one image, once for each tap.
+        No library says how large that is. We allow for one image, unfolded for a GEMM.
         """
         spot_sums = 3 * SPOT_CHANNELS * timed.group_in * timed.taps * torch.float32.itemsize
         if not self.library_allowed:

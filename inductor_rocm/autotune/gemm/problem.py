@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from inductor_rocm.autotune.dtypes import STORAGE
+from inductor_rocm.autotune.offer import MAX_GRID_THREADS, as_inductor_builds
 from inductor_rocm.autotune.tensors import Dim, Operand, Tensor, contiguous_strides
-from inductor_rocm.compat import ir, triton_build
+from inductor_rocm.compat import triton_build
 from inductor_rocm.heuristics import GemmConfig, rank_gemm
 from inductor_rocm.heuristics.chips import Chip
 from inductor_rocm.heuristics.gemm import best_seconds
@@ -17,7 +18,6 @@ from inductor_rocm.heuristics.targets import Target
 INPUTS = ("a", "b", "scale_a", "scale_b", "bias")
 
 _EIGHT_BIT_OPS = {"int8": "int_mm", "fp8": "scaled_mm"}
-_MAX_GRID_THREADS = 2**32 - 1  # HIP counts each axis of a grid in threads
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,9 +121,7 @@ class GemmProblem:
 
     def ranked(self, target: Target) -> list[GemmConfig]:
         """The configs that can serve it on `target`, best first."""
-        ranked = rank_gemm(target, **self._description(target))
-        if not ir.passes_kpack():
-            ranked = list(dict.fromkeys(replace(c, kpack=1) if c.kpack > 1 else c for c in ranked))
+        ranked = as_inductor_builds(rank_gemm(target, **self._description(target)))
         return [config for config in ranked if self.can_launch(config, target.chip)]
 
     def estimated_seconds(self, target: Target) -> float:
@@ -146,7 +144,7 @@ class GemmProblem:
         if config.split_k > 1 and any(d and d.dynamic for d in (self.batch, self.m, self.n)):
             return False
         tiles = -(-self.m.value // config.block_m) * -(-self.columns // config.block_n)
-        return tiles * config.split_k * config.num_warps * chip.wave_size <= _MAX_GRID_THREADS
+        return tiles * config.split_k * config.num_warps * chip.wave_size <= MAX_GRID_THREADS
 
     def _inputs(self) -> dict[str, Operand]:
         return {name: operand for name in INPUTS if (operand := getattr(self, name))}
