@@ -13,7 +13,7 @@ from inductor_rocm.errors import InvalidValue, suggest
 from inductor_rocm.heuristics.chips import Chip
 from inductor_rocm.heuristics.config import ITEM_BYTES
 from inductor_rocm.heuristics.footprint import MATRIX_SIDE
-from inductor_rocm.heuristics.gemm import _size as checked_size
+from inductor_rocm.heuristics.gemm import checked_size
 
 KERNELS = ("forward", "decode", "dq", "dkdv")
 DTYPES = ("fp16", "bf16", "fp32", "tf32")
@@ -116,10 +116,11 @@ def describe_extent(
     causal: bool,
 ) -> Extent:
     batch, query_heads = checked_size("batch", batch), checked_size("heads", heads)
-    kv_heads = query_heads if kv_heads is None else checked_size("kv_heads", kv_heads)
-    if heads % kv_heads:
+    given = heads if kv_heads is None else kv_heads
+    kv_heads = checked_size("kv_heads", given)
+    if heads and (not given or heads % given):
         raise InvalidValue(
-            f"heads must be a multiple of kv_heads, but they are {heads} and {kv_heads}"
+            f"heads must be a multiple of kv_heads, but they are {heads} and {given}"
         )
     group = max(query_heads // kv_heads, 1)
     queries, keys = checked_size("seqlen_q", seqlen_q), checked_size("seqlen_k", seqlen_k)

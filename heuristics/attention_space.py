@@ -82,7 +82,7 @@ def _tiles(chip: Chip, kernel: Kernel, max_stages: int) -> Iterator[Tile]:
 
 
 def _suits_longest_step(chip: Chip, kernel: Kernel, rows: int) -> bool:
-    """It is slow to build, and of AMD's published winners only CDNA's tall forward tiles have it."""
+    """It is slow to build, and among published AMD winners only tall CDNA tiles have it."""
     if chip.backend != "hip" or kernel.name == "decode":
         return True
     return chip.matrix_unit == "mfma" and kernel.name == "forward" and rows >= _STEPS[-1]

@@ -69,7 +69,12 @@ def ranking(
     triton: str | None = None,
 ) -> Ranking:
     """`rank_gemm`'s list, with what the model expects of each config."""
-    size = Size(_size("batch", batch), _size("m", m), _size("n", n), _size("k", k))
+    size = Size(
+        checked_size("batch", batch),
+        checked_size("m", m),
+        checked_size("n", n),
+        checked_size("k", k),
+    )
     inputs = describe_inputs(target, size, dtype, layout, weights)
     return Ranking(target, inputs, size, triton_release(triton))
 
@@ -96,7 +101,7 @@ def describe_inputs(
     return Inputs(target.chip.arithmetic(dtype), a, b)
 
 
-def _size(name: str, value: int) -> int:
+def checked_size(name: str, value: int) -> int:
     """Validate a size. An empty problem launches nothing, so it ranks like the smallest."""
     if isinstance(value, bool) or not hasattr(value, "__index__") or not 0 <= value < 2**63:
         raise InvalidValue(f"{name} must be a whole number from 0 to 2**63 - 1, not {value!r}")

@@ -135,9 +135,9 @@ def assert_ours_ran(launches, offered, *kernels):
         ({"head_dim": 80, "value_dim": 48, "queries": 300, "keys": 411}, {"mask_mod": window}),
         ({"dtype": torch.float16}, {"score_mod": soft_cap, "mask_mod": causal, "block": (32, 16)}),
         ({"dtype": torch.float32, "head_dim": 32}, {"mask_mod": causal}),
-        ({"head_dim": 256}, {"mask_mod": causal, "max_autotune": True}),
+        ({"head_dim": 256}, {"mask_mod": causal}),
     ],
-    ids=["score_mod", "grouped", "ragged", "small blocks", "fp32", "max_autotune"],
+    ids=["score_mod", "grouped", "ragged", "small blocks", "fp32", "wide"],
 )
 def test_results_and_gradients(launches, offered, shape, settings):
     check(inputs(**shape), **settings)
@@ -148,7 +148,7 @@ def test_results_and_gradients(launches, offered, shape, settings):
     ("queries", "kv_heads", "settings"),
     [
         (1, 2, {"mask_mod": most_keys}),
-        (3, 8, {"score_mod": soft_cap}),
+        (3, 8, {"score_mod": soft_cap, "max_autotune": True}),
         (100, 2, {"mask_mod": most_keys}),
     ],
     ids=["one query", "three", "more rows than a block"],

@@ -1,22 +1,20 @@
-"""`inductor-rocm configs`: the ranked GEMM configs for a chip and a shape, and why."""
+"""`inductor-rocm configs`: the ranked configs for a chip and a shape, and why."""
 
 from __future__ import annotations
 
 import argparse
 import json
 import os
-import re
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
+from inductor_rocm.cli.listings import Entry, Listing, attention_listing, gemm_listing
 from inductor_rocm.dependencies import require_torch, require_triton
 from inductor_rocm.errors import InvalidValue
-from inductor_rocm.heuristics import GemmConfig
+from inductor_rocm.heuristics.attention_problem import KERNELS, MASKS
 from inductor_rocm.heuristics.config import ITEM_BYTES, LAYOUTS
-from inductor_rocm.heuristics.gemm import ranking
-from inductor_rocm.heuristics.stages import pipeline, triton_release
+from inductor_rocm.heuristics.stages import triton_release
 from inductor_rocm.heuristics.targets import PRODUCTS, Target, find_target
-from inductor_rocm.heuristics.tiles import Candidate, Ranking
 from inductor_rocm.tables import format_bytes, format_table
 
 _UNITS = {
@@ -30,21 +28,29 @@ _MAX_BUILD_PROCESSES = 8
 
 
 def register(commands: Any) -> None:
-    summary = "rank the GEMM configs for an AMD chip and a shape; needs no GPU"
+    summary = "rank the GEMM or attention configs for an AMD chip and a shape; needs no GPU"
     parser = commands.add_parser("configs", help=summary, description=summary)
     parser.add_argument("shape", nargs="?", metavar="SHAPE", help="MxNxK or BATCHxMxNxK")
     parser.add_argument("--arch", help="a target (gfx1100) or a product ('RX 7800 XT')")
     parser.add_argument("--dtype", choices=ITEM_BYTES, default="fp16", help="default: fp16")
     parser.add_argument("--weights", choices=["int8"], help="how B is stored, if not as --dtype")
-    parser.add_argument(
-        "--layout", choices=LAYOUTS, default="rc", help="as for `tune`; default: rc, nn.Linear's"
-    )
+    parser.add_argument("--layout", choices=LAYOUTS, help="as for `tune`; default: rc, nn.Linear's")
     parser.add_argument("--top", type=int, default=8, help="how many; 0 for all; default: 8")
     compiler = parser.add_mutually_exclusive_group()
     compiler.add_argument("--triton", metavar="VERSION", help="default: the newest that we know")
     compiler.add_argument("--build", action="store_true", help="add the installed Triton's figures")
     parser.add_argument("--archs", action="store_true", help="list the targets and their products")
     parser.add_argument("--json", action="store_true", help="print JSON")
+    attention = parser.add_argument_group("attention")
+    attention.add_argument(
+        "--attention",
+        action="store_true",
+        help="SHAPE is BATCHxHEADSxLENGTHxWIDTH, or has the queries' and the keys' lengths",
+    )
+    attention.add_argument("--kernel", choices=KERNELS, help="default: forward")
+    attention.add_argument("--kv-heads", type=int, metavar="COUNT", help="default: HEADS")
+    attention.add_argument("--causal", action="store_true", help="no query sees a later key")
+    attention.add_argument("--mask", choices=MASKS, help="one value for each query and key")
     parser.set_defaults(run=run)
 
 
@@ -61,49 +67,36 @@ def run(args: argparse.Namespace) -> int:
         )
     if args.top < 0:
         raise InvalidValue(f"--top must be a count, or 0 for all, not {args.top}")
-    target, sizes = find_target(args.arch), _sizes(args.shape)
+    target = find_target(args.arch)
     release = triton_release(_installed_triton() if args.build else args.triton)
-    *batch, m, n, k = sizes
-    problem = {"batch": batch[0] if batch else 1, "m": m, "n": n, "k": k}
-    problem |= {name: getattr(args, name) for name in ("dtype", "weights", "layout")}
     triton = "{}.{}".format(*release)
-    ranked = ranking(target, **problem, triton=triton)  # type: ignore[arg-type]
-    shown = ranked.candidates[: args.top or None]
-    rows = [_describe(target, ranked, candidate) for candidate in shown]
+    listing = (attention_listing if args.attention else gemm_listing)(target, args, triton)
+    shown = listing.entries[: args.top or None]
+    rows = [_describe(target, entry) for entry in shown]
     if args.build:
-        built = _build(target, sizes, args, [candidate.config for candidate in shown])
+        built = _build(target, listing, [entry.config for entry in shown])
         rows = [row | {"built": figures} for row, figures in zip(rows, built, strict=True)]
-    stages = pipeline(target.chip, "gemm", release)
     report = {
         "arch": target.arch,
         "product": target.product,
-        **problem,
+        **listing.problem,
         "triton": triton,
-        "max_stages": stages.max_stages,
-        "max_stages_reason": stages.reason,
-        "count": len(ranked.candidates),
+        "max_stages": listing.stages.max_stages,
+        "max_stages_reason": listing.stages.reason,
+        "count": len(listing.entries),
         "configs": rows,
     }
-    print(json.dumps(report, indent=2) if args.json else _as_text(report, sizes))
+    print(json.dumps(report, indent=2) if args.json else _as_text(report, listing))
     return 0
 
 
-def _sizes(text: str) -> list[int]:
-    words = re.split("[xX×,]", text.strip())  # noqa: RUF001
-    if len(words) not in (3, 4) or not all(re.fullmatch(r"0*[1-9][0-9]{0,11}", w) for w in words):
-        raise InvalidValue(
-            f"{text!r} is not a shape. Give positive sizes, such as 2048x4096x4096 for M, N and K."
-        )
-    return [int(word) for word in words]
-
-
-def _describe(target: Target, ranked: Ranking, candidate: Candidate) -> dict[str, Any]:
-    estimate, needs = ranked.estimate(candidate), candidate.shape.footprint
+def _describe(target: Target, entry: Entry) -> dict[str, Any]:
+    estimate, needs = entry.estimate, entry.shape.footprint
     busy = {unit: getattr(estimate, unit) / (target.clock_ghz * 1e3) for unit in _UNITS}
-    rounds = estimate.workgroups / (candidate.shape.resident * target.processors)
+    rounds = estimate.workgroups / (entry.shape.resident * target.processors)
     limit = _UNITS[max(busy, key=busy.__getitem__)]
     return {
-        "config": asdict(candidate.config),
+        "config": asdict(entry.config),
         "why": f"bound by {limit}; {estimate.workgroups} workgroups, {rounds:.2f}x a full chip",
         "estimate": {
             "us": round(estimate.clocks / (target.clock_ghz * 1e3), 1),
@@ -123,20 +116,15 @@ def _installed_triton() -> str:
     return triton_build.version()
 
 
-def _build(
-    target: Target, sizes: list[int], args: argparse.Namespace, configs: list[GemmConfig]
-) -> list[dict[str, Any]]:
+def _build(target: Target, listing: Listing, configs: list[Any]) -> list[dict[str, Any]]:
     """Build as the tuner does, in other processes, since the compiler may abort."""
-    from inductor_rocm.ahead import dense_problem
     from inductor_rocm.autotune.builder import Builder, BuildFailure
     from inductor_rocm.autotune.fit import misfit
-    from inductor_rocm.autotune.gemm.candidate import gemm_candidate
-    from inductor_rocm.compat import settings
+    from inductor_rocm.autotune.subjects import subject_of
+    from inductor_rocm.options import Options
 
-    chip, marks = target.chip, settings.marks_small_tensors()
-    problem = dense_problem(sizes, args.dtype, args.layout, False, chip.fp8_family)
-    problem = replace(problem, b=replace(problem.b, dtype=args.weights or problem.b.dtype))
-    specs = [gemm_candidate(problem, config, chip, pointer_ranges=marks).spec for config in configs]
+    chip, subject = target.chip, subject_of(listing.for_tuner(), target, Options())
+    specs = [subject.candidate(config).spec for config in configs]
     with Builder(min(os.cpu_count() or 1, _MAX_BUILD_PROCESSES)) as builder:
         results = [build.result() for build in [builder.submit(spec) for spec in specs]]
     figures: list[dict[str, Any]] = []
@@ -151,24 +139,21 @@ def _build(
     return figures
 
 
-def _as_text(report: dict[str, Any], sizes: list[int]) -> str:
+def _as_text(report: dict[str, Any], listing: Listing) -> str:
     header = ["#", "config", "model us"]
     columns = {"vgprs": "VGPRs", "spills": "spills", "lds_bytes": "LDS", "waves_per_simd": "waves"}
     if "built" in report["configs"][0]:
         header += columns.values()
     rows = []
     for place, row in enumerate(report["configs"], 1):
-        cells, why = [place, GemmConfig(**row["config"]), row["estimate"]["us"]], row["why"]
+        cells, why = [place, listing.entries[place - 1].config, row["estimate"]["us"]], row["why"]
         if built := row.get("built"):
             cells += [built.get(name) for name in columns]
             why = f"would be replaced: {built['rejected']}" if built["rejected"] else why
         rows.append([*cells, why])
-    weights = f", {report['weights']} weights" if report["weights"] else ""
     return "\n".join(
         [
-            "{} in {dtype}{}, layout {layout}, on {arch} ({product}) with Triton {triton}".format(
-                "x".join(map(str, sizes)), weights, **report
-            ),
+            "{}, on {arch} ({product}) with Triton {triton}".format(listing.title, **report),
             "num_stages is at most {max_stages}: {max_stages_reason}.\n".format(**report),
             format_table([*header, "why"], rows),
             f"\n{len(rows)} of {report['count']} configs. The times are estimates. A config also "

@@ -1,0 +1,123 @@
+"""For `inductor-rocm configs`: from the arguments to an op's ranking. Only a build needs torch."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from inductor_rocm.errors import InvalidValue
+from inductor_rocm.heuristics.attention import attention_ranking
+from inductor_rocm.heuristics.cost import Estimate
+from inductor_rocm.heuristics.gemm import ranking
+from inductor_rocm.heuristics.stages import Pipeline, attention_pipeline, pipeline, triton_release
+from inductor_rocm.heuristics.targets import Target
+
+
+class Entry(NamedTuple):
+    config: Any
+    shape: Any  # has `footprint` and `resident`
+    estimate: Estimate
+
+
+@dataclass(frozen=True)
+class Listing:
+    title: str
+    problem: dict[str, Any]  # the ranking's arguments
+    stages: Pipeline
+    entries: Sequence[Entry]
+    for_tuner: Callable[[], Any]  # gives the problem as the tuner describes it
+
+
+def gemm_listing(target: Target, args: argparse.Namespace, triton: str) -> Listing:
+    _refuse(args, ("kernel", "kv_heads", "causal", "mask"), "is for attention. Add --attention.")
+    sizes = _sizes(args.shape, (3, 4), "2048x4096x4096 for M, N and K")
+    *batch, m, n, k = sizes
+    layout = args.layout or "rc"
+    problem: dict[str, Any] = {"batch": batch[0] if batch else 1, "m": m, "n": n, "k": k}
+    problem |= {"dtype": args.dtype, "weights": args.weights, "layout": layout}
+
+    def for_tuner() -> Any:
+        from inductor_rocm.ahead import dense_problem
+
+        dense = dense_problem(sizes, args.dtype, layout, False, target.chip.fp8_family)
+        return replace(dense, b=replace(dense.b, dtype=args.weights or dense.b.dtype))
+
+    ranked = ranking(target, **problem, triton=triton)
+    weights = f", {args.weights} weights" if args.weights else ""
+    return Listing(
+        f"{'x'.join(map(str, sizes))} in {args.dtype}{weights}, layout {layout}",
+        problem,
+        pipeline(target.chip, "gemm", triton_release(triton)),
+        [Entry(each.config, each.shape, ranked.estimate(each)) for each in ranked.candidates],
+        for_tuner,
+    )
+
+
+def attention_listing(target: Target, args: argparse.Namespace, triton: str) -> Listing:
+    _refuse(args, ("weights", "layout"), "is for matrix products. Leave it out with --attention.")
+    sizes = _sizes(args.shape, (4, 5), "1x32x4096x128 for the batch, heads, length and head size")
+    batch, heads, *lengths, width = sizes
+    kernel, kv_heads = args.kernel or "forward", heads if args.kv_heads is None else args.kv_heads
+    if kv_heads < 1:
+        raise InvalidValue(f"--kv-heads must be a positive count, not {kv_heads}")
+    if args.causal and kernel == "decode":
+        raise InvalidValue("in decoding every query sees the whole cache. Leave out --causal.")
+    problem: dict[str, Any] = {
+        "kernel": kernel,
+        "batch": batch,
+        "heads": heads,
+        "kv_heads": kv_heads,
+    }
+    problem |= {"seqlen_q": lengths[0], "seqlen_k": lengths[-1], "head_dim": width}
+    problem |= {"dtype": args.dtype, "causal": args.causal, "mask": args.mask}
+
+    def for_tuner() -> Any:
+        from inductor_rocm.autotune.attention.problem import AttentionProblem, Mask
+        from inductor_rocm.autotune.tensors import ALIGNMENT_BYTES, Dim
+
+        dense = AttentionProblem(
+            kernel=kernel,
+            dtype=args.dtype,
+            batch=Dim(batch),
+            heads=Dim(heads),
+            queries=Dim(lengths[0]),
+            keys=Dim(lengths[-1]),
+            head_dim=width,
+            value_dim=width,
+            group=heads // kv_heads,
+            causal=args.causal,
+            trains=kernel in ("dq", "dkdv"),
+        )
+        stored = "bool" if args.mask == "bool" else dense.stored
+        return replace(
+            dense, mask=args.mask and Mask(stored, (False, False, True, True), ALIGNMENT_BYTES)
+        )
+
+    entries = [Entry(*each) for each in attention_ranking(target, **problem, triton=triton)]
+    notes = [f"{kv_heads} KV heads"] * (kv_heads != heads) + ["causal"] * args.causal
+    notes += [f"{args.mask} mask"] * bool(args.mask)
+    return Listing(
+        ", ".join(
+            [f"attention's {kernel} kernel for {'x'.join(map(str, sizes))} in {args.dtype}", *notes]
+        ),
+        problem,
+        attention_pipeline(target.chip, kernel, triton_release(triton)),
+        entries,
+        for_tuner,
+    )
+
+
+def _refuse(args: argparse.Namespace, names: Sequence[str], why: str) -> None:
+    for name in names:
+        if (value := getattr(args, name)) is not None and value is not False:
+            raise InvalidValue(f"--{name.replace('_', '-')} {why}")
+
+
+def _sizes(text: str, counts: Container[int], example: str) -> list[int]:
+    words = re.split("[xX×,]", text.strip())  # noqa: RUF001
+    if len(words) not in counts or not all(re.fullmatch(r"0*[1-9][0-9]{0,11}", w) for w in words):
+        raise InvalidValue(f"{text!r} is not a shape. Give positive sizes, such as {example}.")
+    return [int(word) for word in words]
