@@ -16,7 +16,7 @@ _SUM_VGPRS = 1.1  # for each sum of a lane; some are copied as they are rescaled
 _BACKWARD_SCORES = 1.5  # a weight's gradient is live beside it
 _MOST_HOISTED = 128  # registers of a step's operands; past that, LLVM stops reading ahead
 _MASK_VGPRS, _DROPOUT_VGPRS = 0.75, 0.5  # for each score of a lane
-_VECTOR_BASE_VGPRS = 24
+_VECTOR_BASE_VGPRS = 28
 _VECTOR_OPERAND_SHARE = 0.55  # without a matrix unit: the part of a step's operands that is live
 
 
@@ -66,7 +66,7 @@ def _on_matrix_unit(chip: Chip, kernel: Kernel, tile: Tile, direct: bool) -> Foo
 
     scores = wave_rows * tile.step / lanes
     per_score = fitted.scores * (_BACKWARD_SCORES if kernel.is_backward else 1)
-    per_score += fitted.parts * (len(kernel.key_parts) > 1)
+    per_score += fitted.parts * (len(kernel.key_parts) > 1) * chip.matrix_operand_copies
     per_score += _MASK_VGPRS * bool(kernel.mask_bytes) + _DROPOUT_VGPRS * kernel.dropout
     vgprs = (
         fitted.base + _SUM_VGPRS * wave_rows * kernel.sums / repeats / lanes + per_score * scores

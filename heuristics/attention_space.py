@@ -23,8 +23,9 @@ _VECTOR_WARPS = (4, 8, 16)  # more lanes mean smaller patches, and so fewer regi
 _MAX_REPEATS = 4  # of a row's scores, by waves that are left without rows of their own
 _MAX_VECTOR_REPEATS = 2
 _MAX_WAVE_ROWS = 32  # next to no published winner has more
-_DOUBT = 0.25  # the estimate of a tile's registers may be too high by this share
+_DOUBT, _VECTOR_DOUBT = 0.25, 0.08  # the estimate of the registers may be too high by this share
 _LIKELY_FIT = 0.1
+_LEAST_EXCESS = 0.03  # a config that spills at all is replaced, after a wasted build
 _LAST_RESORTS = 4
 _TWO_WAVE_VGPRS = range(176, 257)
 
@@ -58,12 +59,15 @@ def shapes(chip: Chip, kernel: Kernel, triton: tuple[int, int]) -> tuple[Shape, 
         resident = chip.resident_workgroups(
             vgprs=min(needs.vgprs, most), lds_bytes=needs.lds_bytes, num_warps=tile.warps
         )
-        excess = max(needs.vgprs / most - 1, 0)
+        if chip.matrix_unit != "mfma":  # the margins there are for the GEMM's deeper steps
+            most -= chip.vgpr_margin // 2
+        excess = max(needs.vgprs / most - 1, _LEAST_EXCESS) if needs.vgprs > most else 0
         found.append(Shape(tile, needs, limit.direct, max(resident, 1), excess, key_parts))
     found.sort(key=lambda shape: shape.excess)
-    if found and found[0].excess > _LIKELY_FIT:
+    doubt = _DOUBT if kernel.arithmetic in chip.matrix_dtypes else _VECTOR_DOUBT
+    if found and found[0].excess > min(doubt, _LIKELY_FIT):
         return tuple(found[:_LAST_RESORTS])
-    return tuple(shape for shape in found if shape.excess <= _DOUBT)
+    return tuple(shape for shape in found if shape.excess <= doubt)
 
 
 def _tiles(chip: Chip, kernel: Kernel, max_stages: int) -> Iterator[Tile]:

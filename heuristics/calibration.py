@@ -141,14 +141,14 @@ class RegisterCalibration:
 
 
 _CDNA_REGISTERS = RegisterCalibration(
-    base=30, scores=1.8, parts=0.3, statistics=4.5, operands=0.65, staging=0.7
+    base=30, scores=1.8, parts=0.3, statistics=3.5, operands=0.65, staging=0.7
 )
 _REGISTERS_BY_FAMILY = {
     "CDNA": _CDNA_REGISTERS,
     "CDNA3": replace(_CDNA_REGISTERS, operands=0.9),  # each lane transposes its share of the values
     "CDNA4": replace(_CDNA_REGISTERS, scores=2.2, operands=0.25),  # LDS does that as they are read
     "RDNA": RegisterCalibration(
-        base=40, scores=1.3, parts=1.2, statistics=3.4, operands=0.32, staging=0.4
+        base=40, scores=1.3, parts=0.95, statistics=3.4, operands=0.32, staging=0.4
     ),
     "NVIDIA": RegisterCalibration(
         base=42, scores=1.7, parts=0.3, statistics=2, operands=0.3, staging=0.5

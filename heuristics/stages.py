@@ -53,8 +53,8 @@ def attention_pipeline(chip: Chip, kernel: str, triton: tuple[int, int]) -> Pipe
         return Pipeline(3, "a fourth stage gained 1% at most in our timings", direct=True)
     if kernel == "decode" and chip.matrix_unit == "wmma":
         return Pipeline(1, "a second stage costs occupancy, and was found to halve the speed")
-    if kernel == "dkdv" and gemm.direct:
-        return Pipeline(1, "Triton gives this kernel's loads no buffers in LDS, only registers")
+    if kernel == "dkdv" and chip.matrix_unit == "mfma":
+        return Pipeline(1, "with a second stage, builds take about twice the sums' registers")
     if is_backward:
         return Pipeline(2, "the sums leave no registers for a third stage", gemm.direct)
     if kernel == "forward" and chip.direct_loads_from:
