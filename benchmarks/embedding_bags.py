@@ -8,7 +8,7 @@ from __future__ import annotations
 import argparse
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -76,17 +76,18 @@ def captured(call: Callable[[], object]) -> Callable[[], None]:
     return graph.replay
 
 
-def wall_seconds(call: Callable[[], object], calls: int = 30) -> float:
+def wall_seconds(calls: Mapping[str, Callable[[], object]], repeats: int = 20) -> dict[str, float]:
     """For each of many calls in a row, so the slower of the host and the GPU decides."""
-    samples = []
-    for _ in range(7):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(calls):
-            call()
-        torch.cuda.synchronize()
-        samples.append((time.perf_counter() - start) / calls)
-    return statistics.median(samples)
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(5):
+        for name, call in calls.items():
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(repeats):
+                call()
+            torch.cuda.synchronize()
+            samples[name].append((time.perf_counter() - start) / repeats)
+    return {name: statistics.median(each) for name, each in samples.items()}
 
 
 def measure(case: Case, with_stock: bool) -> list[str]:
@@ -103,10 +104,12 @@ def measure(case: Case, with_stock: bool) -> list[str]:
 
     row_bytes = case.width * case.dtype.itemsize
     moved = sum(len(each) * row_bytes + each.nbytes for each in indices) + result.nbytes
-    source, copy = (torch.zeros(moved // 16, dtype=torch.int64, device="cuda") for _ in range(2))
-    replayed = {"eager": calls["eager"], "ours": calls["ours"], "copy": lambda: copy.copy_(source)}
-    gpu = gpu_seconds({name: captured(call) for name, call in replayed.items()}, rounds=21)
-    wall = {name: wall_seconds(call) for name, call in calls.items()}
+    source, copy = (torch.zeros(moved // 8, device="cuda") for _ in range(2))
+    # At some sizes the driver's copy is far slower than a kernel's, so the faster one counts.
+    copies = {"driver": lambda: copy.copy_(source), "kernel": lambda: torch.neg(source, out=copy)}
+    replayed = {"eager": calls["eager"], "ours": calls["ours"], **copies}
+    gpu = gpu_seconds({name: captured(call) for name, call in replayed.items()}, rounds=15)
+    gpu["copy"], wall = min(gpu[name] for name in copies), wall_seconds(calls)
 
     def compared(seconds: dict[str, float]) -> list[str]:
         eager, ours = seconds["eager"], seconds["ours"]

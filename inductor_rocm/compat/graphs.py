@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import torch
 from torch._dynamo import config as dynamo_config
 from torch._dynamo import pgo, symbolic_convert
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+from torch._dynamo.source import TensorProperty, TensorPropertySource
 from torch._inductor import config
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
@@ -59,23 +60,44 @@ def launches_hip(patches: Mapping[str, Any]) -> bool:
         return can_launch_hip() and not config.fallback_by_default
 
 
-def retrace_with_dynamic_lengths(inputs: Iterable[Node]) -> None:
+def make_lengths_dynamic(inputs: Sequence[Node]) -> None:
     """Have Dynamo trace the frame again, as if it had seen these inputs' last axes change.
 
-    That costs far less than the second compile which it saves. This returns if there is nothing
-    to change, or if the user has asked for static shapes.
+    That costs far less than the second compile which it saves. This returns if they are dynamic
+    already, or if the user has asked for static shapes.
     """
     frame = getattr(symbolic_convert.tls, "current_tx", None)
-    if frame is None or not dynamo_config.automatic_dynamic_shapes:
+    sources = {node: source for node in inputs if (source := getattr(node, "_dynamo_source", None))}
+    if frame is None or not sources:
         return
     has_changed = False
-    for node in inputs:
-        source, size = getattr(node, "_dynamo_source", None), traced_value(node).size()
-        if source is None or not isinstance(size[-1], int):
-            continue
-        seen = pgo.update_automatic_dynamic(frame, source.name, pgo.FrameStateSizeEntry())
-        if isinstance(seen.size, tuple) and not seen.is_size_dynamic(-1):
-            seen.size = (*seen.size[:-1], pgo.auto_dynamic)
-            has_changed = True
+    for node, source in sources.items():
+        if dynamo_config.automatic_dynamic_shapes and isinstance(traced_value(node).size(-1), int):
+            seen = pgo.update_automatic_dynamic(frame, source.name, pgo.FrameStateSizeEntry())
+            if isinstance(seen.size, tuple) and not seen.is_size_dynamic(-1):
+                seen.size = (*seen.size[:-1], pgo.auto_dynamic)
+                has_changed = True
     if has_changed:
         raise TensorifyScalarRestartAnalysis  # the only restart that a backend may ask for
+    if not frame.output.torch_function_mode_stack:
+        _read_sizes_directly(frame.output.graphargs, set(sources.values()))
+
+
+def _read_sizes_directly(arguments: Iterable[Any], plain_tensors: Set[Any]) -> None:
+    """Dynamo reads each dynamic size in a wrapper that keeps it from tracing `__torch_function__`.
+
+    For dozens of tables, those wrappers take a seventh of a call's time on the host.
+    """
+    for argument in arguments:
+        source = argument.source
+        is_size = type(source) is TensorPropertySource and source.prop is TensorProperty.SIZE
+        if is_size and source.base in plain_tensors:
+            argument.source = _DirectSize(source.base, source.prop, source.idx)
+
+
+class _DirectSize(TensorPropertySource):
+    def reconstruct(self, codegen: Any) -> None:
+        codegen(self.base)
+        codegen.load_method("size")
+        codegen.append_output(codegen.create_load_const(self.idx))
+        codegen.call_method(1)

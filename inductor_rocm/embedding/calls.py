@@ -57,7 +57,7 @@ def take_embedding_bags(
                 _replace(node, bound.arguments, call)
         if nodes:
             body.recompile()
-    graphs.retrace_with_dynamic_lengths(each for call in taken for each in _ragged_inputs(call))
+    graphs.make_lengths_dynamic([each for call in taken for each in _ragged_inputs(call)])
 
 
 def _why_not_our_op(call: Mapping[str, Any], result: torch.Tensor) -> str | None:
@@ -124,17 +124,13 @@ def _ragged_inputs(arguments: Mapping[str, Any]) -> Iterator[Node]:
     """The graph's inputs whose last axis is the number of indices, which offsets cut into bags."""
     if arguments["offsets"] is None:
         return
-    length = traced_value(arguments["input"]).size(0)
-    if not isinstance(length, int):
-        return
+    length = str(traced_value(arguments["input"]).size(0))  # comparing symbols would add a guard
     waiting = [arguments[name] for name in ("input", "per_sample_weights") if arguments[name]]
     seen = set(waiting)
     while waiting:
         node = waiting.pop()
         value = traced_value(node)
-        if isinstance(value, torch.Tensor):
-            if not value.dim() or not isinstance(value.size(-1), int) or value.size(-1) != length:
-                continue
+        if graphs.is_plain_tensor(value) and value.dim() and str(value.size(-1)) == length:
             if node.op == "placeholder":
                 yield node
         elif not isinstance(value, tuple | list):  # as from `unbind`

@@ -105,7 +105,7 @@ template <class Kind> struct Pooled {
   }
 };
 
-// One thread's part in pooling a table. Bad input is noted and passed over, and reported at the end.
+// One thread's part in pooling a table. Bad input is passed over, and reported at the end.
 template <class Kind> class Pooler {
   using Element = typename Kind::Element;
   using Index = typename Kind::Index;
@@ -137,7 +137,7 @@ template <class Kind> class Pooler {
     check(!has_bad_offset || lane != 0,
           "embedding_bag: offsets must start at 0, never decrease, and stay within the indices");
     check(!has_bad_index || lane != 0,
-          "embedding_bag: an index is out of range: it must be at least 0 and below num_embeddings");
+          "embedding_bag: an index is out of range: it must be from 0 to num_embeddings - 1");
   }
 
  private:
@@ -229,7 +229,8 @@ template <class Kind> class Pooler {
       for (int s = 0; s < STEP; ++s) {
         const Span& span = spans[s / DEPTH];
         const Index* first = table.indices.of(span) + at * table.indices.step;
-        coming[s] = load_if<1>(at + s % DEPTH < span.length, first + s % DEPTH * table.indices.step)[0];
+        const bool exists = at + s % DEPTH < span.length;
+        coming[s] = load_if<1>(exists, first + s % DEPTH * table.indices.step)[0];
       }
     };
     uint32_t longest = 0;
@@ -269,9 +270,10 @@ template <class Kind> class Pooler {
 #pragma unroll
         for (int i = 0; i < VECTOR * CHUNKS; ++i) {
           const float value = loaded[s][i / VECTOR][i % VECTOR];  // 0 where it does not count
+          float& sum = bag.values[i];
           if constexpr (Kind::MODE == MAX) bag.offer(i, value, rows[s], counts[s]);
-          else if constexpr (Kind::SCALED) bag.values[i] = fma(float(scales[s]), value, bag.values[i]);
-          else bag.values[i] += value;
+          else if constexpr (Kind::SCALED) sum = fma(float(scales[s]), value, sum);
+          else sum += value;
         }
         bag.size += counts[s];
       }
@@ -281,7 +283,8 @@ template <class Kind> class Pooler {
   DEVICE void save_owners(const Span& span, int first, int step) const {
     if (!Kind::SAVES || first_column >= TILE) return;
 #pragma unroll 1
-    for (uint32_t at = first; at < span.length; at += step) table.owners[span.begin + at] = span.bag;
+    for (uint32_t at = first; at < span.length; at += step)
+      table.owners[span.begin + at] = span.bag;
   }
 
   DEVICE void finish(int64_t bag, const Pooled<Kind>& pooled) const {
@@ -296,8 +299,10 @@ template <class Kind> class Pooler {
       for (int i = 0; i < WIDTH; ++i) {
         const float value = pooled.values[first + i];
         result[i] = Element(Kind::MODE == MEAN && pooled.size ? value / pooled.size : value);
-        if constexpr (Pooled<Kind>::HAS_WINNERS)
-          table.winners[bag * table.width + at + i] = pooled.size ? int64_t(pooled.winners[first + i]) : -1;
+        if constexpr (Pooled<Kind>::HAS_WINNERS) {
+          const int64_t winner = pooled.winners[first + i];
+          table.winners[bag * table.width + at + i] = pooled.size ? winner : -1;
+        }
       }
       store(table.out + bag * table.out_stride + at * table.out_step, result);
     }

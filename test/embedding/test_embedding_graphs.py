@@ -1,5 +1,6 @@
 """Which calls are merged, where their results go, and what is left to ATen."""
 
+import contextlib
 from unittest import mock
 
 import pytest
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from embedding_helpers import ROWS, assert_like_eager, batched, check, launching, ragged, table
 from harness import DEVICE, ON_GPU, needs_gpu, on, randn
 from torch import nn
+from torch._dynamo import utils
 from torch._dynamo.utils import counters
 
 import inductor_rocm
@@ -126,6 +128,18 @@ def test_a_replaced_weight_and_new_lengths_need_no_new_compile(arch):
         ]
         with torch.compiler.set_stance("fail_on_recompile"), launching(2):
             torch.testing.assert_close(compiled(features), model(features))
+
+
+@on(sweep=["gfx1100"])
+def test_lengths_are_read_without_dynamos_wrapper_unless_a_mode_could_see_it(arch):
+    compiled, weight = batched(pool, arch), table()
+    for scope, calls in (contextlib.nullcontext(), 0), (torch.device(DEVICE), 1):
+        with scope, mock.patch.object(utils, "call_size", wraps=utils.call_size) as wrapper:
+            compiled(weight, ragged())
+            wrapper.reset_mock()
+            feature = ragged([1, 2, 3, 9])
+            torch.testing.assert_close(compiled(weight, feature), pool(weight, feature))
+        assert wrapper.call_count == calls
 
 
 @on(sweep=["gfx1100"])
