@@ -6,12 +6,15 @@ import torch.nn.functional as F
 from embedding_helpers import CHIPS, ROWS, batched, check, launching, ragged, table
 from harness import DEVICE, ON_GPU, needs_gpu, on, python
 from hip_helpers import access_bytes, assert_same
+from test_hip_compilers import TARGETS, compiler_for
 from torch import nn
 
 import inductor_rocm
 from inductor_rocm.emulator import KernelTrap
 from inductor_rocm.heuristics.chips import CHIPS as ALL_CHIPS
 from inductor_rocm.heuristics.embedding import bag_config
+from inductor_rocm.hip.build import build
+from inductor_rocm.hip.source import KernelSource
 
 emulated_only = pytest.mark.skipif(ON_GPU, reason="an assertion would end this process's GPU work")
 
@@ -197,3 +200,22 @@ def test_a_gpu_takes_the_first_offset_as_0_as_eager_does():
     indices, offsets = ragged([2, 3, 4])
     offsets[0] = 1
     check(summed, None, indices, table(), offsets, tables=[1])
+
+
+@pytest.mark.sweep
+@pytest.mark.skipif(ON_GPU, reason="on a GPU, every other test uses its compiler")
+@pytest.mark.parametrize(("backend", "arch"), TARGETS)
+def test_the_vendors_compilers_build_it(backend, arch, tmp_path):
+    def model(weights, indices, offsets):
+        largest = F.embedding_bag(indices, weights[2], offsets, mode="max", padding_idx=0)
+        return torch.cat([summed(indices, each, offsets) for each in weights[:2]], 1), largest
+
+    compiler = compiler_for(backend)
+    weights = table(128), table(128), table(7, dtype=torch.bfloat16, trains=True)
+    chip = arch if backend == "hip" else "gfx1100"  # NVIDIA's waves are as wide as RDNA's
+    report = inductor_rocm.explain(model, (weights, *ragged()), arch=chip, backward=True)
+    source = KernelSource(name="bags", parameters={}, threads=0, text=report.kernels[0].source)
+    assert report.kernels[0].config["tables"] == 3
+    binary = build(source, arch, compiler, tmp_path)
+    assert binary.spills == 0
+    assert "ld.local" not in binary.assembly  # as when each thread copies the arguments
