@@ -45,14 +45,15 @@ class RaceCheckedLds(Segment):
         size = data.shape[-1]
         list(self.resolve(addresses, size, mask))  # checks the bounds
         for me, lanes, where in self._wave_by_wave(addresses, size, mask):
-            # Waves that hold copies of a tensor all store the same values, which is harmless.
-            values = data[lanes]
-            changes = self.data[where] != values
+            # Waves that hold copies of a tensor all store the same values, which is harmless. Lanes
+            # with one address may differ by a rounding, so only what the wave leaves there counts.
+            before = self.data[where]
+            self.data[where] = data[lanes]
+            changes = self.data[where] != before
             for history, verb in (self._readers, "read"), (self._writers, "wrote"):
                 others = history[where] & ~me
                 access = "write to {} that wave {} " + verb
                 self._check(changes & (others != 0), others, access, addresses, lanes)
-            self.data[where] = values
             self._writers[where] |= me
 
     def _wave_by_wave(

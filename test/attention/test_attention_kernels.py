@@ -45,17 +45,21 @@ def random_mask(rng, size, dtype):
         return strided(rng, size, torch.float32) > -0.5
     hidden = torch.rand(size, device=DEVICE) < 0.2
     mask = randn(*size, dtype=kind).masked_fill(hidden, -torch.inf)
-    return mask.requires_grad_(rng.random() < 0.5)
+    return mask.requires_grad_(rng.random() < 0.5 and size[-1] > 1)
 
 
 @on(sweep=CHIPS)
 @pytest.mark.parametrize("seed", range(14))
 def test_any_call(arch, seed, launches):
+    """No case has a gradient that is 0 throughout, since a relative bound would then allow nothing.
+
+    That rules out a lone key, a lone causal query, and training a mask that all keys share.
+    """
     rng = random.Random(f"{arch} {seed}")
     torch.manual_seed(seed)
     dtype = rng.choice([torch.float16, torch.bfloat16, torch.float32])
     batch, kv_heads, group = rng.randint(1, 2), rng.randint(1, 2), rng.choice([1, 1, 2, 3])
-    queries, keys = rng.choice([1, 3, 32, 47, 64, 100]), rng.choice([2, 16, 33, 64, 77, 130])
+    queries, keys = rng.choice([1, 3, 32, 47, 64, 100]), rng.choice([9, 16, 33, 64, 77, 130])
     width = rng.choice([1, 8, 16, 20, 32, 40, 64, 72, 100])
     value_width = rng.choice([width, width, 24])
     sizes = [(group, queries, width), (1, keys, width), (1, keys, value_width)]
@@ -68,7 +72,6 @@ def test_any_call(arch, seed, launches):
     mask = random_mask(rng, (batch, kv_heads * group, queries, keys), dtype)
     mask = mask.detach() if mask is not None and not trains else mask
     flags = {
-        # A lone causal query sees one key, so its true gradient is 0 and no error could be allowed.
         "is_causal": mask is None and rng.random() < 0.6 and not (trains and queries == 1),
         "scale": rng.choice([None, None, 0.2, -0.1]),
         "enable_gqa": group > 1,

@@ -130,6 +130,12 @@ def test_each_kind_of_hazard_needs_a_barrier(first, second, hazard):
         execute("s_nop 0")
 
 
+def test_waves_agree_if_the_lanes_that_win_an_address_do():
+    body = "v_and_b32 v1, 31, v0\nv_and_b32 v2, 15, v0\nds_store_b8 v2, v1"
+    program = assemble("gfx1100", body, sizes=(), lds=16)
+    assert launch(program, ONE, (64, 1, 1), [], check_barriers=True).opcodes["ds_store_b8"] == 2
+
+
 def test_waves_may_store_the_same_value_without_a_barrier():
     body = "v_and_b32 v1, 31, v0\nds_store_b8 v1, v1\nds_load_u8 v2, v1"
     program = assemble("gfx1100", body, sizes=(), lds=32)
