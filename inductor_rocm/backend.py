@@ -26,7 +26,6 @@ from inductor_rocm.errors import ArchMismatch, EmulatedBesideGpuWarning
 from inductor_rocm.heuristics.targets import Target
 from inductor_rocm.hip.fuser.fuser import Fuser, compiler_identities
 from inductor_rocm.lowering.attention.kernels import attention_lowerings
-from inductor_rocm.lowering.attention.modules import open_fast_paths
 from inductor_rocm.lowering.attention.routing import Router
 from inductor_rocm.lowering.conv import (
     conv_lowerings,
@@ -90,7 +89,7 @@ def compile_with(
     # The trace may tune, and so shares its time budget and its results with the first graph.
     selectors = [place.selector()]
     take_embedding_bags(module, selectors[0].target, options.kernels, patches)
-    router = Router(selectors[0], options, open_fast_paths(module))
+    router = Router(selectors[0], options, module)
 
     @contextlib.contextmanager
     def extension() -> Iterator[inductor.GraphExtension]:

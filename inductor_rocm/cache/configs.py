@@ -45,7 +45,9 @@ _KINDS = {
     "gemm": _Kind(GemmConfig, _GEMM_FIELDS),
     "hip_gemm": _Kind(HipGemmConfig, _GEMM_FIELDS),
     "conv": _Kind(ConvConfig, _GEMM_FIELDS),
-    "attention": _Kind(AttentionConfig, {**_GEMM_FIELDS, "splits": range(1, 1025)}),
+    "attention": _Kind(
+        AttentionConfig, {**_GEMM_FIELDS, "splits": range(1, 1025), "key_parts": range(1, 33)}
+    ),
 }
 _NAMES = {kind.cls: name for name, kind in _KINDS.items()}
 

@@ -45,6 +45,11 @@ def retarget(node: Node, function: Callable[..., Any]) -> None:
     )  # our tag covers the source
 
 
+def uses_forward_ad(module: GraphModule) -> bool:
+    targets = {node.target for body in graph_modules(module) for node in body.graph.nodes}
+    return torch._C._enter_dual_level in targets or torch.autograd.forward_ad._current_level >= 0
+
+
 def leave_reason(node: Node, reason: str) -> None:
     """Mark a node of Dynamo's graph. Each op that is traced from it gets the mark too."""
     node.meta["custom"] = {**node.meta.get("custom", {}), _REASON: reason}

@@ -135,6 +135,11 @@ def why_no_custom_op(*tensors: torch.Tensor | None) -> str | None:
     return None
 
 
+def is_view_of_dense(tensor: torch.Tensor) -> bool:
+    base = tensor._base
+    return base is not None and all(hint(stride) for stride in base.stride())
+
+
 def is_empty(*tensors: torch.Tensor) -> bool:
     return any(guard_or_false(size == 0) for tensor in tensors for size in tensor.shape)
 

@@ -226,7 +226,10 @@ def _without_library(
         for t in entry.trials
         if t.config and t.is_fault and t.outcome is not Outcome.TOO_BIG
     }
-    if not faults or entry.status in (Status.UNTIMED, Status.CUT_SHORT):
+    # Where all configs spill none is run, and one that failed to build says little of the rest.
+    outcomes = {trial.outcome for trial in entry.trials if trial.config}
+    only_slow = Outcome.TOO_BIG in outcomes and not outcomes & {Outcome.WRONG, Outcome.TOO_FAST}
+    if not faults or only_slow or entry.status in (Status.UNTIMED, Status.CUT_SHORT):
         return untimed(skip=frozenset(faults))
     details = _faults(faults.values())
     raise NoWorkingKernel(

@@ -221,7 +221,8 @@ def test_a_second_compile_comes_from_the_cache(arch, launches):
 
 @on("gfx1101")
 def test_lite_mode_leaves_attention_to_pytorch(arch, launches):
-    assert_like_eager(ours(lambda *x: sdpa(*x), arch, mode="lite"), sdpa, *qkv(trains=False))
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
+        assert_like_eager(ours(lambda *x: sdpa(*x), arch, mode="lite"), sdpa, *qkv(trains=False))
     assert not templates(launches)
 
 

@@ -61,7 +61,7 @@ def test_backward_drops_what_forward_dropped(arch, dropout, launches):
 @pytest.mark.parametrize("seed", [0, 1, 2**32, 0x7A3F_9C21_55D0_E4B8])
 def test_the_draws_are_fair_at_length(seed, dropout):
     """The tuner's tests hold the kernels to this function."""
-    positions = torch.arange(512)
+    positions, seed = torch.arange(512), torch.tensor(seed)
     kept = torch.stack([survives(seed, head, positions, positions, dropout) for head in range(8)])
     assert_fair(kept, dropout)
     # A hash of two tables might tie the corners of a rectangle together.

@@ -18,7 +18,7 @@ from inductor_rocm.cache.entry import LIBRARIES, Entry, Key, Outcome, Status, Tr
 from inductor_rocm.cache.errors import FormatError, InvalidData, NewerFormat
 from inductor_rocm.cache.store import Store
 from inductor_rocm.cache.transfer import read_export
-from inductor_rocm.heuristics import GemmConfig, rank_gemm
+from inductor_rocm.heuristics import AttentionConfig, GemmConfig, rank_gemm
 from inductor_rocm.heuristics.conv import ConvConfig
 
 seeded = settings(max_examples=60, derandomize=True, database=None, deadline=None)
@@ -170,6 +170,13 @@ def test_version_1_with_named_libraries_opens_whole():
     assert _holds(list(map(schema.encode_entry, read)), json.loads(path.read_bytes())["entries"])
     assert [entry.library.library for entry in read] == ["hipblaslt", None, "rocblas"]
     assert [entry.winner() for entry in read] == [None, None, None]
+
+
+def test_the_version_1_sample_with_attention_loads_whole():
+    path = SAMPLES / "v1-attention" / "export.json"
+    (read,) = read_export(str(path))
+    assert _holds([schema.encode_entry(read)], json.loads(path.read_bytes())["entries"])
+    assert read.winner().config == AttentionConfig(16, 64, 4, 2, splits=3, key_parts=2)
 
 
 def test_the_version_1_sample_with_a_hip_kernel_loads_whole():

@@ -12,6 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from inductor_rocm.autotune.attention.problem import AttentionProblem, Mask
 from inductor_rocm.autotune.attention.subject import AttentionSubject
+from inductor_rocm.autotune.builder import BuildFailure
+from inductor_rocm.autotune.job import Job
 from inductor_rocm.autotune.tensors import Dim
 from inductor_rocm.cache.entry import Outcome, Status
 from inductor_rocm.cache.store import Store
@@ -219,3 +221,24 @@ def test_tuning_stays_within_the_memory_budget(rig, rival):
     for entry in entries().values():
         assert entry.best
         assert [trial.detail for trial in entry.trials if trial.outcome is Outcome.WRONG] == []
+
+
+@sweep
+def test_the_check_does_not_follow_the_default_dtype(rig, few_configs):
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        entry = rig.tune(problem(kernel="dkdv", dtype="fp32", trains=True))
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert [trial.detail for trial in entry.trials if trial.is_fault] == []
+
+
+def test_a_kernel_that_spills_serves_if_the_rest_do_not_build(
+    rig, few_configs, monkeypatch, launches
+):
+    failures = iter(
+        [BuildFailure(Outcome.HUNG, "planted"), BuildFailure(Outcome.TOO_BIG, "planted")]
+    )
+    monkeypatch.setattr(Job, "_failure", lambda *_: next(failures))
+    with sdpa_kernel(SDPBackend.MATH):
+        assert step(rig, launches, trains=False) == ["attention"]

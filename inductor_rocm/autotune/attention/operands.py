@@ -48,7 +48,7 @@ class AttentionOperands(Operands[AttentionProblem]):
             bits.bitwise_and_(7).clamp_(max=1)[..., 0] = 1  # every query sees a key
         if self._is_backward:
             # Any values serve, so no forward pass is run. These keep the weights normal in fp16.
-            self._set_stats((...,), torch.tensor(math.log(problem.keys.value) / 2))
+            self._set_stats((...,), torch.tensor(problem.keys.value).double().log() / 2)
         heads = problem.kv_heads if problem.kernel == "dkdv" else problem.heads
         corners = {(0, 0), (problem.batch.value - 1, heads.value - 1)}
         spots = self._key_spots if problem.kernel == "dkdv" else self._query_spots

@@ -96,7 +96,7 @@ class AttentionProblem:
         Usually that is the logarithm of its sum. Where that would lose digits that count, it is the
         largest score and 1 over the sum: in fp32, and under a mask, which may shift a row by 10^38.
         """
-        return self.trains * (2 if self.mask_kind == "additive" or self.dtype == "fp32" else 1)
+        return self.trains * (2 if self.mask_kind == "additive" or self.stored == "fp32" else 1)
 
     @property
     def flops(self) -> int:

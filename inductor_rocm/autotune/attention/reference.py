@@ -17,12 +17,16 @@ _FIRST, _SECOND = 0x21F0AAAD, 0x735A2D97
 
 
 def survives(
-    seed: int, head: int, queries: torch.Tensor, keys: torch.Tensor, dropout: float
+    seed: torch.Tensor,
+    head: torch.Tensor | int,
+    queries: torch.Tensor,
+    keys: torch.Tensor,
+    dropout: float,
 ) -> torch.Tensor:
     """Which weights the templates keep. `head` counts through the whole batch."""
-    of_query = _scrambled(_scrambled(torch.tensor(seed & _WORD) + head) + queries)
-    of_key = _scrambled(_scrambled(torch.tensor(seed >> 32 & _WORD) + head) + keys * _SECOND)
-    bits = (of_query[:, None] ^ of_key) * _FIRST & _WORD
+    of_query = _scrambled(_scrambled((seed & _WORD) + head) + queries[:, None])
+    of_key = _scrambled(_scrambled((seed >> 32) + head) + keys * _SECOND)
+    bits = (of_query ^ of_key) * _FIRST & _WORD
     bits = (bits ^ bits >> 15) * _SECOND & _WORD
     return bits >> 32 - DRAW_BITS >= drop_below(dropout)
 
@@ -64,7 +68,7 @@ class Patch:
             self.scores.masked_fill_(columns > rows[:, None], -math.inf)
         self.kept = torch.ones_like(self.scores)
         if dropout:
-            kept = survives(int(tensors["seed"]), batch * heads + head, rows, columns, dropout)
+            kept = survives(tensors["seed"].cpu(), batch * heads + head, rows, columns, dropout)
             self.kept *= kept.double() * kept_scale(dropout)
 
     def by_query(self, name: str) -> torch.Tensor:

@@ -56,7 +56,7 @@ class _Call:
         self._selector, self._device = selector, q.get_device()
         self._inputs = self._q, self._k, self._v = [_with_dense_rows(x) for x in (q, k, v)]
         self._scores = [*q.get_size()[:3], k.get_size()[2]]
-        self._mask = None if mask is None else ir.in_memory(mask)
+        self._mask = None if mask is None else _with_unit_stride(mask)
         self._optional = [] if mask is None else [self._at_scores(self._mask)]
         self._optional += [] if seed is None else [ir.in_memory(seed)]
         self._numbers = {"scale": scale, "dropout": dropout}
@@ -184,6 +184,12 @@ def _with_dense_rows(node: ir.Node) -> ir.Node:
     usual = math.gcd(ALIGNMENT_BYTES, width * view.dtype.itemsize)
     is_dense = width == 1 or view.strides[-1] == Dim(1)
     return node if is_dense and view.alignment == usual else ir.contiguous(ir.copy(node))
+
+
+def _with_unit_stride(mask: ir.Node) -> ir.Node:
+    """Inductor may have laid it out otherwise than it was traced."""
+    mask = ir.in_memory(mask)
+    return mask if View.of_node(mask).strides[-1] in (Dim(0), Dim(1)) else ir.contiguous(mask)
 
 
 def _copied_order() -> list[int] | None:

@@ -35,8 +35,8 @@ def open_fast_paths(module: torch.fx.GraphModule) -> list[str]:
     for body in graphs.graph_modules(module):
         for node in body.graph.nodes:
             if position := need_weights_at.get(node.target):
-                asks_for_weights |= node.kwargs.get(
-                    "need_weights", [*node.args[position:], True][0]
+                asks_for_weights |= bool(
+                    node.kwargs.get("need_weights", [*node.args[position:], True][0])
                 )
             if node.target in plain and not graphs.traced_value(node.args[0]).is_nested:
                 graphs.retarget(node, plain[node.target])

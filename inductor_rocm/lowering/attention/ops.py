@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from inductor_rocm.compat import sdpa
+from inductor_rocm.lowering.attention import unfused
 
 _TAGS = (torch.Tag.flexible_layout,)
 _NOT_LOWERED = (
@@ -61,8 +62,16 @@ def attention_backward(
     dout: torch.Tensor,
     mask_gradient: bool,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Return the gradients of `q`, `k`, `v` and `mask`. The last is empty unless asked for."""
-    raise NotImplementedError(_NOT_LOWERED)
+    """Return the gradients of `q`, `k`, `v` and `mask`. The last is empty unless asked for.
+
+    This body runs where compiled autograd hands the backward pass to another backend.
+    """
+    inputs = q, k, v, mask, seed, causal, scale, dropout
+    *gradients, dscores = unfused.gradients(*inputs, dout=dout, because="another backend runs it")
+    dq, dk, dv, dmask = _gradients(*inputs, mask_gradient)
+    for empty, gradient in zip((dq, dk, dv), gradients, strict=True):
+        empty.copy_(gradient)
+    return dq, dk, dv, dmask.copy_(dscores.sum_to_size(dmask.shape)) if mask_gradient else dmask
 
 
 def memory_order(tensor: torch.Tensor) -> list[int]:
@@ -102,7 +111,13 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, torch.T
 def _backward(ctx: Any, dout: torch.Tensor, _: object) -> tuple[torch.Tensor | None, ...]:
     *inputs, out, stats = ctx.saved_tensors
     mask_gradient = ctx.needs_input_grad[3]
-    *gradients, dmask = attention_backward(*inputs, *ctx.settings, out, stats, dout, mask_gradient)
+    arguments = *inputs, *ctx.settings
+    if torch.is_grad_enabled():  # autograd itself casts these, and sums the mask's
+        *gradients, dmask = unfused.gradients(
+            *arguments[:-1], dout=dout, because="create_graph is set"
+        )
+    else:
+        *gradients, dmask = attention_backward(*arguments, out, stats, dout, mask_gradient)
     return *gradients, dmask if mask_gradient else None, *[None] * 7
 
 

@@ -16,12 +16,13 @@ import torch
 from inductor_rocm.autotune.attention.problem import AttentionProblem
 from inductor_rocm.autotune.dtypes import FLOATS, NAMES
 from inductor_rocm.cache.entry import TIE
-from inductor_rocm.compat import sdpa, settings
+from inductor_rocm.compat import graphs, sdpa, settings
 from inductor_rocm.errors import QuadraticAttentionWarning
 from inductor_rocm.heuristics.attention_problem import MAX_HEAD_DIM
 from inductor_rocm.lowering.attention import ops
 from inductor_rocm.lowering.attention.call import View, describe
-from inductor_rocm.lowering.attention.shapes import as_four_dimensions
+from inductor_rocm.lowering.attention.modules import open_fast_paths
+from inductor_rocm.lowering.attention.shapes import as_four_dimensions, with_rank
 from inductor_rocm.lowering.selection import LibraryChoice, Selector
 from inductor_rocm.options import Options
 from inductor_rocm.templates.attention import AXES
@@ -32,15 +33,19 @@ log = logging.getLogger(__name__)
 class Router:
     """Stands in for `scaled_dot_product_attention` in one graph."""
 
-    def __init__(self, selector: Selector, options: Options, notes: Sequence[str]) -> None:
+    def __init__(self, selector: Selector, options: Options, module: torch.fx.GraphModule) -> None:
+        """This changes `module`, so that all of its attention comes this way."""
         self._selector, self._options = selector, options
-        self.notes = list(notes)  # for the report
+        self._has_tangents = graphs.uses_forward_ad(module)
+        self.notes = open_fast_paths(module)  # for the report
         self.warned = False  # then the graph is not cached, so that the next run warns too
 
     def __call__(self, call: sdpa.Call) -> torch.Tensor:
         q, k, v = call.query, call.key, call.value
         if self._selector.target(q.device) is None or sdpa.is_empty(q, k, v):
             return call.stock()
+        if self._has_tangents:
+            return self._by_pytorch(call, "our templates have no forward-mode derivative")
         if reason := _beyond_templates(call):
             return self._by_pytorch(call, reason)
 
@@ -65,11 +70,13 @@ class Router:
         if rival and (reason := self._why_rival(problems, q.device)):
             return self._by_pytorch(call, reason)
 
+        if (note := _note_on_mask(problems)) and note not in self.notes:
+            self.notes.append(note)
         seed = torch.randint(2**63 - 1, (1,), device=q.device) if call.dropout_p else None
         scale = 1 / math.sqrt(problems[0].head_dim) if call.scale is None else call.scale
         flags = call.is_causal, scale, call.dropout_p, rival, problems[0].stat_planes
         # The model may take a view that only the strides of PyTorch's own output allow.
-        axes = ops.memory_order(stock_output) if stock_output.dim() == 4 else AXES
+        axes = ops.memory_order(with_rank(stock_output, 4)) if stock_output.dim() <= 4 else AXES
         out, _ = ops.attention(q, k, v, mask, seed, *flags, axes)
         return out if stock_output.dim() == 4 else out.reshape(*leading, *out.shape[2:])
 
@@ -113,9 +120,24 @@ class Router:
         return f"forward and backward took {theirs * 1e6:.1f} us, and ours {ours * 1e6:.1f} us"
 
 
+def _note_on_mask(problems: Sequence[AttentionProblem]) -> str | None:
+    masks = [problem.mask for problem in problems if problem.mask]
+    if any(mask.gradient for mask in masks) and torch.are_deterministic_algorithms_enabled():
+        return (
+            "With deterministic algorithms, a mask's gradient is stored at the size of the scores."
+        )
+    if masks and all(masks[0].varies[1:]):
+        return (
+            "An attention mask has a value for each head, query and key, so its memory is "
+            "quadratic in the length. nn.MultiheadAttention makes such a mask when it is given "
+            "both attn_mask and key_padding_mask."
+        )
+    return None
+
+
 def _beyond_templates(call: sdpa.Call) -> str | None:
     """Say why the templates cannot compute the call, and what would let them, if that is so."""
-    q, v, mask = call.query, call.value, call.attn_mask
+    q, k, v, mask = call[:4]
     if settings.leaves_ops_to_aten():
         return "mode='lite' leaves ops to ATen"
     if NAMES.get(q.dtype) not in FLOATS:
@@ -124,8 +146,9 @@ def _beyond_templates(call: sdpa.Call) -> str | None:
         mask.device != q.device or NAMES.get(mask.dtype) not in ("bool", *FLOATS)
     ):
         return f"our templates take no {mask.dtype} mask on {mask.device}"
-    if any(sdpa.hint(x.size(-1)) is None for x in (q, v)):
+    if any(sdpa.hint(x.size(-1)) is None for x in (q, k, v)):
         return "the head size depends on data"
-    if (width := max(int(q.size(-1)), int(v.size(-1)))) > MAX_HEAD_DIM:
+    # `int` adds guards. A width that stayed a symbol would hide the rows' alignment from Triton.
+    if (width := max(int(x.size(-1)) for x in (q, k, v))) > MAX_HEAD_DIM:
         return f"our templates take head sizes up to {MAX_HEAD_DIM}, and not {width}"
-    return sdpa.why_no_custom_op(q, call.key, v, mask)
+    return sdpa.why_no_custom_op(q, k, v, mask)

@@ -18,8 +18,8 @@ def as_four_dimensions(
     mask = call.attn_mask
     rank = max(x.dim() for x in [*given, *([] if mask is None else [mask])])
     padded = max(rank, 4)
-    q, k, v = (_with_rank(x, padded) for x in given)
-    mask = None if mask is None else without_broadcast(_with_rank(mask, padded))
+    q, k, v = (with_rank(x, padded) for x in given)
+    mask = None if mask is None else without_broadcast(with_rank(mask, padded))
 
     shapes: list[Sequence[int]] = [x.shape[:-2] for x in (q, mask) if x is not None]
     shapes += [(*x.shape[:-3], 1) if call.enable_gqa else x.shape[:-2] for x in (k, v)]
@@ -33,16 +33,23 @@ def as_four_dimensions(
     if mask is not None and len(batch) > 1:
         is_shared = all(statically_known_true(size == 1) for size in mask.shape[:-3])
         mask = (mask if is_shared else mask.expand(*batch, -1, -1, -1)).flatten(0, -4)
+    if (
+        mask is not None
+        and not guard_or_false(mask.size(3) == 1)
+        and sdpa.hint(mask.stride(3)) != 1
+    ):
+        mask = mask.contiguous()
     return [*batch, heads][padded - rank :], tensors, mask
 
 
-def _with_rank(tensor: torch.Tensor, rank: int) -> torch.Tensor:
+def with_rank(tensor: torch.Tensor, rank: int) -> torch.Tensor:
     return tensor if tensor.dim() == rank else tensor[(None,) * (rank - tensor.dim())]
 
 
 def without_broadcast(mask: torch.Tensor) -> torch.Tensor:
     """An expanded mask would be saved, or converted, at its full size."""
-    if mask.requires_grad:  # each of its elements has a gradient of its own
+    # An input that comes expanded has a gradient for each element. A view's is summed anyway.
+    if mask.requires_grad and not sdpa.is_view_of_dense(mask):
         return mask
     for axis, stride in enumerate(mask.stride()):
         if statically_known_true(stride == 0):
