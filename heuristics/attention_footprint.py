@@ -64,28 +64,25 @@ def _on_matrix_unit(chip: Chip, kernel: Kernel, tile: Tile, direct: bool) -> Foo
     cooperate = waves_cooperate(chip, kernel, tile)
     step_bytes = tile.step * kernel.streamed * size
 
+    is_summed_apart = kernel.arithmetic == "fp32"  # each step by itself, which ends Triton's chain
+    sums = wave_rows * kernel.sums / repeats / lanes * (2 if is_summed_apart else _SUM_VGPRS)
     scores = wave_rows * tile.step / lanes
     per_score = fitted.scores * (_BACKWARD_SCORES if kernel.is_backward else 1)
     per_score += fitted.parts * (len(kernel.key_parts) > 1) * chip.matrix_operand_copies
     per_score += _MASK_VGPRS * bool(kernel.mask_bytes) + _DROPOUT_VGPRS * kernel.dropout
-    vgprs = (
-        fitted.base + _SUM_VGPRS * wave_rows * kernel.sums / repeats / lanes + per_score * scores
-    )
+    vgprs = fitted.base + sums + per_score * scores
     if kernel.name == "dkdv":  # a lane holds the softmax's statistics for each of its columns
         vgprs += fitted.statistics * tile.step * MATRIX_SIDE / lanes
     if not cooperate:
         operands = kernel.held * operand_bytes / 4 / lanes
-        hoisted = fitted.operands * min(
-            tile.step * operands, _MOST_HOISTED * (1 + kernel.is_backward)
-        )
-        vgprs += wave_rows * operands + hoisted
+        hoisted = min(tile.step * operands, _MOST_HOISTED * (1 + kernel.is_backward))
+        vgprs += wave_rows * operands + fitted.operands * hoisted
     if not (direct and tile.stages > 1):
         vgprs += fitted.staging * min(tile.stages, 3) * step_bytes / 4 / lanes / tile.warps
 
     readers = tile.warps / (chip.waves_per_matrix_op if cooperate else 1)
     read_bytes = readers * tile.step * (kernel.held + kernel.sums / repeats) * operand_bytes
     read_bytes += cooperate * tile.rows * kernel.held * size
-    is_summed_apart = kernel.arithmetic == "fp32" and len(kernel.key_parts) > 1
     exchanged = tile.rows * tile.step * size * (repeats > 1 or is_summed_apart)
     lds_bytes = _lds_bytes(chip, kernel, tile, size, direct) + exchanged
     return Footprint(

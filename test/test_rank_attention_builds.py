@@ -40,7 +40,7 @@ def cases():
                     yield pytest.param(*case, marks=() if case in QUICK else pytest.mark.sweep)
 
 
-@pytest.mark.parametrize(("arch", "dtype", "head_dim", "kernel"), cases())
+@pytest.mark.parametrize(("arch", "dtype", "head_dim", "kernel"), list(cases()))
 def test_every_head_size_fits(arch, dtype, head_dim, kernel):
     target = find_target(arch)
     problem = attention(dtype, head_dim, kernel, group=4, causal=True, trains=True)
