@@ -222,6 +222,17 @@ def test_resnet18(arch, launches):
     assert len(convs(launches)) == sum(isinstance(each, nn.Conv2d) for each in model.modules())
 
 
+@on(sweep=["gfx1101", "gfx942"])
+@pytest.mark.parametrize("gap", [2**30 + 1024, 2**31 + 1024], ids=["2 GiB", "2^31 elements"])
+def test_images_that_lie_far_apart(arch, gap, launches):
+    memory = torch.empty(gap + 16 * 25, device=DEVICE, dtype=torch.half)  # mostly never touched
+    x = memory.as_strided((2, 16, 5, 5), (gap, 1, 80, 16)).copy_(randn(2, 16, 5, 5))
+    conv = layer(nn.Conv2d, 16, 8, 3, padding=1).to(memory_format=torch.channels_last)
+    check(templates(conv, arch), conv, x)
+    (launch,) = launches
+    assert x.data_ptr() in launch.addresses
+
+
 @needs_gpu
 @pytest.mark.parametrize("groups", [1, 16])
 def test_an_image_of_more_than_2_to_the_31_elements(groups, launches):
