@@ -18,7 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from inductor_rocm.tables import format_table
 
 LENGTHS = (4096, 1024, 2048, 8192, 16384)  # the first is the one that is tuned for
-TOKENS, WIDTH = 16384, 2048  # in every batch, and of all heads together
+TOKENS, WIDTH = 32768, 2048  # in every batch, and of all heads together
 CACHES = [(1, 32768), (1, 131072), (8, 8192), (32, 4096)]  # of 8 KV heads for 32, as in Llama 3 8B
 
 
