@@ -46,8 +46,9 @@ def retarget(node: Node, function: Callable[..., Any]) -> None:
 
 
 def uses_forward_ad(module: GraphModule) -> bool:
-    targets = {node.target for body in graph_modules(module) for node in body.graph.nodes}
-    return torch._C._enter_dual_level in targets or torch.autograd.forward_ad._current_level >= 0
+    nodes = (node for body in graph_modules(module) for node in body.graph.nodes)
+    names = {getattr(node.target, "__name__", "") for node in nodes}
+    return "_enter_dual_level" in names or torch.autograd.forward_ad._current_level >= 0
 
 
 def leave_reason(node: Node, reason: str) -> None:
