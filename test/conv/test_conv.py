@@ -206,8 +206,7 @@ def test_freezing_does_not_fold_a_convolution_with_the_library(arch, launches):
 
 @on(sweep=["gfx942", "gfx1101"])
 def test_resnet18(arch, launches):
-    import timm
-
+    timm = pytest.importorskip("timm", reason="it comes with the `dev` extra")
     try:
         model = timm.create_model("resnet18.a1_in1k", pretrained=True)
     except OSError:
