@@ -8,10 +8,10 @@ from typing import Generic, TypeVar
 
 from inductor_rocm.cache.entry import Config
 from inductor_rocm.compat import ir
-from inductor_rocm.heuristics import GemmConfig
+from inductor_rocm.heuristics import AttentionConfig, GemmConfig
 
 C = TypeVar("C", bound=Config)
-G = TypeVar("G", bound=GemmConfig)
+G = TypeVar("G", bound=GemmConfig | AttentionConfig)
 
 MAX_GRID_THREADS = 2**32 - 1  # HIP counts each axis of a grid in threads
 BEST = {"quick": 3, "full": 8}

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass, replace
 
 from inductor_rocm.autotune.dtypes import STORAGE
+from inductor_rocm.autotune.offer import as_inductor_builds
 from inductor_rocm.autotune.tensors import (
     ALIGNMENT_BYTES,
     Dim,
@@ -13,7 +14,7 @@ from inductor_rocm.autotune.tensors import (
     contiguous_strides,
     product_of,
 )
-from inductor_rocm.compat import ir, triton_build
+from inductor_rocm.compat import triton_build
 from inductor_rocm.heuristics import AttentionConfig, rank_attention
 from inductor_rocm.heuristics.targets import Target
 
@@ -162,9 +163,7 @@ class AttentionProblem:
             kernel=self.kernel,
             triton=triton_build.version(),
         )
-        return (
-            ranked if ir.passes_kpack() else [*dict.fromkeys(replace(c, kpack=1) for c in ranked)]
-        )
+        return as_inductor_builds(ranked)
 
     def __str__(self) -> str:
         sizes = (self.batch, self.heads, self.queries, self.keys, self.head_dim, self.value_dim)
