@@ -84,6 +84,7 @@ def make_lengths_dynamic(inputs: Sequence[Node]) -> None:
                 seen.size = (*seen.size[:-1], pgo.auto_dynamic)
                 has_changed = True
     if has_changed:
+        frame.speculation_log.clear()  # or the next trace would have to take this one's very steps
         raise TensorifyScalarRestartAnalysis  # the only restart that a backend may ask for
     if not frame.output.torch_function_mode_stack:
         _read_sizes_directly(frame.output.graphargs, set(sources.values()))

@@ -103,12 +103,9 @@ def _why_no_kernel(
 
 
 def _replace(node: Node, arguments: Mapping[str, Any], call: Mapping[str, Any]) -> None:
-    padding = ops.NO_PADDING
-    if call["padding_idx"] is not None:
-        padding = int(call["padding_idx"] % call["weight"].size(0))
     settings = (
         int(ops.Mode[call["mode"].upper()]),
-        padding,
+        _padding(node, arguments),
         bool(call["include_last_offset"]) and call["offsets"] is not None,
         bool(call["scale_grad_by_freq"]),
         bool(call["sparse"]),
@@ -118,6 +115,17 @@ def _replace(node: Node, arguments: Mapping[str, Any], call: Mapping[str, Any]) 
         ours = node.graph.call_function(ops.embedding_bag, (*tensors, *settings))
     ours.meta = {**node.meta, "example_value": (traced_value(node), None, None, None)}
     node.target, node.args, node.kwargs = operator.getitem, (ours, 0), {}
+
+
+def _padding(node: Node, arguments: Mapping[str, Any]) -> Node | int:
+    """The graph counts the rows, because a traced value shows later changes of shape in place."""
+    if arguments["padding_idx"] is None:
+        return ops.NO_PADDING
+    graph = node.graph
+    with graph.inserting_before(node):
+        rows = graph.call_method("size", (arguments["weight"], 0))
+        row = graph.call_function(operator.mod, (arguments["padding_idx"], rows))
+        return graph.call_function(operator.index, (row,))  # a constant, even if `rows` is not
 
 
 def _ragged_inputs(arguments: Mapping[str, Any]) -> Iterator[Node]:

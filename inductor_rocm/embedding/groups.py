@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,20 +15,31 @@ from inductor_rocm.embedding import ops
 aten = torch.ops.aten
 
 _RESHAPES = (aten.unsqueeze.default, aten.view.default, aten.reshape.default)
+_DRAWS = torch.Tag.nondeterministic_seeded
+
+_Sources = Callable[[Node], list[Node]]
 
 
 def merge_bags(graph: Graph) -> None:
-    for members in _independent_bags(graph):
+    draws = [node for node in graph.nodes if _DRAWS in getattr(node.target, "tags", ())]
+    earlier_draws = dict(zip(draws[1:], draws, strict=False))
+
+    def sources(node: Node) -> list[Node]:
+        """A random op also needs the state that the one before it leaves."""
+        return node.all_input_nodes + ([earlier_draws[node]] if node in earlier_draws else [])
+
+    for members in _independent_bags(graph, sources):
+        _hoist_inputs(members, sources)
         _merge(graph, members)
 
 
-def _independent_bags(graph: Graph) -> list[list[Node]]:
+def _independent_bags(graph: Graph, sources: _Sources) -> list[list[Node]]:
     """A bag's depth is the longest chain of bags that leads to it, so equals cannot be on one."""
     depths: dict[Node, int] = {}
     groups: dict[Any, list[Node]] = {}
     writes = 0
     for node in graph.nodes:
-        depths[node] = max((depths[source] for source in node.all_input_nodes), default=0)
+        depths[node] = max((depths[source] for source in sources(node)), default=0)
         if node.target is ops.embedding_bag and not graphs.left_reason(node):
             depths[node] += 1
             key = depths[node], writes, ir.placement(node), node.meta["val"][0].device
@@ -40,7 +51,6 @@ def _independent_bags(graph: Graph) -> list[list[Node]]:
 
 def _merge(graph: Graph, members: Sequence[Node]) -> None:
     first = min(members)
-    _hoist_inputs(members, first)
     bags, results = zip(*map(_read, members), strict=True)
     with graph.inserting_before(first):
         merged = graph.call_function(ops.embedding_bags, tuple(map(list, zip(*bags, strict=True))))
@@ -57,14 +67,15 @@ def _merge(graph: Graph, members: Sequence[Node]) -> None:
         _erase_with_users(member)
 
 
-def _hoist_inputs(members: Sequence[Node], first: Node) -> None:
+def _hoist_inputs(members: Sequence[Node], sources: _Sources) -> None:
     """Move all that the members need to before the first of them, keeping its order."""
+    first = min(members)
     late: set[Node] = set()
     waiting = list(members)
     while waiting:
-        sources = {node for node in waiting.pop().all_input_nodes if node > first} - late
-        late |= sources
-        waiting += sources
+        found = {node for node in sources(waiting.pop()) if node > first} - late
+        late |= found
+        waiting += found
     for node in sorted(late):
         first.prepend(node)
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch.fx import GraphModule
+import torch
+from torch.fx import GraphModule, Node
 
 from inductor_rocm.compat import graphs, hooks, ir
 from inductor_rocm.compat.hip_calls import Launch, Output, Placed, hip_call
@@ -58,8 +60,29 @@ def _lower(fuser: Fuser, _stock: object, *columns: Sequence[Any]) -> list[ir.Nod
             described.append(tables.describe(in_memory, outputs, target.chip, device.type == "cpu"))
         return tables.launches(described)
 
+    node = ir.current_fx_node()
+    apart = {reader.args[1] for reader in node.users if _needs_its_own_memory(reader)}
     outputs = [
-        Output(value, is_contiguous=not value.is_floating_point())
-        for value in ir.current_fx_node().meta["val"]
+        Output(value, is_contiguous=index in apart or not value.is_floating_point())
+        for index, value in enumerate(node.meta["val"])
     ]
     return hip_call(inputs, outputs, write, fuser)
+
+
+def _needs_its_own_memory(result: Node) -> bool:
+    """As a part of a `cat`, it would see any update of the whole, and the whole any of its own."""
+    return len(result.users) > 1 and _may_be_updated(result)
+
+
+def _may_be_updated(node: Node) -> bool:
+    """Inductor brings updates in place back into the functional graph before it lowers that."""
+    return any(
+        ir.may_write(user) or (_may_share_memory(user) and _may_be_updated(user))
+        for user in node.users
+        if user.op == "call_function"
+    )
+
+
+def _may_share_memory(node: Node) -> bool:
+    is_view = getattr(node.target, "is_view", False)
+    return is_view or node.target in (torch.ops.aten.cat.default, operator.getitem)

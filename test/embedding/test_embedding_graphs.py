@@ -96,6 +96,69 @@ def test_updates_in_place_keep_their_order(arch):
 
 
 @on(sweep=["gfx1100"])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_padding_counts_the_rows_that_the_table_had_at_the_call(arch, dynamic):
+    def model(weight, feature, padding):
+        weight = weight * 2
+        return [pool(weight, feature, padding_idx=at) for at in (-1, padding)], weight.t_()
+
+    args = table(rows=10), ragged([30, 40], rows=10), 8
+    check(model, arch, *args, tables=[2], dynamic=dynamic)
+
+
+UPDATES = {
+    "parts": lambda parts, whole: parts,
+    "whole": lambda parts, whole: [whole],
+    "view of the whole": lambda parts, whole: [whole.view(2, -1)],
+}
+
+
+@on(sweep=["gfx1100"])
+@pytest.mark.parametrize("updated", UPDATES)
+def test_a_cat_and_its_parts_are_updated_apart(arch, updated):
+    def model(row, *args):
+        parts = pool_all(*args)
+        whole = torch.cat(parts, 1)
+        for tensor in UPDATES[updated](parts, whole):
+            tensor[row] = 7.0
+        return whole * 2, [part + whole[:, :8] for part in parts]
+
+    check(model, arch, torch.tensor([1], device=DEVICE), *three(), tables=[3])
+
+
+@on(sweep=["gfx1100"])
+@pytest.mark.parametrize("tables", [[2], [1, 1]], ids=["noise", "dropout"])
+def test_random_ops_keep_their_order(arch, tables):
+    def model(weight, feature):
+        first = pool(weight, feature)
+        noise = torch.rand(4, device=DEVICE) if tables == [2] else F.dropout(first)
+        return first, noise, F.embedding_bag(torch.randint(ROWS, (4, 3), device=DEVICE), weight)
+
+    args, results = (table(), ragged()), []
+    # On torch 2.11, Inductor's own reordering moves random ops too.
+    in_order = {"reorder_for_locality": False, "reorder_for_peak_memory": False}
+    compiled = batched(model, arch, fallback_random=True, **in_order)
+    with launching(*tables):
+        for function in compiled, model:
+            torch.manual_seed(0)
+            results.append(function(*args))
+    torch.testing.assert_close(*results)
+
+
+@on("gfx1100")
+def test_the_trace_with_dynamic_lengths_may_take_other_steps(arch):
+    def model(weight, feature, scales):
+        if feature[0].shape != scales.shape:
+            raise ValueError("each index needs a weight")
+        first = pool(weight, feature, mode="sum", per_sample_weights=scales)
+        torch._dynamo.graph_break()
+        return first, pool(weight, feature)
+
+    args = table(), ragged(), randn(9, dtype=torch.float32)
+    check(model, arch, *args, tables=[1, 1], fullgraph=False)
+
+
+@on(sweep=["gfx1100"])
 def test_views_of_one_input_are_read_where_they_lie(arch):
     def model(weights, ids, scales):
         return [
@@ -218,7 +281,9 @@ def test_a_nested_input_is_left_to_aten(arch):
 @on(sweep=["gfx1100"])
 def test_a_cached_graph_is_found_again(arch):
     def model(weights, features):
-        return [pool(*each, sparse=True) for each in zip(weights, features, strict=True)]
+        return [
+            pool(*each, sparse=True, padding_idx=-2) for each in zip(weights, features, strict=True)
+        ]
 
     for _ in range(2):
         torch.compiler.reset()
