@@ -84,7 +84,7 @@ def compile_with(
     patches = settings.our_mode(options.mode)
     if options.kernels == "hip":
         patches |= settings.hip_fuser()
-    patches |= {**options.inductor, **place.patches, **conv_patches(options)}
+    patches |= {**options.inductor, **place.patches, **conv_patches(options, inputs)}
 
     # The trace may tune, and so shares its time budget and its results with the first graph.
     selectors = [place.selector()]

@@ -7,7 +7,7 @@ import functools
 import math
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -36,9 +36,12 @@ def conv_lowerings(selector: Selector, options: Options) -> dict[Any, hooks.Lowe
     return dict.fromkeys(compat.OPS, functools.partial(_lower, selector, options))
 
 
-def conv_patches(options: Options) -> dict[str, bool]:
+def conv_patches(options: Options, inputs: Sequence[Any]) -> dict[str, bool]:
     """Where the template computes every convolution, images stay in the format that suits it."""
-    is_up_to_us = "layout_optimization" not in options.inductor
+    # Inductor fails to order the symbolic strides of what it saves for the backward pass.
+    is_dynamic = any(isinstance(each, torch.SymInt) for each in inputs)
+    trains = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
+    is_up_to_us = "layout_optimization" not in options.inductor and not (is_dynamic and trains)
     return compat.channels_last_patches() if is_up_to_us and why_no_library(options) else {}
 
 
