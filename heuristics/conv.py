@@ -62,9 +62,8 @@ def rank_conv(
     ranking = _Ranking(target, shape, triton_release(triton))
     roomy_first = sorted(ranking.candidates, key=ranking.may_spill)
     configs = [ConvConfig(**vars(each.config)) for each in roomy_first]
-    if shape.out_channels < MATRIX_SIDE and roomy_first[0].shape.direct:
-        # A small group's loop is too short to repay a pipeline, as measured on an H200. And with so
-        # few outputs the loads are all the work: plain ones find the last tap's pixels in L1.
+    if shape.groups > 1 and shape.out_channels < MATRIX_SIDE and roomy_first[0].shape.direct:
+        # A small group's loop is too short to repay a pipeline, as measured on an H200.
         rows = min(configs[0].block_m, _UNPIPELINED_ROWS)
         configs.insert(1, replace(configs[0], block_m=rows, num_stages=1))
     return tuple(configs)

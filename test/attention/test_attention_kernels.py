@@ -77,12 +77,18 @@ def test_any_call(arch, seed, launches):
         "enable_gqa": group > 1,
     }
     function = functools.partial(sdpa, **flags)
+
+    def on_copies(*inputs):  # PyTorch's efficient kernel raises on some strides
+        return function(
+            *(x if x is None else x.clone(memory_format=torch.contiguous_format) for x in inputs)
+        )
+
     compiled = ours(lambda *inputs: function(*inputs), arch, dynamic=rng.random() < 0.3)
     sides = [16, 32, 32 if dtype == torch.float32 else 64]  # large fp32 tiles build slowly
     tiles = rng.choice(sides), rng.choice(sides), rng.choice([1, 3])
     with tiled(*tiles, num_stages=rng.choice([1, 2]), xcds=rng.choice([1, 8])):
         assert_like_eager(
-            compiled, function, *inputs, mask, yardsticks=[function, plainly(**flags)]
+            compiled, function, *inputs, mask, yardsticks=[on_copies, plainly(**flags)]
         )
     assert templates(launches)[:3] in (
         TRAINING,

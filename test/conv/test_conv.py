@@ -206,7 +206,6 @@ def test_freezing_does_not_fold_a_convolution_with_the_library(arch, launches):
 
 @on(sweep=["gfx1101"])
 def test_training_with_dynamic_sizes(arch, launches):
-    nn = torch.nn
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.GroupNorm(2, 8), nn.Conv2d(8, 4, 3)).to(DEVICE)
     compiled = ours(model.half(), arch, dynamic=True, conv="templates")
     assert_trains_like_eager(compiled, model, randn(2, 3, 6, 7))
