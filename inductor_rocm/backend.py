@@ -118,6 +118,7 @@ def compile_with(
                 dataclasses.replace(options, inductor={}),  # Inductor hashes its own options
                 place.state,
                 conv_switches(),
+                sdpa.switches(),
                 compiler_identities(place.targets, emulated=not targets),
                 fingerprint.source_digest(),
                 fingerprint.codegen_environment(),
@@ -155,7 +156,7 @@ def _on_gpu(options: Options, targets: list[Target], store: Store) -> _Place:
         scope=lambda: generated.within_budget(options.memory_budget),
         selector=lambda: DeviceSelector(options, Tuner(options, store)),
         patches={},
-        state=(targets, store.generation(), settings.blas_switches(), sdpa.switches()),
+        state=(targets, store.generation(), settings.blas_switches()),
     )
 
 

@@ -123,7 +123,8 @@ def switches() -> tuple[object, ...]:
     """The settings that change which kernel PyTorch uses."""
     cuda = torch.backends.cuda
     enabled = cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()
-    return *enabled, str(torch._C._get_rocm_fa_preferred_backend()), *map(os.getenv, _VARIABLES)
+    preferred = torch._C._get_sdp_priority_order(), str(torch._C._get_rocm_fa_preferred_backend())
+    return enabled, preferred, *map(os.getenv, _VARIABLES)
 
 
 def why_no_custom_op(*tensors: torch.Tensor | None) -> str | None:
