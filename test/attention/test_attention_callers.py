@@ -226,6 +226,15 @@ def test_lite_mode_leaves_attention_to_pytorch(arch, launches):
     assert not templates(launches)
 
 
+def test_hip_kernels_take_our_attention_only_to_avoid_the_unfused_path():
+    q = torch.empty(1, 2, 16, 16).half()
+    explain = functools.partial(
+        inductor_rocm.explain, lambda q: sdpa(q, q, q), q, arch="gfx942", kernels="hip"
+    )
+    assert not explain().kernels
+    assert [kernel.template for kernel in by_math(explain)().kernels] == ["attention"]
+
+
 def test_other_compiles_are_left_alone():
     q = torch.empty(1, 2, 16, 16, dtype=torch.float64)
     inductor_rocm.explain(lambda q: sdpa(q, q, q), q, arch="gfx942")

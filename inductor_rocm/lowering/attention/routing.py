@@ -50,6 +50,8 @@ class Router:
             return self._by_pytorch(call, reason)
 
         fused, stock_output = sdpa.dry_run(call)
+        if fused and self._options.kernels == "hip":
+            return self._by_pytorch(call, "kernels='hip', and our attention is written in Triton")
         leading, (q, k, v), mask = as_four_dimensions(call)
         may_compete = self._selector.is_timed and self._options.kernels != "triton"
         rival = fused if may_compete else ""
