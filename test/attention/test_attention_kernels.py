@@ -209,6 +209,13 @@ def test_a_mask_gradient_is_repeatable_on_request(arch, launches):
     assert "column_sums" not in by_query.source  # each element has one writer
 
 
+@on("gfx942")
+def test_three_dimensions_train(arch, launches):
+    with tiled(16, 16):
+        check(arch, *(x[0].detach().requires_grad_() for x in qkv(queries=20, width=16)))
+    assert templates(launches) == TRAINING
+
+
 @on(sweep=["gfx1101"])
 @pytest.mark.parametrize(
     ("q", "k", "v", "mask"),

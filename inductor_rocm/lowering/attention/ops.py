@@ -76,7 +76,8 @@ def attention_backward(
 
 def memory_order(tensor: torch.Tensor) -> list[int]:
     """A 4-D tensor's axes from the outermost in memory, but with the width last. Adds no guard."""
-    strides = [sdpa.hint(stride) or float("inf") for stride in tensor.stride()]
+    padded = (0, 0, *tensor.stride())[-4:]  # one of lower rank lacks the leading axes
+    strides = [sdpa.hint(stride) or float("inf") for stride in padded]
     return [*sorted(range(3), key=lambda axis: -strides[axis]), 3]
 
 

@@ -22,7 +22,7 @@ from inductor_rocm.heuristics.attention_problem import MAX_HEAD_DIM
 from inductor_rocm.lowering.attention import ops
 from inductor_rocm.lowering.attention.call import View, describe
 from inductor_rocm.lowering.attention.modules import open_fast_paths
-from inductor_rocm.lowering.attention.shapes import as_four_dimensions, with_rank
+from inductor_rocm.lowering.attention.shapes import as_four_dimensions
 from inductor_rocm.lowering.selection import LibraryChoice, Selector
 from inductor_rocm.options import Options
 from inductor_rocm.templates.attention import AXES
@@ -78,7 +78,7 @@ class Router:
         scale = 1 / math.sqrt(problems[0].head_dim) if call.scale is None else call.scale
         flags = call.is_causal, scale, call.dropout_p, rival, problems[0].stat_planes
         # The model may take a view that only the strides of PyTorch's own output allow.
-        axes = ops.memory_order(with_rank(stock_output, 4)) if stock_output.dim() <= 4 else AXES
+        axes = ops.memory_order(stock_output) if stock_output.dim() <= 4 else AXES
         out, _ = ops.attention(q, k, v, mask, seed, *flags, axes)
         return out if stock_output.dim() == 4 else out.reshape(*leading, *out.shape[2:])
 

@@ -18,8 +18,8 @@ def as_four_dimensions(
     mask = call.attn_mask
     rank = max(x.dim() for x in [*given, *([] if mask is None else [mask])])
     padded = max(rank, 4)
-    q, k, v = (with_rank(x, padded) for x in given)
-    mask = None if mask is None else without_broadcast(with_rank(mask, padded))
+    q, k, v = (_with_rank(x, padded) for x in given)
+    mask = None if mask is None else without_broadcast(_with_rank(mask, padded))
 
     shapes: list[Sequence[int]] = [x.shape[:-2] for x in (q, mask) if x is not None]
     shapes += [(*x.shape[:-3], 1) if call.enable_gqa else x.shape[:-2] for x in (k, v)]
@@ -42,7 +42,7 @@ def as_four_dimensions(
     return [*batch, heads][padded - rank :], tensors, mask
 
 
-def with_rank(tensor: torch.Tensor, rank: int) -> torch.Tensor:
+def _with_rank(tensor: torch.Tensor, rank: int) -> torch.Tensor:
     return tensor if tensor.dim() == rank else tensor[(None,) * (rank - tensor.dim())]
 
 
