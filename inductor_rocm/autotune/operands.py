@@ -68,6 +68,10 @@ class Operands(ABC, Generic[P]):
         return {name: _view(arena.take_for(tensor), tensor) for name, tensor in tensors.items()}
 
 
+def without_broadcast(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+
+
 class _Arena:
     def __init__(self, memory: torch.Tensor) -> None:
         self._unused = memory

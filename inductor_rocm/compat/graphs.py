@@ -14,7 +14,7 @@ from torch._inductor import config
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
 
-from inductor_rocm.compat.settings import can_launch_hip
+from inductor_rocm.compat.settings import can_launch_hip, leaves_ops_to_aten
 
 _REASON = "inductor_rocm_reason"
 
@@ -63,7 +63,7 @@ def left_reason(node: Node) -> str | None:
 def launches_hip(patches: Mapping[str, Any]) -> bool:
     """Whether, with these options, Inductor calls our lowerings and can launch what they make."""
     with config.patch(dict(patches)):
-        return can_launch_hip() and not config.fallback_by_default
+        return can_launch_hip() and not leaves_ops_to_aten()
 
 
 def make_lengths_dynamic(inputs: Sequence[Node]) -> None:

@@ -12,7 +12,7 @@ import torch
 from inductor_rocm.autotune import verify
 from inductor_rocm.autotune.attention.problem import AttentionProblem
 from inductor_rocm.autotune.attention.reference import Patch
-from inductor_rocm.autotune.operands import Operands
+from inductor_rocm.autotune.operands import Operands, without_broadcast
 from inductor_rocm.autotune.plan import Plan
 from inductor_rocm.compat import sdpa
 from inductor_rocm.heuristics import AttentionConfig
@@ -44,7 +44,7 @@ class AttentionOperands(Operands[AttentionProblem]):
         if problem.dropout:
             tensors["seed"].fill_(_SEED)
         if problem.mask_kind == "bool":
-            bits = _without_broadcast(tensors["mask"]).view(torch.uint8)
+            bits = without_broadcast(tensors["mask"]).view(torch.uint8)
             bits.bitwise_and_(7).clamp_(max=1)[..., 0] = 1  # every query sees a key
         if self._is_backward:
             # Any values serve, so no forward pass is run. These keep the weights normal in fp16.
@@ -82,7 +82,7 @@ class AttentionOperands(Operands[AttentionProblem]):
         problem = self.problem
         # Unlike `detach`, `data` hides from autograd that the rest of the arena is written to.
         inputs = [self.tensors[name].data.requires_grad_(problem.trains) for name in "qkv"]
-        mask = _without_broadcast(self.tensors["mask"].data) if problem.mask else None
+        mask = without_broadcast(self.tensors["mask"].data) if problem.mask else None
         if mask is not None and "dmask" in self.tensors:
             inputs.append(mask := mask.detach().requires_grad_())
         with torch.set_grad_enabled(problem.trains), sdpa.only(problem.rival):
@@ -177,8 +177,3 @@ def _weighted(
     rows: torch.Tensor,
 ) -> _Spot:
     return _Spot(name, index, weights @ rows, sizes.norm(dim=1, keepdim=True) * rows.abs().max())
-
-
-def _without_broadcast(tensor: torch.Tensor) -> torch.Tensor:
-    steps = [slice(None if stride else 1) for stride in tensor.stride()]
-    return tensor[tuple(steps)]

@@ -13,7 +13,7 @@ from inductor_rocm import blas
 from inductor_rocm.autotune.gemm import verify
 from inductor_rocm.autotune.gemm.candidate import part_suffixes
 from inductor_rocm.autotune.gemm.problem import GemmProblem
-from inductor_rocm.autotune.operands import Operands
+from inductor_rocm.autotune.operands import Operands, without_broadcast
 from inductor_rocm.autotune.plan import Plan
 from inductor_rocm.compat import settings
 from inductor_rocm.heuristics import GemmConfig
@@ -46,7 +46,7 @@ class Product:
         a, b, out = self.a, self.b, self.out
         if self.scales:
             bias = None if self.bias is None else self.bias[0]
-            scales = map(_without_broadcast, self.scales)
+            scales = map(without_broadcast, self.scales)
             torch.ops.aten._scaled_mm(a, b, *scales, bias, None, out.dtype, self.fast_sums, out=out)
         elif a.dtype == torch.int8:
             torch.ops.aten._int_mm(a, b, out=out)
@@ -107,7 +107,3 @@ class GemmOperands(Operands[GemmProblem]):
     @property
     def checks_library(self) -> bool:
         return not settings.library_rounds_sums(self.problem.dtype)  # or no check would pass it
-
-
-def _without_broadcast(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
