@@ -4,18 +4,29 @@ from __future__ import annotations
 
 import importlib
 import re
+import warnings
+from collections.abc import Mapping
 
-from inductor_rocm.errors import MissingDependency
+from inductor_rocm.errors import MissingDependency, UntestedVersionWarning
+
+# The releases that the test suite has passed on, oldest first. Nothing older can work.
+TESTED: Mapping[str, tuple[str, ...]] = {
+    "torch": ("2.11", "2.14", "2.16"),
+    "triton": ("3.6", "3.8", "3.9"),
+}
 
 _ROCM_INSTALL = "reinstall PyTorch for ROCm as https://pytorch.org/get-started/locally/ describes"
+_warned: set[str] = set()
+
+
+def is_tested(name: str, version: str) -> bool:
+    """`name` is "torch" or "triton", and `version` is as they give it: "2.14.1+rocm7.2"."""
+    return _release(version) in map(_release, TESTED[name])
 
 
 def require_torch() -> None:
-    _require(
-        "torch",
-        (2, 11),
-        f"For an AMD GPU, {_ROCM_INSTALL}. Without one, run `pip install 'torch>=2.11' triton`.",
-    )
+    fix = f"For an AMD GPU, {_ROCM_INSTALL}. Without one, run `pip install 'torch>=2.11' triton`."
+    _require("torch", fix)
 
 
 def require_triton() -> None:
@@ -23,16 +34,30 @@ def require_triton() -> None:
 
     # ROCm's PyTorch brings a Triton of its own, which the one on PyPI would overwrite.
     fix = f"To get the one that matches, {_ROCM_INSTALL}."
-    _require("triton", (3, 6), fix if torch.version.hip else "Run `pip install 'triton>=3.6'`.")
+    _require("triton", fix if torch.version.hip else "Run `pip install 'triton>=3.6'`.")
 
 
-def _require(name: str, least: tuple[int, int], fix: str) -> None:
-    need = "inductor_rocm needs {} {}.{} or later".format(name, *least)
+def _require(name: str, fix: str) -> None:
+    oldest = TESTED[name][0]
+    need = f"inductor_rocm needs {name} {oldest} or later"
     try:
-        version = importlib.import_module(name).__version__
+        version = str(importlib.import_module(name).__version__)
     except ModuleNotFoundError as error:
         if error.name != name:
             raise
         raise MissingDependency(f"{need}, and it is not installed. {fix}") from None
-    if tuple(map(int, re.findall(r"\d+", version)[:2])) < least:
+    if _release(version) < _release(oldest):
         raise MissingDependency(f"{need}, and found {version}. {fix}")
+    # Python's own filter forgets whenever anyone changes the filters, as every compile does.
+    if not is_tested(name, version) and name not in _warned:
+        _warned.add(name)
+        warnings.warn(
+            f"inductor_rocm has not been tested with {name} {version}, only with "
+            f"{', '.join(TESTED[name])}. It may well work: `inductor-rocm selftest` checks.",
+            UntestedVersionWarning,
+            stacklevel=3,
+        )
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))

@@ -62,6 +62,10 @@ class UnlistedArchWarning(UserWarning):
     """The chip is not in the target table, so it gets careful defaults."""
 
 
+class UntestedVersionWarning(UserWarning):
+    """The test suite has not been run on this release of torch or Triton."""
+
+
 class EmulatedBesideGpuWarning(UserWarning):
     """A graph of CPU tensors is emulated, though the chip that `arch` names is in use."""
 
