@@ -20,7 +20,7 @@ import torch
 from torch._inductor import compile_fx, config, graph, ir, utils
 from torch._inductor.codecache import CacheBase, PyCodeCache
 from torch._inductor.codegen import common
-from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+from torch._inductor.codegen.wrapper import PythonWrapperCodegen, SubgraphPythonWrapperCodegen
 from torch._inductor.runtime import triton_helpers
 from torch._inductor.runtime.hints import DeviceProperties
 from torch.utils import _triton
@@ -133,13 +133,21 @@ def _properties(target: Target) -> DeviceProperties:
     )
 
 
+class _KernelsAsText:
+    def defines_triton_kernels_as_code(self) -> bool:
+        """torch 2.16 would, and would then load them itself rather than through our loader."""
+        return False
+
+
+class _VirtualSubgraphWrapper(_KernelsAsText, SubgraphPythonWrapperCodegen):
+    pass
+
+
 def _wrapper_class(target: Target, loader: str) -> type[PythonWrapperCodegen]:
-    class VirtualWrapper(PythonWrapperCodegen):
+    class VirtualWrapper(_KernelsAsText, PythonWrapperCodegen):
         @staticmethod
         def create(is_subgraph: bool, *args: Any, **kwargs: Any) -> Any:
-            if is_subgraph:
-                return PythonWrapperCodegen.create(is_subgraph, *args, **kwargs)
-            return VirtualWrapper()
+            return _VirtualSubgraphWrapper(*args, **kwargs) if is_subgraph else VirtualWrapper()
 
         def write_header(self) -> None:
             super().write_header()
