@@ -61,7 +61,8 @@ def build(spec: KernelSpec) -> Any:
     return triton.compile(
         ASTSource(_define(spec.source), spec.signature, {}, attributes),
         target=GPUTarget(spec.backend, arch, spec.wave_size),
-        options={**spec.options, "sanitize_overflow": False},
+        # As Inductor builds a template. From 3.10 on, Triton fuses no multiply-add unless asked.
+        options={"enable_fp_fusion": True, **spec.options, "sanitize_overflow": False},
     )
 
 
