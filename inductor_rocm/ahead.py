@@ -14,9 +14,8 @@ from inductor_rocm.autotune.tuner import Tuner
 from inductor_rocm.backend import compile_with, gpu_targets
 from inductor_rocm.cache.entry import Entry, Key
 from inductor_rocm.cache.store import Store
-from inductor_rocm.compat import settings
+from inductor_rocm.compat import seams, settings
 from inductor_rocm.compat.compile import graph_devices
-from inductor_rocm.dependencies import require_triton
 from inductor_rocm.errors import InvalidValue, NoGpu
 from inductor_rocm.options import Options
 
@@ -88,7 +87,7 @@ class AheadOfTime:
                 "tuning times kernels on a GPU, and PyTorch sees none. Tune on a machine with the "
                 "same card, and bring the results with `inductor-rocm cache export` and `import`."
             )
-        require_triton()
+        seams.require()
         self._options = options
         self._device = torch.device("cuda", torch.cuda.current_device())
         targets = gpu_targets({self._device}, options.arch)

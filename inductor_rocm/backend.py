@@ -11,35 +11,37 @@ from typing import Any
 
 import torch
 
-from inductor_rocm import fingerprint
-from inductor_rocm.autotune import generated
-from inductor_rocm.autotune.tuner import Tuner
-from inductor_rocm.cache.store import Store
-from inductor_rocm.compat import compile as inductor
-from inductor_rocm.compat import sdpa, settings
-from inductor_rocm.compat.conv import library_switches as conv_switches
-from inductor_rocm.dependencies import require_triton
-from inductor_rocm.devices import device_target
-from inductor_rocm.embedding.calls import take_embedding_bags
-from inductor_rocm.embedding.lowering import embedding_lowerings, prepare_embedding_bags
-from inductor_rocm.errors import ArchMismatch, EmulatedBesideGpuWarning
-from inductor_rocm.heuristics.targets import Target
-from inductor_rocm.hip.fuser.fuser import Fuser, compiler_identities
-from inductor_rocm.lowering.attention.kernels import attention_lowerings
-from inductor_rocm.lowering.attention.routing import Router
-from inductor_rocm.lowering.conv import (
-    conv_lowerings,
-    conv_patches,
-    conv_scope,
-    warn_of_miopen_calls,
-)
-from inductor_rocm.lowering.epilogue import epilogue_judge
-from inductor_rocm.lowering.flex import flex_lowerings
-from inductor_rocm.lowering.gemm import gemm_lowerings
-from inductor_rocm.lowering.no_blas import warn_of_remaining_calls
-from inductor_rocm.lowering.selection import DeviceSelector, RankedSelector, Selector
-from inductor_rocm.offline.device import require_compiler, virtual_device
-from inductor_rocm.options import Options, parse_options
+from inductor_rocm.compat import seams
+
+with seams.named():
+    from inductor_rocm import fingerprint
+    from inductor_rocm.autotune import generated
+    from inductor_rocm.autotune.tuner import Tuner
+    from inductor_rocm.cache.store import Store
+    from inductor_rocm.compat import compile as inductor
+    from inductor_rocm.compat import sdpa, settings
+    from inductor_rocm.compat.conv import library_switches as conv_switches
+    from inductor_rocm.devices import device_target
+    from inductor_rocm.embedding.calls import take_embedding_bags
+    from inductor_rocm.embedding.lowering import embedding_lowerings, prepare_embedding_bags
+    from inductor_rocm.errors import ArchMismatch, EmulatedBesideGpuWarning
+    from inductor_rocm.heuristics.targets import Target
+    from inductor_rocm.hip.fuser.fuser import Fuser, compiler_identities
+    from inductor_rocm.lowering.attention.kernels import attention_lowerings
+    from inductor_rocm.lowering.attention.routing import Router
+    from inductor_rocm.lowering.conv import (
+        conv_lowerings,
+        conv_patches,
+        conv_scope,
+        warn_of_miopen_calls,
+    )
+    from inductor_rocm.lowering.epilogue import epilogue_judge
+    from inductor_rocm.lowering.flex import flex_lowerings
+    from inductor_rocm.lowering.gemm import gemm_lowerings
+    from inductor_rocm.lowering.no_blas import warn_of_remaining_calls
+    from inductor_rocm.lowering.selection import DeviceSelector, RankedSelector, Selector
+    from inductor_rocm.offline.device import require_compiler, virtual_device
+    from inductor_rocm.options import Options, parse_options
 
 
 class _Backend:
@@ -62,6 +64,7 @@ class _Backend:
 compile_graph = _Backend()
 
 
+@seams.named()
 def compile_with(
     options: Options,
     module: torch.fx.GraphModule,
@@ -149,7 +152,7 @@ class _Place:
 
 
 def _on_gpu(options: Options, targets: list[Target], store: Store) -> _Place:
-    require_triton()
+    seams.require()
     generated.install()
     return _Place(
         targets=targets,

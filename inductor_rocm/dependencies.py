@@ -24,6 +24,16 @@ def is_tested(name: str, version: str) -> bool:
     return _release(version) in map(_release, TESTED[name])
 
 
+def installed_version(name: str) -> str | None:
+    """Ask the module, since ROCm's Triton is installed under another name."""
+    try:
+        return str(importlib.import_module(name).__version__)
+    except ModuleNotFoundError as error:
+        if error.name != name:
+            raise
+        return None
+
+
 def require_torch() -> None:
     fix = f"For an AMD GPU, {_ROCM_INSTALL}. Without one, run `pip install 'torch>=2.11' triton`."
     _require("torch", fix)
@@ -40,12 +50,8 @@ def require_triton() -> None:
 def _require(name: str, fix: str) -> None:
     oldest = TESTED[name][0]
     need = f"inductor_rocm needs {name} {oldest} or later"
-    try:
-        version = str(importlib.import_module(name).__version__)
-    except ModuleNotFoundError as error:
-        if error.name != name:
-            raise
-        raise MissingDependency(f"{need}, and it is not installed. {fix}") from None
+    if (version := installed_version(name)) is None:
+        raise MissingDependency(f"{need}, and it is not installed. {fix}")
     if _release(version) < _release(oldest):
         raise MissingDependency(f"{need}, and found {version}. {fix}")
     # Python's own filter forgets whenever anyone changes the filters, as every compile does.

@@ -30,6 +30,10 @@ class MissingDependency(InductorRocmError, ImportError):
     """A package that this feature needs is absent or too old."""
 
 
+class MissingSeam(InductorRocmError):
+    """This torch or Triton lacks something private that we import, call or replace."""
+
+
 class KernelDoesNotFit(InductorRocmError):
     """A kernel needs more LDS or threads than the chip allows."""
 

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from inductor_rocm.cli import cache, configs, demo, explain, tune
+from inductor_rocm.compat import seams
 from inductor_rocm.errors import unwrapped
 
 # Each has `register(commands)`, which adds its parser with a `run` default. None imports torch
@@ -24,7 +25,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.register(commands)
     args = parser.parse_args(argv)
     try:
-        status = args.run(args)
+        with seams.named():
+            status = args.run(args)
         sys.stdout.flush()
     except BrokenPipeError:  # as in `inductor-rocm ... | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -16,7 +16,7 @@ from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.virtualized import V
 from torch.utils._pytree import tree_leaves
 
-from inductor_rocm.compat import hooks, sdpa, settings
+from inductor_rocm.compat import hooks, sdpa, seams, settings
 from inductor_rocm.compat.choices import Choices, FusionJudge
 from inductor_rocm.compat.compiled import CompiledGraph, describe, library_calls
 from inductor_rocm.compat.hip_scheduling import fusing_with
@@ -66,6 +66,7 @@ def compile_extended(
 
     # The backward graph is compiled at its first use, long after `compile_fx` has returned and
     # perhaps on another thread. So the scope is entered here, not round `compile_fx`.
+    @seams.named()
     def inner_compile(graph: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         with (
             _tagged(tag),

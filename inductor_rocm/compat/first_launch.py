@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
@@ -18,7 +19,7 @@ import torch
 from torch._inductor.codegen.triton import TritonKernel
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
-from inductor_rocm.compat import fitting
+from inductor_rocm.compat import fitting, seams
 from inductor_rocm.compat.hooks import holding
 
 _MARK = "inductor_rocm"
@@ -52,7 +53,7 @@ def fitted_configs() -> contextlib.AbstractContextManager[object]:
 
 @functools.cache
 def _install_import() -> None:
-    stock = vars(TritonKernel)["gen_common_triton_imports"].__func__
+    stock = inspect.getattr_static(TritonKernel, "gen_common_triton_imports").__func__
 
     def imports(cls: type) -> str:
         return stock(cls) + fitting.IMPORT if _fitted.get() else stock(cls)
@@ -63,7 +64,7 @@ def _install_import() -> None:
 @functools.cache
 def install(time: Callable[[Trial], float | None]) -> None:
     """`time` returns seconds, or None to leave the kernel with Inductor's first config."""
-    stock_meta = vars(TritonKernel)["inductor_meta_common"].__func__
+    stock_meta = inspect.getattr_static(TritonKernel, "inductor_meta_common").__func__
     stock_bench = CachingAutotuner.bench
 
     def inductor_meta_common(cls: type) -> dict[str, Any]:
@@ -71,6 +72,7 @@ def install(time: Callable[[Trial], float | None]) -> None:
         return stock_meta(cls) if mark is None else {**stock_meta(cls), _MARK: mark}
 
     @functools.wraps(stock_bench)
+    @seams.named()  # the first launch comes after the compile
     def bench(self: Any, launcher: Any, *args: Any, **kwargs: Any) -> float:
         if _MARK not in self.inductor_meta:
             return stock_bench(self, launcher, *args, **kwargs)

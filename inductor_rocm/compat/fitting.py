@@ -21,6 +21,7 @@ import torch
 from torch._inductor.runtime import triton_heuristics as stock
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
+from inductor_rocm.compat import seams
 from inductor_rocm.heuristics.generated import Blocking, Limits
 
 IMPORT = f"from {__name__} import triton_heuristics\n"
@@ -76,6 +77,7 @@ class FittedKernel(CachingAutotuner):
 
     limits: Limits
 
+    @seams.named()
     def _make_launchers(self) -> None:
         if len(self.launchers) == len(self.compile_results):
             return
@@ -120,6 +122,7 @@ class GrowingKernel(FittedKernel):
             self._grow(args[self.rows_argument])
         return super().run(*args, **kwargs)
 
+    @seams.named()
     def _grow(self, rows: int) -> None:
         if not self.launchers:
             self.precompile()

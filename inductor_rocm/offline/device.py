@@ -7,8 +7,8 @@ import functools
 import subprocess
 import sys
 
+from inductor_rocm.compat import seams
 from inductor_rocm.compat.triton_build import KernelSpec, build
-from inductor_rocm.dependencies import require_triton
 from inductor_rocm.errors import UnknownArch
 from inductor_rocm.heuristics.chips import CHIPS
 from inductor_rocm.heuristics.targets import Target
@@ -29,7 +29,7 @@ def virtual_device(target: Target) -> contextlib.AbstractContextManager[None]:
 
 def require_compiler(target: Target) -> None:
     """Raise a clear error unless Triton is here and knows the chip."""
-    require_triton()
+    seams.require()
     if target.arch not in CHIPS and not _compiler_knows(target.arch, target.chip.wave_size):
         raise UnknownArch(
             f"the installed Triton cannot build for {target.arch}. Check the name, or upgrade it."

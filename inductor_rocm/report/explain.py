@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from inductor_rocm.compat import seams
 from inductor_rocm.dependencies import require_torch
 from inductor_rocm.errors import CannotExplain, InvalidValue, unwrapped
 from inductor_rocm.heuristics.targets import Target
@@ -26,6 +27,7 @@ _OUT_OF_REACH = (
 )
 
 
+@seams.named()
 def explain(
     model: Callable[..., Any],
     args: Any = (),
