@@ -22,7 +22,7 @@ def available_bytes(device: torch.device, limit: int | None) -> int:
     free, total = torch.cuda.mem_get_info(device)
     free = min(free, total)  # an APU can report more free than it has
     if torch.cuda.get_device_properties(device).is_integrated:
-        free = min(free, _host_available_bytes())
+        free = min(free, host_available_bytes())
 
     stats = torch.cuda.memory_stats(device)
     reserved = stats.get("reserved_bytes.all.current", 0)
@@ -33,7 +33,7 @@ def available_bytes(device: torch.device, limit: int | None) -> int:
     return available if limit is None else min(available, limit)
 
 
-def _host_available_bytes() -> int:
+def host_available_bytes() -> int:
     with contextlib.suppress(OSError):
         for line in _MEMINFO.read_text().splitlines():
             if line.startswith("MemAvailable:"):  # unlike free pages, this counts the page cache

@@ -1,5 +1,4 @@
-"""The vendor's GEMM libraries: which of them work on a GPU, and how to call a chosen one."""
+"""The vendor's GEMM libraries: which of them work on a GPU, and how to call a chosen one.
 
-from inductor_rocm.blas.call import product
-
-__all__ = ["product"]
+`support` imports no torch, since the doctor needs it where torch is broken.
+"""

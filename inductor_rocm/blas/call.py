@@ -31,6 +31,16 @@ def prefer(library: str) -> None:
     _switch(_SWITCH_VALUES.get(library, library))
 
 
+def accepts(library: str) -> bool:
+    """Whether PyTorch lets the preference be set to `library`."""
+    with _switch_lock:
+        before = preferred()
+        prefer(library)
+        accepted = preferred() == library
+        prefer(before)
+    return accepted
+
+
 def product(
     library: str | None,
     a: torch.Tensor,

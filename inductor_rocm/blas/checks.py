@@ -7,13 +7,12 @@ from __future__ import annotations
 
 import itertools
 import json
-import os
-import resource
 import sys
 
 import torch
 
 from inductor_rocm.blas import call
+from inductor_rocm.processes import replying
 
 aten = torch.ops.aten
 
@@ -52,11 +51,7 @@ def check(route: str, dtype: str, device: torch.device) -> None:
 
 
 def _require_switch(library: str) -> None:
-    before = call.preferred()
-    call.prefer(library)
-    accepted = call.preferred() == library
-    call.prefer(before)
-    if not accepted:
+    if not call.accepts(library):
         raise RuntimeError(
             "PyTorch refuses it unless it supports every visible GPU, an integrated one included. "
             "HIP_VISIBLE_DEVICES hides the others"
@@ -82,23 +77,21 @@ def _compare(result: torch.Tensor, expected: torch.Tensor) -> None:
 
 
 def serve() -> None:
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     request = json.loads(sys.argv[1])
     device = torch.device(request["device"])
-    with os.fdopen(os.dup(1), "w", buffering=1) as replies:
-        os.dup2(2, 1)  # the libraries print to standard output too
+    with replying() as reply:
         torch.ones(1, device=device).item()  # a GPU that fails here is no library's fault
         free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
         torch.backends.cuda.matmul.fp32_precision = "tf32" if request["dtype"] == "tf32" else "ieee"
         call.prefer(request["preferred"])
-        print(json.dumps({"free": free}), file=replies)
+        reply({"free": free})
         for route in request["routes"]:
             try:
                 check(route, request["dtype"], device)
                 fault = ""
             except Exception as error:
                 fault = str(error).strip().partition("\n")[0] or type(error).__name__
-            print(json.dumps({"fault": fault}), file=replies)
+            reply({"fault": fault})
             if fault:  # the GPU may be left unusable, so the next route gets a fresh process
                 break
 

@@ -76,8 +76,12 @@ def fuses_bias(chip: Chip, rocm: Version, *, works: bool) -> bool:
     """
     if "1" in map(os.environ.get, ("DISABLE_ADDMM_CUDA_LT", "DISABLE_ADDMM_HIP_LT")):
         return False
-    is_listed = chip.arch in _HIPBLASLT_FROM and rocm >= _HIPBLASLT_FROM[chip.arch]
-    return works or is_listed or chip.backend != "hip"
+    return works or lists_hipblaslt(chip.arch, rocm) or chip.backend != "hip"
+
+
+def lists_hipblaslt(arch: str, rocm: Version) -> bool:
+    """Whether PyTorch's own builds call hipBLASLt on this chip."""
+    return arch in _HIPBLASLT_FROM and rocm >= _HIPBLASLT_FROM[arch]
 
 
 def workspace_bytes(chip: Chip) -> int:

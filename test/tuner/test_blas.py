@@ -25,7 +25,7 @@ from rig import TARGET, TORCH_DEVICE, PlantedBench
 from torch._dynamo.utils import counters
 from torch._inductor import config as inductor_config
 
-from inductor_rocm import blas, cli
+from inductor_rocm import cli
 from inductor_rocm.ahead import dense_problem
 from inductor_rocm.autotune.keys import cache_key
 from inductor_rocm.autotune.tuner import Tuner
@@ -392,7 +392,7 @@ def test_the_check_asks_pytorch(monkeypatch):
 def test_the_preference_is_restored_after_an_error_and_among_threads(monkeypatch):
     a, out = randn(8, 8), randn(8, 8)
     with pytest.raises(RuntimeError):
-        blas.product("hipblaslt", a, a[:4], None, out)
+        call.product("hipblaslt", a, a[:4], None, out)
     strays = []
 
     def product(library, *rest):

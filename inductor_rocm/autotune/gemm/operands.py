@@ -9,12 +9,12 @@ from string import digits
 
 import torch
 
-from inductor_rocm import blas
 from inductor_rocm.autotune.gemm import verify
 from inductor_rocm.autotune.gemm.candidate import part_suffixes
 from inductor_rocm.autotune.gemm.problem import GemmProblem
 from inductor_rocm.autotune.operands import Operands, without_broadcast
 from inductor_rocm.autotune.plan import Plan
+from inductor_rocm.blas import call
 from inductor_rocm.compat import settings
 from inductor_rocm.heuristics import GemmConfig
 
@@ -53,7 +53,7 @@ class Product:
         elif a.dtype != out.dtype:
             (torch.ops.aten.mm if a.dim() == 2 else torch.ops.aten.bmm)(a, b, out.dtype, out=out)
         else:
-            blas.product(name, a, b, self.bias, out)
+            call.product(name, a, b, self.bias, out)
 
 
 class GemmOperands(Operands[GemmProblem]):
