@@ -7,13 +7,13 @@ import os
 import sys
 from collections.abc import Sequence
 
-from inductor_rocm.cli import cache, configs, demo, explain, tune
+from inductor_rocm.cli import cache, configs, demo, doctor, explain, selftest, tune
 from inductor_rocm.compat import seams
 from inductor_rocm.errors import unwrapped
 
 # Each has `register(commands)`, which adds its parser with a `run` default. None imports torch
 # before it runs.
-_COMMANDS = (demo, explain, configs, tune, cache)
+_COMMANDS = (demo, explain, configs, tune, cache, doctor, selftest)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

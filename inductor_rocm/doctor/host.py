@@ -1,0 +1,175 @@
+"""What can be learned of an installation without importing torch."""
+
+from __future__ import annotations
+
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sysconfig
+import tempfile
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+from inductor_rocm.cache import upkeep
+from inductor_rocm.cache.errors import CacheIOError
+from inductor_rocm.cache.store import Store
+from inductor_rocm.errors import InductorRocmError
+from inductor_rocm.options import ENV_PREFIX, Options, parse_options
+
+OVERRIDE = "HSA_OVERRIDE_GFX_VERSION"
+VISIBILITY = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+
+# Each of these installs a package called `triton`, over any other.
+_TRITONS = ("triton", "triton-rocm", "pytorch-triton-rocm", "pytorch-triton", "triton-xpu")
+# The only variables that are shown, and so the only ones that can reach a bug report.
+_SHOWN = re.compile(
+    "|".join(
+        [
+            rf"{OVERRIDE}(_\d+)?",
+            *VISIBILITY,
+            *(ENV_PREFIX + name.upper() for name in vars(Options())),
+            "HSA_(XNACK|ENABLE_SDMA)",
+            "TORCH_BLAS_PREFER_(HIP|CU)BLASLT",
+            "DISABLE_ADDMM_(HIP|CUDA)_LT",
+            "TORCH_ROCM_(AOTRITON_ENABLE_EXPERIMENTAL|FA_PREFER_CK)",
+            "PYTORCH_TUNABLEOP_ENABLED",
+            "TRITON_INTERPRET",
+        ]
+    )
+)
+_COMPILE_TIMEOUT_SECONDS = 60
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cache:
+    directory: str
+    entries: int = 0
+    bytes: int = 0
+    unusable: int = 0
+    fault: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Host:
+    package: str | None  # our own version; None in a checkout that is not installed
+    python: str
+    system: str
+    tritons: dict[str, str]  # the installed distributions, with their versions
+    triton_pin: str | None  # what torch's distribution requires: "triton-rocm==3.6.0"
+    c_compiler: str | None
+    c_fault: str  # why it cannot build a Python extension
+    has_python_headers: bool
+    cpp_compiler: str | None
+    variables: dict[str, str]
+    option_fault: str
+    cache: Cache
+
+
+def read_host() -> Host:
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")  # as Triton
+    return Host(
+        package=_version("inductor-rocm"),
+        python=platform.python_version(),
+        system=_system(),
+        tritons={name: version for name in _TRITONS if (version := _version(name))},
+        triton_pin=_triton_pin(),
+        c_compiler=compiler,
+        c_fault=_build_extension(compiler) if compiler else "neither gcc nor clang is on PATH",
+        has_python_headers=(_python_headers() / "Python.h").is_file(),
+        cpp_compiler=shutil.which(os.environ.get("CXX", "g++")),  # as Inductor
+        variables={name: os.environ[name] for name in sorted(os.environ) if is_shown(name)},
+        option_fault=_option_fault(),
+        cache=_cache(Store()),
+    )
+
+
+def is_shown(variable: str) -> bool:
+    return bool(_SHOWN.fullmatch(variable))
+
+
+def _version(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _triton_pin() -> str | None:
+    try:
+        requirements = metadata.requires("torch") or []
+    except metadata.PackageNotFoundError:
+        return None
+    for requirement in requirements:
+        pin, _, marker = requirement.partition(";")
+        pin = re.sub(r"[\s()]", "", pin)
+        name = re.split(r"[^\w-]", pin)[0]
+        if (known := name.replace("_", "-")) in _TRITONS and "extra" not in marker:
+            return known + pin.removeprefix(name)
+    return None
+
+
+def _system() -> str:
+    try:
+        release = platform.freedesktop_os_release().get("PRETTY_NAME")
+    except OSError:
+        release = None
+    kernel = f"{platform.system()} {platform.release()} {platform.machine()}"
+    return f"{release}, {kernel}" if release else kernel
+
+
+def _python_headers() -> Path:
+    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")  # Debian's
+    return Path(sysconfig.get_path("include", scheme))
+
+
+def _build_extension(compiler: str) -> str:
+    """Triton builds one before it launches its first kernel."""
+    flags = ["-shared", "-fPIC", f"-I{_python_headers()}"]
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            source = Path(folder, "probe.c")
+            source.write_text("#include <Python.h>\n")
+            done = subprocess.run(
+                [compiler, source, *flags, "-o", source.with_suffix(".so")],
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=_COMPILE_TIMEOUT_SECONDS,
+                check=False,
+            )
+    except OSError as error:
+        return f"{compiler} cannot be run: {error.strerror}"
+    except subprocess.TimeoutExpired:
+        return f"{compiler} gave no answer in {_COMPILE_TIMEOUT_SECONDS} s"
+    if not done.returncode:
+        return ""
+    lines = done.stderr.decode(errors="replace").splitlines()
+    cause = next((line for line in lines if "error" in line), f"exit status {done.returncode}")
+    return f"{compiler} fails: {cause.removeprefix(f'{source}:')}"
+
+
+def _option_fault() -> str:
+    try:
+        parse_options()
+    except InductorRocmError as error:
+        return str(error)
+    return ""
+
+
+def _cache(store: Store) -> Cache:
+    """Nothing is created or changed."""
+    try:
+        survey = upkeep.survey(store)
+    except CacheIOError:
+        return Cache(directory=str(store.directory), fault="it cannot be listed")
+    nearest = next(path for path in (store.folder, *store.folder.parents) if os.path.lexists(path))
+    is_writable = nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)
+    return Cache(
+        directory=str(store.directory),
+        entries=survey.entries,
+        bytes=survey.bytes,
+        unusable=len(survey.unusable),
+        fault="" if is_writable else f"{nearest} is not a directory that you can write to",
+    )

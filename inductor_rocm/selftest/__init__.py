@@ -1,0 +1,1 @@
+"""`inductor-rocm selftest`: run each of our kernels, in processes that may die of one."""

@@ -1,0 +1,68 @@
+"""Nothing personal stays in a report, and what a maintainer needs does."""
+
+import os
+import pwd
+import types
+
+import pytest
+
+from inductor_rocm.selftest.privacy import scrubbed
+
+
+@pytest.fixture(autouse=True)
+def _someone(monkeypatch):
+    environment = {
+        "HOME": "/home/Ada Lovelace",
+        "USER": "ada",
+        "HF_TOKEN": "hf_s3cr3t/t0ken",
+        "PASSWORD": "swordfish",
+        "PYTORCH_VERSION": "2.11.0+rocm7.2",
+        "HSA_OVERRIDE_GFX_VERSION": "11.0.0",
+    }
+    account = types.SimpleNamespace(pw_name="alovelace", pw_gecos="Augusta King,,,")
+    monkeypatch.setattr(os, "environ", environment)
+    monkeypatch.setattr(os, "uname", lambda: types.SimpleNamespace(nodename="Engine.example.org"))
+    monkeypatch.setattr(pwd, "getpwuid", lambda uid: account)
+
+
+@pytest.mark.parametrize(
+    ("text", "left"),
+    [
+        ("in /home/Ada Lovelace/notes/x.py:3", "in <path>:3"),
+        ("'/home/Ada Lovelace/v/lib/site-packages/torch/_ops.py'", "'torch/_ops.py'"),
+        ("/work/acme/inductor_rocm/hip/rtc.py:40 in f", "inductor_rocm/hip/rtc.py:40 in f"),
+        ("/tmp/torchinductor_ada/ab/cd.py", "<path>"),
+        ("/mnt/acme/lib/libhiprtc.so.7: no", "<path>/libhiprtc.so.7: no"),
+        ("/usr/lib/../../srv/acme", "<path>"),
+        ("gcc -I/srv/acme/include -L/srv/acme", "gcc -I<path> -L<path>"),
+        ("~/acme, ~bob/acme and ./acme.", "<path>, <path> and <path>."),
+        ("torchinductor_ada, alovelace, Augusta King", "torchinductor_<name>, <name>, <name>"),
+        ("[engine:4242] on Engine.example.org", "[<name>:4242] on <name>"),
+        ("token hf_s3cr3t/t0ken or swordfish", "token <variable> or <variable>"),
+        ("GPU-4b2c1a9f8d3e6f70,GPU-5f1e7c3a-1111-2222-3333-0123456789ab", "<id>,<id>"),
+        ("Serial Number: PCB012345-0067, unique_id 0x9f", "<id>, <id>"),
+        ("bob@example.org at 10.1.2.3. 0a:1b:2c:3d:4e:5f", "<address> at <address>. <address>"),
+        ("from https://bob:pw@example.org/x", "from <url>"),
+        ("2.11.0+ada.git1", "2.11.0+<name>.git1"),
+    ],
+)
+def test_what_is_taken_out(text, left):
+    assert scrubbed({"checks": [{"detail": text}]}) == {"checks": [{"detail": left}]}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "/dev/kfd or /dev/dri/renderD128, /opt/rocm-7.2/lib/libhiprtc.so and /usr/bin/gcc",
+        "torch 2.11.0+rocm7.2 on Linux 5.15.153.1-microsoft-standard-WSL2, with 11.0.0",
+        "an adapter for gemm/fp16 at 0000:c1:00, 960 GB/s",
+        "as https://pytorch.org/get-started/locally/ describes",
+    ],
+)
+def test_what_stays(text):
+    assert scrubbed([text, 1.5, None, True]) == [text, 1.5, None, True]
+
+
+def test_a_host_that_is_named_after_its_chip(monkeypatch):
+    monkeypatch.setattr(os, "uname", lambda: types.SimpleNamespace(nodename="gfx942"))
+    assert scrubbed({"arch": "gfx942"}) == {"arch": "gfx942"}

@@ -1,0 +1,142 @@
+"""The runner and the command, with a mock in the worker's place."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from simulated import Machine
+
+from inductor_rocm.cli import main, selftest
+from inductor_rocm.doctor.facts import Torch
+from inductor_rocm.selftest import runner
+
+
+@pytest.fixture(autouse=True)
+def _mock_worker(tmp_path, monkeypatch):
+    command = [sys.executable, Path(__file__).with_name("mock_worker.py"), tmp_path]
+    monkeypatch.setattr(runner, "COMMAND", command)
+    monkeypatch.chdir(tmp_path)
+
+
+def run(*checks, jobs=1, timeout=60):
+    found = []
+    runner.Runner("cuda:0", timeout=timeout, on_result=found.append).run(checks, jobs=jobs, cores=1)
+    assert sorted(result.check for result in found) == sorted(checks)
+    return {result.check: result for result in found}
+
+
+def test_workers_take_turns_on_the_gpu():
+    results = run(*map(str, range(24)), jobs=4)
+    assert {result.status for result in results.values()} == {"passed"}
+
+
+@pytest.mark.parametrize(
+    ("check", "status", "detail"),
+    [
+        (
+            "build:aborts",
+            "crashed",
+            "while building it: Aborted: Memory access fault by GPU node-1",
+        ),
+        ("run:raises", "error", "while running it: RuntimeError: planted"),
+        ("run:hangs", "hung", "while running it: no answer in 2 s"),
+        ("time:aborts", "crashed", "while timing it: Aborted: Memory access fault by GPU node-1"),
+    ],
+)
+def test_the_next_check_gets_a_fresh_process(check, status, detail):
+    results = run("before", check, "after", timeout=2)
+    assert (results[check].status, results[check].detail) == (status, detail)
+    assert results["before"].status == results["after"].status == "passed"
+    assert results["before"].detail != results["after"].detail
+    for name in ("before", "after"):
+        with pytest.raises(ProcessLookupError):
+            os.kill(int(results[name].detail), 0)
+
+
+@pytest.mark.parametrize("fault", ["aborts", "raises"])
+def test_a_librarys_fault_is_not_ours(fault):
+    (result,) = run(f"library:{fault}").values()
+    assert (result.status, result.failed, bool(result.library_fault)) == ("passed", False, True)
+
+
+def test_a_check_is_not_blamed_for_anothers_reset_of_the_gpu():
+    results = run(":after a reset", "build:waits", "run:resets", jobs=2)
+    assert results["run:resets"].status == "crashed"
+    assert results[":after a reset"].status == "passed"
+
+
+def test_a_worker_that_cannot_start(tmp_path):
+    (tmp_path / "broken").touch()
+    for result in run("one", "two", "three", jobs=2).values():
+        assert (result.status, result.failed) == ("not run", True)
+        assert "ImportError: planted" in result.detail
+
+
+def test_an_interruption_ends_the_workers():
+    def interrupt(result):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        runner.Runner("gfx1100", timeout=600, on_result=interrupt).run(
+            ["fine", "run:hangs"], jobs=2, cores=1
+        )
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    machine = Machine(tmp_path / "root", "gfx1101", "gfx942")
+    monkeypatch.setattr(selftest, "gather", lambda routes: machine.facts())
+    return machine
+
+
+def report():
+    return json.loads(Path("inductor-rocm-selftest.json").read_text())
+
+
+def test_a_group_of_checks_on_the_second_gpu(machine, capsys):
+    assert main(["selftest", "conv", "gemm/fp8", "--gpu", "1", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out) == report()
+    names = ["gemm/fp8", "conv/dense", "conv/depthwise", "conv/transposed"]
+    assert [check["check"] for check in report()["checks"]] == names
+    assert [report()[key] for key in ("ok", "emulated", "gpu", "arch")] == [
+        True,
+        False,
+        1,
+        "gfx942",
+    ]
+
+
+def test_without_a_gpu_it_is_emulated(machine, tmp_path, capsys):
+    machine.root, machine.gpus, machine.torch = tmp_path, [], Torch(version="2.11.0")
+    assert main(["selftest", "gemm/fp16"]) == 0
+    assert "1 passed, emulated for gfx1100" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("torch", "trap"), [(Torch(), "torch"), (Torch(version="2.11.0"), "torch-build")]
+)
+def test_a_gpu_that_cannot_be_used_fails_and_still_gets_a_report(torch, trap, machine, capsys):
+    machine.gpus, machine.torch = [], torch
+    assert main(["selftest"]) == 1
+    assert "install PyTorch for ROCm" in " ".join(capsys.readouterr().err.split())
+    assert (report()["ok"], report()["machine"]["findings"][0]["trap"]) == (False, trap)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("gem", "did you mean 'gemm'"),
+        ("--arch=gfx110", "unknown arch"),
+        ("--gpu=2", "torch sees 2"),
+        ("--gpu=-1", "no GPU -1"),
+        ("--jobs=0", "1 or more"),
+        ("--timeout=nan", "invalid --timeout"),
+        ("--report=absent/report.json", "Name another file"),
+    ],
+)
+def test_misuse(arguments, words, machine, capsys):
+    assert main(["selftest", arguments]) == 2
+    assert words in capsys.readouterr().err
+    assert not Path("inductor-rocm-selftest.json").exists()
