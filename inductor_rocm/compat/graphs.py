@@ -13,6 +13,7 @@ from torch._dynamo.source import TensorProperty, TensorPropertySource
 from torch._inductor import config
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
+from torch.utils._pytree import tree_leaves
 
 from inductor_rocm.compat.settings import can_launch_hip, leaves_ops_to_aten
 
@@ -43,6 +44,16 @@ def retarget(node: Node, function: Callable[..., Any]) -> None:
     node.meta.update(
         is_wrapped=True, user_cache_hash=function.__name__
     )  # our tag covers the source
+
+
+def replace_output(output: Node, old: Node, new: Node) -> None:
+    """Inductor may have noted the outputs' strides already, and would copy `new` to have them."""
+    output.replace_input_with(old, new)
+    if noted := output.meta.get("original_output_strides"):
+        pairs = zip(tree_leaves(output.args), noted, strict=True)
+        output.meta["original_output_strides"] = [
+            traced_value(new).stride() if node is new else strides for node, strides in pairs
+        ]
 
 
 def uses_forward_ad(module: GraphModule) -> bool:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from inductor_rocm.compat import graphs
 from inductor_rocm.embedding import ops
 
 aten = torch.ops.aten
@@ -72,7 +73,7 @@ def make_gradients_sparse(graph: Graph) -> None:
                 values = torch.fx.map_arg(arguments, lambda node: node.meta["val"])
                 total.meta["val"] = sparse_gradient(*values)
         assert total is not None
-        output.replace_input_with(result, total)
+        graphs.replace_output(output, result, total)
     graph.eliminate_dead_code()
 
 
