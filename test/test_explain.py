@@ -23,7 +23,7 @@ def test_every_chip_builds_and_nothing_runs(arch, launches):
     report = inductor_rocm.explain(*linear(), arch=arch)
     (kernel,) = report.kernels
     assert (kernel.language, kernel.template, kernel.spills) == ("triton", "gemm", 0)
-    assert f"amdgcn-amd-amdhsa--{arch}" in kernel.assembly.replace("-unknown-", "--")
+    assert re.search(rf'amdgcn_target "\S+-amd-amdhsa-\w*-{arch}\b', kernel.assembly)
     assert "tl.dot" in kernel.source
     assert re.search(r"(global|buffer)_load_(b128|dwordx4)", kernel.assembly)  # as on a real GPU
     assert 0 < kernel.lds_bytes <= CHIPS[arch].lds_per_workgroup

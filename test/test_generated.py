@@ -49,7 +49,7 @@ def wider(*values):
 @pytest.mark.parametrize(
     ("function", "shape", "count", "arch"),
     [
-        (sums, (512, 4096), 20, "gfx1100"),
+        (sums, (512, 4096), 24, "gfx1100"),
         wider(sums, (512, 4096), 24, "gfx90a"),
         wider(centred, (8192, 1024), 24, "gfx1201"),
         wider(squares, (2**22,), 72, "gfx1100"),
@@ -76,7 +76,7 @@ def test_a_kernel_that_overflows_lds_gets_a_smaller_block(monkeypatch):
 def test_a_derived_config_computes_the_same(launches, monkeypatch):
     derived, relieved = [], Limits.relieved
     monkeypatch.setattr(Limits, "relieved", lambda *args: derived.append(1) or relieved(*args))
-    inputs = [torch.randn(2, 4000, dtype=torch.float64) for _ in range(20)]
+    inputs = [torch.randn(2, 4000, dtype=torch.float64) for _ in range(24)]
     compiled = ours(sums, "gfx1100", split_reductions=False, force_disable_caches=True)
     torch.testing.assert_close(compiled(*inputs), sums(*inputs), rtol=1e-12, atol=1e-10)
     assert derived

@@ -94,7 +94,7 @@ def build(function, arch: str, *values: torch.Tensor | int, buffer_ops=True, **s
     compiled = triton.compile(
         ASTSource(function, signature, constants, attributes),
         target=GPUTarget("hip", arch, wave_size(arch)),
-        options={"sanitize_overflow": False, **options},
+        options={"sanitize_overflow": False, "enable_fp_fusion": True, **options},
     )
     threads = compiled.metadata.num_warps * wave_size(arch)
     return Kernel(compiled.asm["amdgcn"], names, threads, compiled.metadata.shared)
