@@ -40,7 +40,7 @@ with seams.named():
     from inductor_rocm.lowering.gemm import gemm_lowerings
     from inductor_rocm.lowering.no_blas import warn_of_remaining_calls
     from inductor_rocm.lowering.selection import DeviceSelector, RankedSelector, Selector
-    from inductor_rocm.offline.device import require_compiler, virtual_device
+    from inductor_rocm.offline.device import naming_dropped_chips, require_compiler, virtual_device
     from inductor_rocm.options import Options, parse_options
 
 
@@ -71,8 +71,12 @@ def compile_with(
     inputs: Sequence[Any],
     observer: inductor.Observer | None = None,
     store: Store | None = None,
+    passed_on: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    """Compile for the GPU that the tensors are on, or for `options.arch` if they are on the CPU."""
+    """Compile for the GPU that the tensors are on, or for `options.arch` if they are on the CPU.
+
+    `passed_on` has any further arguments for Inductor's `compile_fx`.
+    """
     targets = gpu_targets(inductor.graph_devices(module, inputs), options.arch)
     if targets:
         place = _on_gpu(options, targets, store or Store())
@@ -82,7 +86,7 @@ def compile_with(
             _warn_if_in_use(options.arch.arch)
     else:
         stock_patches = {**settings.stock_mode(options.mode), **options.inductor}
-        return inductor.compile_stock(module, inputs, stock_patches)
+        return inductor.compile_stock(module, inputs, stock_patches, passed_on or {})
 
     patches = settings.our_mode(options.mode)
     if options.kernels == "hip":
@@ -96,7 +100,7 @@ def compile_with(
 
     @contextlib.contextmanager
     def extension() -> Iterator[inductor.GraphExtension]:
-        with place.scope():
+        with naming_dropped_chips(place.targets), place.scope():
             selector = selectors.pop() if selectors else place.selector()
             fuser = Fuser(selector.target, takes_loops=options.kernels == "hip")
             yield inductor.GraphExtension(
@@ -112,7 +116,7 @@ def compile_with(
                 is_provisional=lambda: selector.provisional or fuser.provisional or router.warned,
             )
 
-    with conv_scope(options):
+    with naming_dropped_chips(place.targets), conv_scope(options):
         return inductor.compile_extended(
             module,
             inputs,
@@ -130,6 +134,7 @@ def compile_with(
             notes=router.notes,
             extension=extension,
             observer=observer,
+            passed_on=passed_on or {},
         )
 
 

@@ -2,11 +2,46 @@ import os
 
 import pytest
 
+from inductor_rocm.errors import unwrapped
+from inductor_rocm.heuristics.chips import CHIPS
+from inductor_rocm.heuristics.targets import find_target
+from inductor_rocm.offline.device import naming_dropped_chips
+from inductor_rocm.testing.pytest_run import chosen_chip
+
 
 def pytest_configure(config):
     # Two test processes with a pool of compilers each would only fight over the cores.
     if hasattr(config, "workerinput"):
         os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "2")
+    if chip := chosen_chip(config):
+        import harness
+
+        if harness.ON_GPU:
+            raise pytest.UsageError(
+                "these tests run on the GPU if there is one. To emulate another chip, hide it "
+                "with CUDA_VISIBLE_DEVICES=''."
+            )
+        harness.chosen_arch = chip.arch
+
+
+def pytest_itemcollected(item):
+    """Our tests name their backend, and many compare it with stock Inductor."""
+    item.add_marker("rocm_exempt")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Skip a case whose build fails because this Triton cannot build anything for its chip."""
+    arch = getattr(getattr(item, "callspec", None), "params", {}).get("arch")
+    if not isinstance(arch, str) or arch not in CHIPS:
+        return (yield)
+    try:
+        with naming_dropped_chips([find_target(arch)]):
+            return (yield)
+    except Exception as error:
+        if f"cannot build for {arch}" in str(unwrapped(error)):
+            pytest.skip(f"this Triton cannot build for {arch}")
+        raise
 
 
 @pytest.fixture(autouse=True)

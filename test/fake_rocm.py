@@ -130,6 +130,7 @@ def compile_on(index, function=product, shapes=((2048, 2048),) * 2, **options):
     from inductor_rocm.backend import compile_with
     from inductor_rocm.devices import device_target
     from inductor_rocm.errors import InductorRocmError
+    from inductor_rocm.offline.device import compiler_knows
     from inductor_rocm.options import parse_options
     from inductor_rocm.report.build import build_report
 
@@ -144,6 +145,11 @@ def compile_on(index, function=product, shapes=((2048, 2048),) * 2, **options):
             compile_with(parse_options(options), module, inputs, graphs.append)
         except InductorRocmError as error:
             return {"error": f"{type(error).__name__}: {error}"}
+        except Exception:
+            arch = properties().gcnArchName.partition(":")[0]
+            if compiler_knows(arch, properties().warp_size):
+                raise
+            return {"error": f"stock Inductor cannot build for {arch}"}
     result = {
         "warnings": [str(w.message) for w in caught if "inductor_rocm" in w.category.__module__],
         "loaded": sorted({metadata.target.arch for metadata in loaded}),

@@ -28,15 +28,19 @@ ROOT = Path(__file__).parent.parent
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
 FAMILIES = ("gfx1100", "gfx1151", "gfx1201", "gfx90a", "gfx942", "gfx950")
+chosen_arch = None  # the conftest sets it from `--rocm-arch`
 
-needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+needs_gpu = pytest.mark.rocm_requires("gpu")
+needs_matrix_cores = pytest.mark.rocm_requires("matrix_cores")
 
 if "inductor_rocm" not in torch.compiler.list_backends():  # a checkout has no entry point
     torch._dynamo.register_backend(compile_graph, name="inductor_rocm")
 
 
 def on(*archs, sweep=()):
-    """Parametrize `arch`: these chips emulated, or None for the GPU."""
+    """Parametrize `arch`: these chips emulated, or the chosen one, or None for the GPU."""
+    if chosen_arch:
+        archs, sweep = ([chosen_arch], ()) if archs else ((), [chosen_arch])
     wider = [pytest.param(arch, marks=pytest.mark.sweep) for arch in sweep]
     return pytest.mark.parametrize(
         "arch", [pytest.param(None, id="gpu")] if ON_GPU else [*archs, *wider]

@@ -13,6 +13,7 @@ from harness import (
     assert_trains_like_eager,
     in_float64,
     needs_gpu,
+    needs_matrix_cores,
     on,
     ours,
     python,
@@ -72,6 +73,7 @@ def test_emulating_the_chip_that_is_in_use_warns(monkeypatch):
 
 
 @on("gfx1201")
+@needs_matrix_cores
 def test_autocast(arch, launches):
     model, x = mlp(torch.float32), randn(20, 32, dtype=torch.float32).requires_grad_()
     wide, gradient = in_float64(model), randn(20, 24, dtype=torch.bfloat16)

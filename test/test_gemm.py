@@ -12,6 +12,7 @@ from harness import (
     assert_accurate,
     assert_matches_eager,
     in_float64,
+    needs_matrix_cores,
     on,
     ours,
     randn,
@@ -32,6 +33,7 @@ def four_ops(a, b, bias, batched_a, batched_b):
 
 @on("gfx1100", "gfx1201", "gfx942", sweep=("gfx1151", "gfx90a", "gfx950"))
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@needs_matrix_cores
 def test_each_op_at_a_ragged_size(arch, dtype, launches):
     sizes = [(37, 83), (83, 45), (45,), (3, 37, 83), (3, 83, 45)]
     assert_matches_eager(ours(four_ops, arch), four_ops, *(randn(*s, dtype=dtype) for s in sizes))

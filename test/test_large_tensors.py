@@ -5,7 +5,7 @@ Small views with huge strides reach them. On the CPU, the pages in between are n
 
 import pytest
 import torch
-from harness import DEVICE, assert_accurate, assert_matches_eager, needs_gpu, on, ours, randn
+from harness import DEVICE, assert_accurate, assert_matches_eager, on, ours, randn
 
 # The offset of a view's last element, in fp16 elements: 2^30 of them are 2 GiB.
 REACHES = [
@@ -73,11 +73,9 @@ def test_a_dynamic_graph_is_rebuilt_when_its_operand_outgrows_32_bits(arch, laun
     assert len(launches.gemms) == 2
 
 
-@needs_gpu
+@pytest.mark.rocm_requires("gpu", memory="10GiB")
 @pytest.mark.parametrize("rows", [2**13 - 1, 2**13 + 1, 2**14 + 1])
 def test_an_output_past_32_bits(rows, launches):
-    if torch.cuda.mem_get_info()[0] < 10 * 2**30:
-        pytest.skip("needs 10 GiB of free GPU memory")
     a, b = randn(rows, 32), randn(32, 2**18)
     result = ours(torch.mm, None)(a, b)
     for part in (slice(0, 64), slice(rows // 2 - 32, rows // 2 + 32), slice(-64, None)):

@@ -10,6 +10,7 @@ from harness import (
     assert_accurate,
     assert_trains_like_eager,
     in_float64,
+    needs_matrix_cores,
     on,
     ours,
     python,
@@ -31,6 +32,7 @@ def check_block(arch, dtype, launches):
 
 
 @on(*FAMILIES)
+@needs_matrix_cores
 def test_a_transformer_block_trains(arch, launches, monkeypatch):
     monkeypatch.setenv("INDUCTOR_ROCM_CHECK_BARRIERS", "1")
     check_block(arch, torch.float16, launches)
@@ -38,6 +40,7 @@ def test_a_transformer_block_trains(arch, launches, monkeypatch):
 
 @on(sweep=FAMILIES)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@needs_matrix_cores
 def test_a_transformer_block_trains_in_other_dtypes(arch, dtype, launches):
     check_block(arch, dtype, launches)
 

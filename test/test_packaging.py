@@ -81,8 +81,18 @@ def test_the_wheel_has_every_source_file_and_replaces_nothing(wheel):
     )
 
 
+def check_plugin(scripts, folder):
+    """pytest finds it by itself, and naming it as well does no harm."""
+    (folder / "test_marked.py").write_text("import pytest\n@pytest.mark.rocm_exempt\ndef test(): 0")
+    for named in ([], ["-p", "inductor_rocm.pytest_plugin"]):
+        command = "-m", "pytest", "--strict-markers", "-W", "error", *named, "test_marked.py"
+        assert "1 passed" in call(scripts / "python", *command, cwd=folder)
+
+
 def test_a_wheel_from_the_sdist(wheel, tmp_path):
-    check_demo(install([wheel], tmp_path), tmp_path)
+    scripts = install([wheel], tmp_path)
+    check_demo(scripts, tmp_path)
+    check_plugin(scripts, tmp_path)
 
 
 @pytest.mark.sweep

@@ -11,6 +11,14 @@ pytestmark = pytest.mark.skipif(
 )
 
 
+class Results(dict):
+    def __getitem__(self, case):
+        result = super().__getitem__(case)
+        if isinstance(result, dict) and "cannot build for gfx10" in result.get("error", ""):
+            pytest.skip(result["error"])  # Triton 3.9 has dropped RDNA1 and RDNA2
+        return result
+
+
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     folder = tmp_path_factory.mktemp("fake_rocm")
@@ -20,7 +28,7 @@ def results(tmp_path_factory):
         "TORCHINDUCTOR_CACHE_DIR": folder / "inductor",
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
     }
-    return json.loads(python(ROOT / "test" / "fake_rocm.py", env=env).stdout)
+    return Results(json.loads(python(ROOT / "test" / "fake_rocm.py", env=env).stdout))
 
 
 @pytest.mark.parametrize(

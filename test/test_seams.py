@@ -240,6 +240,23 @@ def test_too_old_a_torch_is_said_to_be_so(monkeypatch):
         in_compat("import torch._inductor.gone")
 
 
+def test_a_chip_that_triton_has_dropped_is_named(monkeypatch):
+    def fail(*args, **kwargs):
+        raise RuntimeError("PassManager::run failed")
+
+    def error_of(size):
+        with pytest.raises(torch._dynamo.exc.TorchDynamoException) as caught:
+            ours(torch.neg, "gfx1100", dynamic=False)(torch.ones(size))
+        return errors.unwrapped(caught.value)
+
+    monkeypatch.setattr("triton.compile", fail)
+    assert error_of(7) is None  # the probe has a process of its own, where the chip is known
+    monkeypatch.setattr("inductor_rocm.offline.device.compiler_knows", lambda *_: False)
+    error = error_of(9)
+    assert isinstance(error, errors.UnknownArch)
+    assert "cannot build for gfx1100. Install a PyTorch whose Triton can" in str(error)
+
+
 def is_theirs(value):
     module = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", None)
     return seams._is_theirs(module)

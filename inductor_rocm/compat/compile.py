@@ -39,9 +39,12 @@ class GraphExtension:
 
 
 def compile_stock(
-    module: torch.fx.GraphModule, inputs: Sequence[Any], patches: dict[str, Any]
+    module: torch.fx.GraphModule,
+    inputs: Sequence[Any],
+    patches: dict[str, Any],
+    passed_on: Mapping[str, Any],
 ) -> Any:
-    return compile_fx(module, inputs, config_patches=patches)
+    return compile_fx(module, inputs, config_patches=patches, **passed_on)
 
 
 def compile_extended(
@@ -54,6 +57,7 @@ def compile_extended(
     notes: Sequence[str],
     extension: Callable[[], contextlib.AbstractContextManager[GraphExtension]],
     observer: Observer | None,
+    passed_on: Mapping[str, Any],
 ) -> Any:
     """Compile with a fresh `extension()` round each graph.
 
@@ -63,6 +67,7 @@ def compile_extended(
     is also given the `notes`, to which `attention` may add while AOTAutograd traces.
     """
     tag = f"{torch.compiler.config.cache_key_tag}|inductor_rocm:{cache_tag}"
+    lower = passed_on.get("inner_compile", compile_fx_inner)
 
     # The backward graph is compiled at its first use, long after `compile_fx` has returned and
     # perhaps on another thread. So the scope is entered here, not round `compile_fx`.
@@ -77,7 +82,7 @@ def compile_extended(
             hooks.watching_codegen() as graphs,
         ):
             active.prepare(graph)
-            output = compile_fx_inner(graph, *args, **kwargs)
+            output = lower(graph, *args, **kwargs)
             if active.check_library_calls:
                 active.check_library_calls([op for g in graphs for op, _ in library_calls(g)])
             if observer and graphs:
@@ -94,7 +99,8 @@ def compile_extended(
         }
         patches = patches | settings.recording()
     with _tagged(tag), functorch_config.patch(autograd_patches), sdpa.overriding(attention):
-        return compile_fx(module, inputs, inner_compile=inner_compile, config_patches=patches)
+        arguments = {**passed_on, "inner_compile": inner_compile}
+        return compile_fx(module, inputs, config_patches=patches, **arguments)
 
 
 def _tagged(tag: str) -> contextlib.AbstractContextManager[None]:

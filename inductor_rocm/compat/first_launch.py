@@ -45,6 +45,10 @@ def marking(mark: dict[str, Any]) -> Iterator[None]:
         yield
 
 
+def is_marked(kernel: CachingAutotuner) -> bool:
+    return _MARK in kernel.inductor_meta
+
+
 def fitted_configs() -> contextlib.AbstractContextManager[object]:
     """Have the kernels that are generated in this block take their configs through `fitting`."""
     _install_import()
@@ -74,7 +78,7 @@ def install(time: Callable[[Trial], float | None]) -> None:
     @functools.wraps(stock_bench)
     @seams.named()  # the first launch comes after the compile
     def bench(self: Any, launcher: Any, *args: Any, **kwargs: Any) -> float:
-        if _MARK not in self.inductor_meta:
+        if not is_marked(self):
             return stock_bench(self, launcher, *args, **kwargs)
         too_many_spills = (launcher.n_spills or 0) > self.inductor_meta.get("spill_threshold", 16)
         if too_many_spills and not self.custom_kernel:

@@ -80,7 +80,7 @@ def require() -> None:
     dependencies.require_torch()
     dependencies.require_triton()
     if absent := missing():
-        raise _error(f"{', '.join(absent)}, which this installation lacks")
+        raise lacking(f"{', '.join(absent)}, which this installation lacks")
 
 
 @functools.cache
@@ -111,7 +111,7 @@ def named() -> Iterator[None]:
         while cause is not None and not isinstance(cause, InductorRocmError):
             if need := _need(cause):
                 dependencies.require_torch()  # if it is absent or too old, that is the better error
-                raise _error(need) from cause
+                raise lacking(need) from cause
             cause = getattr(cause, "inner_exception", None) or cause.__context__
         raise
 
@@ -142,7 +142,7 @@ def _absent_name(error: BaseException) -> str | None:
         return f"{error.obj.__name__}.{error.name}" if _is_theirs(error.obj.__name__) else None
     kind = error.obj if isinstance(error.obj, type) else type(error.obj)
     base = next((base for base in kind.__mro__ if _is_theirs(base.__module__)), None)
-    return base and f"{base.__module__}.{base.__qualname__}.{error.name}"
+    return f"{base.__module__}.{base.__qualname__}.{error.name}" if base else None
 
 
 def _raising_module(error: BaseException) -> str:
@@ -178,7 +178,8 @@ def _is_called_by_them(qualified_name: str) -> bool:
     )
 
 
-def _error(need: str) -> MissingSeam:
+def lacking(need: str) -> MissingSeam:
+    """The error for a `need`, which completes "inductor_rocm needs"."""
     found = {name: dependencies.installed_version(name) for name in dependencies.TESTED}
     versions = " and ".join(
         f"{name} {found[name] or 'not at all'} (tested: {', '.join(tested)})"

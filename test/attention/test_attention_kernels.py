@@ -17,7 +17,9 @@ from attention_helpers import (
     templates,
     tiled,
 )
-from harness import DEVICE, ON_GPU, on, ours, randn, strided
+from harness import DEVICE, ON_GPU, needs_matrix_cores, on, ours, randn, strided
+
+from inductor_rocm.heuristics.targets import find_target
 
 OTHER_CHIPS = ("gfx1030", "gfx1151", "gfx908", "gfx90a")
 
@@ -32,7 +34,7 @@ def test_causal_grouped_ragged_attention_trains(arch, launches):
     inputs = qkv(heads=4, kv_heads=2, queries=70, keys=90, width=80)
     check(arch, *inputs, is_causal=True, enable_gqa=True)
     assert templates(launches) == TRAINING
-    if arch not in (None, "gfx1030"):
+    if arch and find_target(arch).chip.matrix_unit:
         assert all(launch.matrix_instructions for launch in attention_launches(launches))
 
 
@@ -174,6 +176,7 @@ def test_lengths_change_without_a_new_compile(arch, launches):
 
 @pytest.mark.skipif(ON_GPU, reason="only the emulator counts instructions")
 @on("gfx1101", sweep=["gfx942"])
+@needs_matrix_cores
 def test_causal_kernels_skip_the_masked_blocks(arch, launches):
     inputs = qkv(heads=1, queries=128, width=16)
     with tiled(16, 16, num_warps=1):

@@ -13,7 +13,7 @@ from harness import (
     assert_accurate,
     assert_trains_like_eager,
     in_float64,
-    needs_gpu,
+    needs_matrix_cores,
     on,
     ours,
     randn,
@@ -54,6 +54,7 @@ def test_random_convolutions(seed, launches, monkeypatch):
 
 @on("gfx1101", sweep=CHIPS[1:])
 @pytest.mark.parametrize("layout", [torch.clone, channels_last], ids=["nchw", "nhwc"])
+@needs_matrix_cores
 def test_the_bias_and_what_follows_are_fused(arch, layout, launches):
     def block(x, weight, bias, scale, residual):
         y = functional.conv2d(x, weight, bias, padding=1)
@@ -70,6 +71,7 @@ def test_the_bias_and_what_follows_are_fused(arch, layout, launches):
 
 
 @on("gfx1201")
+@needs_matrix_cores
 def test_a_transposed_convolution_multiplies_no_zeros(arch, launches):
     up = layer(nn.ConvTranspose2d, 32, 16, 3, stride=2, padding=1, output_padding=1)
     with choosing(lambda ranked: tile(ranked[0], 16, 16, 32)):
@@ -240,11 +242,9 @@ def test_images_that_lie_far_apart(arch, gap, launches):
     assert x.data_ptr() in launch.addresses
 
 
-@needs_gpu
+@pytest.mark.rocm_requires("gpu", memory="12GiB")
 @pytest.mark.parametrize("groups", [1, 16])
 def test_an_image_of_more_than_2_to_the_31_elements(groups, launches):
-    if torch.cuda.mem_get_info()[0] < 12 * 2**30:
-        pytest.skip("needs 12 GiB")
     conv = layer(nn.Conv2d, 16, 16, 3, padding=1, groups=groups).to(
         memory_format=torch.channels_last
     )

@@ -5,7 +5,15 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import ON_GPU, assert_accurate, assert_matches_eager, on, randn, strided
+from harness import (
+    ON_GPU,
+    assert_accurate,
+    assert_matches_eager,
+    needs_matrix_cores,
+    on,
+    randn,
+    strided,
+)
 from hip_helpers import in_hip
 from test_gemm import four_ops
 from test_large_tensors import spread
@@ -29,6 +37,7 @@ def seeds(count, wider):
 
 
 @needs_amd
+@needs_matrix_cores
 @on(*MATRIX_CHIPS, sweep=OTHER_CHIPS)
 @pytest.mark.parametrize("seed", seeds(1, 8))
 def test_any_sizes_and_strides(arch, seed, launched):
@@ -57,7 +66,7 @@ def test_few_rows_at_any_size(arch, seed, launched):
 
 
 @on("gfx1100", "gfx942")
-@pytest.mark.parametrize("rows", [4, pytest.param(40, marks=needs_amd)])
+@pytest.mark.parametrize("rows", [4, pytest.param(40, marks=[needs_amd, needs_matrix_cores])])
 def test_bias_activation_and_residual_are_fused(arch, rows, launched):
     def layer(x, w, bias, residual):
         return F.gelu(F.linear(x, w, bias)) + residual
@@ -69,6 +78,7 @@ def test_bias_activation_and_residual_are_fused(arch, rows, launched):
 
 
 @needs_amd
+@needs_matrix_cores
 @on("gfx1201")
 def test_one_kernel_serves_every_size(arch, launched):
     compiled = in_hip(torch.baddbmm, arch, dynamic=True)
@@ -80,6 +90,7 @@ def test_one_kernel_serves_every_size(arch, launched):
 
 
 @needs_amd
+@needs_matrix_cores
 @on("gfx942")
 def test_sizes_that_depend_on_data_may_be_zero(arch, launched):
     def selected(x, w, keep):
@@ -117,7 +128,7 @@ def test_a_batch_past_one_grid_axis(arch, launched, monkeypatch):
 
 @on("gfx942", sweep=("gfx1100",))
 @pytest.mark.parametrize("reach", [2**31 - 2**12, 2**32 + 2**12], ids=["2^31-", "2^32+"])
-@pytest.mark.parametrize("rows", [6, pytest.param(18, marks=needs_amd)])
+@pytest.mark.parametrize("rows", [6, pytest.param(18, marks=[needs_amd, needs_matrix_cores])])
 def test_far_offsets(arch, reach, rows, launched):
     def products(by_m, by_k, b, by_n):
         return by_m @ b, by_k @ by_n

@@ -1,0 +1,141 @@
+"""Send a whole process's Inductor compiles through our backend, and count what comes of them."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+
+from inductor_rocm import emulator
+from inductor_rocm.backend import compile_with
+from inductor_rocm.compat import compile as inductor
+from inductor_rocm.compat import diversion, seams, settings
+from inductor_rocm.devices import device_target
+from inductor_rocm.errors import CannotEmulate, NoGpu
+from inductor_rocm.heuristics.targets import Target
+from inductor_rocm.hip.kernel import GpuKernel
+from inductor_rocm.offline.device import require_compiler
+from inductor_rocm.options import ENV_PREFIX, MODES, parse_options
+from inductor_rocm.testing.tally import Tally
+
+_ARCH_VARIABLE = f"{ENV_PREFIX}ARCH"
+
+
+class Diversion:
+    """CPU tensors are emulated for `chip`. Without one, only graphs on a GPU become ours."""
+
+    def __init__(self, chip: Target | None, tally: Tally) -> None:
+        self.destination = _emulator_of(chip) if chip else _gpu()
+        self._arch = chip.product if chip else None
+        parse_options({"arch": self._arch})  # a bad variable would otherwise fail every test
+        self._tally = tally
+        self._is_on = True
+
+    @contextlib.contextmanager
+    def in_force(self) -> Iterator[None]:
+        before = os.environ.get(_ARCH_VARIABLE)
+        with (
+            diversion.diverting(self._compile),
+            diversion.noting_triton_launches(self._count_gpu_launch),
+            _followed_by(GpuKernel, "run", lambda *_: self._count_gpu_launch()),
+            _followed_by(emulator, "launch", self._count_emulated_launch),
+            _followed_by(inductor, "compile_extended", self._count_graph),
+            _followed_by(inductor, "compile_stock", self._count_stock_graph),
+        ):
+            _set_arch(self._arch)
+            try:
+                yield
+            finally:
+                _set_arch(before)
+
+    def switch(self, *, is_on: bool) -> None:
+        """While it is off, compiles are as written. Launches are still counted."""
+        if is_on != self._is_on:
+            self._is_on = is_on
+            _set_arch(self._arch if is_on else None)
+            torch.compiler.reset()  # or Dynamo would reuse what it compiled the other way
+
+    def _compile(self, call: diversion.Call) -> Any:
+        if not self._is_on:
+            return call.stock()
+        if reason := _why_left(call):
+            self._tally.left[reason] += 1
+            return call.stock()
+        # `torch.compile` has turned its mode into Inductor's options. We read modes our own way.
+        mode = next(
+            (m for m in MODES if call.patches and settings.stock_mode(m) == call.patches), None
+        )
+        options = parse_options({"arch": self._arch}, mode)
+        options = dataclasses.replace(options, inductor={} if mode else call.patches)
+        return compile_with(options, call.module, call.inputs, passed_on=call.others)
+
+    def _count_graph(self, *_: object) -> None:
+        self._tally.counts["graphs"] += 1
+
+    def _count_stock_graph(self, *_: object) -> None:
+        self._tally.left["as they were on no GPU that we know"] += 1
+
+    def _count_emulated_launch(self, stats: emulator.Stats, program: emulator.Program) -> None:
+        self._tally.launches[f"{program.arch} code on the emulator"] += 1
+        self._tally.counts["instructions"] += stats.wave_instructions
+        self._tally.counts["matrix instructions"] += stats.matrix_instructions
+
+    def _count_gpu_launch(self) -> None:
+        target = device_target(torch.device("cuda"))
+        assert target is not None
+        self._tally.launches[f"{target.arch} code on the {target.product}"] += 1
+
+
+def _emulator_of(chip: Target) -> str:
+    if not emulator.supports(chip.arch):
+        raise CannotEmulate(f"the emulator cannot run {chip.arch}. Choose another chip.")
+    require_compiler(chip)
+    return f"{chip.arch} ({chip.product}), on the emulator"
+
+
+def _gpu() -> str:
+    if not torch.cuda.is_available():
+        raise NoGpu("PyTorch sees no GPU. Name a chip to emulate, such as gfx1101.")
+    if (target := device_target(torch.device("cuda"))) is None:
+        raise NoGpu("this GPU's family is not in the target table. Choose another GPU.")
+    seams.require()
+    return f"{target.arch} ({target.product})"
+
+
+def _why_left(call: diversion.Call) -> str | None:
+    if call.is_ahead_of_time:
+        return "as they were for AOTInductor"
+    if not isinstance(call.module, torch.fx.GraphModule):
+        return "as they were not traced yet"
+    devices = inductor.graph_devices(call.module, call.inputs)
+    if others := {device.type for device in devices} - {"cpu", "cuda"}:
+        return f"as they were on the {min(others)} device"
+    return None
+
+
+def _set_arch(arch: str | None) -> None:
+    """This reaches `explain`, and the compiles that name our backend themselves."""
+    if arch is None:
+        os.environ.pop(_ARCH_VARIABLE, None)
+    else:
+        os.environ[_ARCH_VARIABLE] = arch
+
+
+def _followed_by(
+    owner: object, name: str, note: Callable[[Any, Any], None]
+) -> contextlib.AbstractContextManager[object]:
+    """After each call of a function of ours, give `note` its result and its first argument."""
+    function = getattr(owner, name)
+
+    def noted(first: Any, *args: Any, **kwargs: Any) -> Any:
+        with diversion.direct():  # the backend's own call of `compile_fx` must not come back to us
+            result = function(first, *args, **kwargs)
+        note(result, first)
+        return result
+
+    return mock.patch.object(owner, name, noted)

@@ -1,0 +1,7 @@
+import pytest
+from plugin_helpers import Suite
+
+
+@pytest.fixture
+def suite(tmp_path, capsys):
+    return Suite(tmp_path, capsys)
