@@ -79,7 +79,7 @@ def captured(call: Callable[[], object]) -> Callable[[], None]:
 def wall_seconds(calls: Mapping[str, Callable[[], object]], repeats: int = 20) -> dict[str, float]:
     """For each of many calls in a row, so the slower of the host and the GPU decides."""
     samples: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(5):
+    for _ in range(25):
         for name, call in calls.items():
             torch.cuda.synchronize()
             start = time.perf_counter()

@@ -6,14 +6,16 @@ kernels are written after that, for wherever each tensor has come to lie.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
 from torch._inductor import ir, metrics
-from torch._inductor.codegen.wrapper import pexpr
+from torch._inductor.codegen.wrapper import PythonWrapperCodegen, pexpr
 from torch._inductor.utils import convert_shape_to_inductor
 from torch._inductor.virtualized import V
 
@@ -66,8 +68,27 @@ def hip_call(
         )
         for output in outputs
     ]
+    _trust_dynamos_guards()
     call = _Call(inputs, layouts, write, fuser)
     return [ir.TensorBox.create(buffer) for buffer in call.get_outputs()]
+
+
+@functools.cache
+def _trust_dynamos_guards() -> None:
+    """Keep Inductor from checking the sizes of these calls' inputs a second time.
+
+    For dozens of tables, that takes a quarter of a call's time on the host.
+    """
+    stock = PythonWrapperCodegen.codegen_input_size_asserts
+
+    def asserts(self: Any) -> None:
+        calls = (op for op in V.graph.operations if isinstance(op, _Call))
+        read = {node.get_name() for call in calls for node in call.inputs}  # type: ignore[union-attr]
+        others = {name: node for name, node in self.get_graph_inputs().items() if name not in read}
+        with mock.patch.object(self, "get_graph_inputs", lambda: others):
+            stock(self)
+
+    PythonWrapperCodegen.codegen_input_size_asserts = asserts  # type: ignore[method-assign]
 
 
 def plain(number: Expr) -> Expr:

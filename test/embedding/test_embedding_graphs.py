@@ -1,6 +1,7 @@
 """Which calls are merged, where their results go, and what is left to ATen."""
 
 import contextlib
+import re
 from unittest import mock
 
 import pytest
@@ -11,6 +12,7 @@ from harness import DEVICE, ON_GPU, needs_gpu, on, randn
 from torch import nn
 from torch._dynamo import utils
 from torch._dynamo.utils import counters
+from torch._inductor.utils import run_and_get_code
 
 import inductor_rocm
 from inductor_rocm.errors import HipFallbackWarning, MissingDependency
@@ -68,6 +70,21 @@ def test_a_result_may_be_joined_twice_or_not_be_used(arch):
         return torch.cat([first, second, first], 1), torch.stack([second, first]), second
 
     check(model, arch, *three(), tables=[2])
+
+
+@on("gfx1100")
+def test_inputs_are_checked_by_dynamo_alone_which_still_sees_a_new_layout(arch):
+    def model(dense, *args):
+        return torch.cat([dense.relu(), *pool_all(*args)], 1)
+
+    dense, (weights, features) = randn(4, 13, dtype=torch.float32), three()
+    compiled = batched(model, arch)
+    _, (code,) = run_and_get_code(compiled, dense, weights, features)
+    (check_of_dense,) = re.findall(r"assert_size_stride\w*\(.*", code)
+    assert "(4, 13)" in check_of_dense
+    weights[1] = weights[1].T.contiguous().T
+    with launching(3):
+        assert_like_eager(compiled, model, dense, weights, features)
 
 
 @on("gfx1100")
