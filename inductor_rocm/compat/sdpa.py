@@ -13,6 +13,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch._C import DispatchKey
 from torch._guards import detect_fake_mode
 from torch._subclasses.fake_tensor import is_fake
@@ -36,6 +37,7 @@ _FUSED = {
     aten._scaled_dot_product_efficient_attention.default: "efficient",
     aten._scaled_dot_product_cudnn_attention.default: "cudnn",
 }
+REPEAT, TRIANGLE = "+repeat", "+tril"  # for `enable_gqa`, and for `is_causal` beside a mask
 _VARIABLES = ("TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL", "TORCH_ROCM_FA_PREFER_CK")
 
 stock = functools.partial(_OP._op_dk, DispatchKey.CompositeImplicitAutograd)
@@ -50,13 +52,37 @@ class Call(NamedTuple):
     is_causal: bool = False
     scale: float | None = None
     enable_gqa: bool = False
+    shortcuts: str = ""  # what the model had spelled out, and PyTorch's kernels may need so
+
+    def spelled_out(self) -> Call:
+        call = self._replace(shortcuts="")
+        if REPEAT in self.shortcuts:
+            count = self.query.size(-3) // self.key.size(-3)
+            key, value = (x.repeat_interleave(count, dim=-3) for x in (self.key, self.value))
+            call = call._replace(key=key, value=value, enable_gqa=False)
+        if TRIANGLE in self.shortcuts and self.attn_mask is not None:
+            seen = self.attn_mask.new_ones(self.query.size(-2), self.key.size(-2)).tril()
+            call = call._replace(attn_mask=self.attn_mask & seen, is_causal=False)
+        return call
+
+    def run(self, function: Callable[..., torch.Tensor]) -> torch.Tensor:
+        return function(*self[:6], scale=self.scale, enable_gqa=self.enable_gqa)
 
     def stock(self) -> torch.Tensor:
-        return stock(*self[:6], scale=self.scale, enable_gqa=self.enable_gqa)
+        return self.spelled_out().run(stock)
 
 
 Override = Callable[[Call], torch.Tensor]
 _override: ContextVar[Override | None] = ContextVar("sdpa_override", default=None)
+_shortcuts: ContextVar[str] = ContextVar("sdpa_shortcuts", default="")
+
+
+def attend(*arguments: Any) -> torch.Tensor:
+    """`scaled_dot_product_attention` for a graph, with the fields of a `Call`."""
+    call = Call(*arguments)
+    call = call if _override.get() else call.spelled_out()
+    with holding(_shortcuts, call.shortcuts):
+        return call.run(F.scaled_dot_product_attention)
 
 
 def overriding(override: Override) -> contextlib.AbstractContextManager[object]:
@@ -69,10 +95,8 @@ def _install() -> None:
     """Only tracing uses Python's dispatcher, so eager calls never come this way."""
 
     def dispatch(*args: Any, **kwargs: Any) -> torch.Tensor:
-        override = _override.get()
-        if override is None or not is_fake(args[0]):
-            return stock(*args, **kwargs)
-        return override(Call(*args, **kwargs))
+        override, call = _override.get(), Call(*args, **kwargs)._replace(shortcuts=_shortcuts.get())
+        return override(call) if override and is_fake(call.query) else call.stock()
 
     for key in (DispatchKey.CompositeImplicitAutograd, DispatchKey.FuncTorchVmapMode):
         _OP.py_impl(key)(dispatch)
@@ -114,9 +138,11 @@ def dry_run(call: Call) -> tuple[str, torch.Tensor]:
             return run(copy)
 
 
-def only(fused: str) -> contextlib.AbstractContextManager[object]:
-    """Make PyTorch raise rather than use another kernel."""
-    return sdpa_kernel(getattr(SDPBackend, f"{fused.upper()}_ATTENTION"))
+def run_rival(call: Call, rival: str) -> torch.Tensor:
+    """`rival` is a fused kernel's name, and then shortcuts. No other kernel may stand in."""
+    fused = rival.partition("+")[0]
+    with sdpa_kernel(getattr(SDPBackend, f"{fused.upper()}_ATTENTION")):
+        return call._replace(shortcuts=rival.removeprefix(fused)).stock()
 
 
 def switches() -> tuple[object, ...]:

@@ -32,7 +32,9 @@ _CHECKED: Mapping[str, str] = {
         "can_fuse_horizontal can_fuse_vertical codegen_combo_kernel codegen_mix_order_reduction "
         "codegen_node codegen_template"
     ),
-    "torch._inductor.codegen.wrapper:PythonWrapperCodegen": "create write_header",
+    "torch._inductor.codegen.wrapper:PythonWrapperCodegen": (
+        "codegen_input_size_asserts create write_header"
+    ),
     "torch._inductor.compile_fx": "get_input_idxs_to_check",
     "torch._inductor.graph": "should_assume_input_aligned",
     "torch._inductor.graph:GraphLowering": "codegen is_unspec_arg",

@@ -242,3 +242,21 @@ def test_a_kernel_that_spills_serves_if_the_rest_do_not_build(
     monkeypatch.setattr(Job, "_failure", lambda *_: next(failures))
     with sdpa_kernel(SDPBackend.MATH):
         assert step(rig, launches, trains=False) == ["attention"]
+
+
+@pytest.mark.parametrize(("library", "expected"), [(2e-3, ["attention"]), (0.5e-3, [])])
+def test_pytorch_competes_with_what_the_model_spelled_out(
+    rig, few_configs, launches, library, expected
+):
+    def function(q, k, v, present):
+        position = torch.arange(48, device=q.device)
+        k, v = (x.repeat_interleave(2, 1) for x in (k, v))
+        return F.scaled_dot_product_attention(q, k, v, (position <= position[:, None]) & present)
+
+    rig.claimed_by_problem = lambda _, is_library: library if is_library else 1e-3
+    inputs = randn(1, 4, 48, 16), randn(1, 2, 48, 16), randn(1, 2, 48, 16), randn(48) > -1
+    torch.testing.assert_close(rig.compile(function)(*inputs), function(*inputs), atol=2e-3, rtol=0)
+    assert [launch.template for launch in launches if launch.template] == expected
+    (entry,) = entries().values()
+    assert entry.key.problem.endswith("+tril")
+    assert [trial.outcome for trial in entry.libraries] == [Outcome.TIMED]

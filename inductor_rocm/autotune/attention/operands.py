@@ -85,11 +85,11 @@ class AttentionOperands(Operands[AttentionProblem]):
         mask = without_broadcast(self.tensors["mask"].data) if problem.mask else None
         if mask is not None and "dmask" in self.tensors:
             inputs.append(mask := mask.detach().requires_grad_())
-        with torch.set_grad_enabled(problem.trains), sdpa.only(problem.rival):
-            dropout, grouped = DROPOUT * problem.dropout, problem.group > 1
-            return sdpa.stock(
-                *inputs[:3], mask, dropout, problem.causal, enable_gqa=grouped
-            ), inputs
+        q, k, v = inputs[:3]
+        dropout, grouped = DROPOUT * problem.dropout, problem.group > 1
+        call = sdpa.Call(q, k, v, mask, dropout, problem.causal, enable_gqa=grouped)
+        with torch.set_grad_enabled(problem.trains):
+            return sdpa.run_rival(call, problem.rival), inputs
 
     @property
     def checks_library(self) -> bool:

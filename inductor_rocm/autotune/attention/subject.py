@@ -19,6 +19,7 @@ from inductor_rocm.autotune.routes import Routes
 from inductor_rocm.autotune.subject import Subject
 from inductor_rocm.autotune.tensors import Dim
 from inductor_rocm.cache.store import Store
+from inductor_rocm.compat import sdpa
 from inductor_rocm.heuristics import AttentionConfig
 from inductor_rocm.heuristics.targets import MIB
 from inductor_rocm.templates import attention, triton_source
@@ -104,8 +105,17 @@ class AttentionSubject(Subject[AttentionProblem, AttentionConfig]):
             count += sum(dense.values())
         if timed.kernel == "dq":
             count += 4 * (dense["q"] + timed.group * (dense["k"] + dense["v"]))
+        if sdpa.REPEAT in timed.rival:
+            count += timed.group * (dense["k"] + dense["v"])
         if mask := tensors.get("mask"):
-            count += 2 * mask.span * tensors["q"].item_bytes
+            rows = (
+                timed.queries.value
+                if sdpa.TRIANGLE in timed.rival and not mask.strides[2].value
+                else 1
+            )
+            count += (
+                2 * rows * mask.span * (tensors["q"].item_bytes + (sdpa.TRIANGLE in timed.rival))
+            )
             count += 2 * mask.dense_bytes * ("dmask" in tensors)
         return count + 2 * _SEGMENT_BYTES
 

@@ -23,6 +23,7 @@ from inductor_rocm.lowering.attention import ops
 from inductor_rocm.lowering.attention.call import View, describe
 from inductor_rocm.lowering.attention.modules import open_fast_paths
 from inductor_rocm.lowering.attention.shapes import as_four_dimensions
+from inductor_rocm.lowering.attention.shortcuts import take_shortcuts
 from inductor_rocm.lowering.selection import LibraryChoice, Selector
 from inductor_rocm.options import Options
 from inductor_rocm.templates.attention import AXES
@@ -38,6 +39,7 @@ class Router:
         self._selector, self._options = selector, options
         self._has_tangents = graphs.uses_forward_ad(module)
         self.notes = open_fast_paths(module)  # for the report
+        take_shortcuts(module, selector.target)
         self.warned = False  # then the graph is not cached, so that the next run warns too
 
     def __call__(self, call: sdpa.Call) -> torch.Tensor:
@@ -50,11 +52,15 @@ class Router:
             return self._by_pytorch(call, reason)
 
         fused, stock_output = sdpa.dry_run(call)
+        if sdpa.REPEAT in call.shortcuts:
+            grouped = call._replace(shortcuts=call.shortcuts.replace(sdpa.REPEAT, ""))
+            if takes_groups := sdpa.dry_run(grouped)[0]:
+                fused, call = takes_groups, grouped
         if fused and self._options.kernels == "hip":
             return self._by_pytorch(call, "kernels='hip', and our attention is written in Triton")
         leading, (q, k, v), mask = as_four_dimensions(call)
         may_compete = self._selector.is_timed and self._options.kernels != "triton"
-        rival = fused if may_compete else ""
+        rival = fused + call.shortcuts if fused and may_compete else ""
         wanted = [
             torch.is_grad_enabled() and x is not None and x.requires_grad for x in (q, k, v, mask)
         ]
