@@ -38,6 +38,7 @@ with seams.named():
     from inductor_rocm.lowering.epilogue import epilogue_judge
     from inductor_rocm.lowering.flex import flex_lowerings
     from inductor_rocm.lowering.gemm import gemm_lowerings
+    from inductor_rocm.lowering.group_norm import group_norm_lowerings
     from inductor_rocm.lowering.no_blas import warn_of_remaining_calls
     from inductor_rocm.lowering.selection import DeviceSelector, RankedSelector, Selector
     from inductor_rocm.offline.device import naming_dropped_chips, require_compiler, virtual_device
@@ -109,6 +110,7 @@ def compile_with(
                 | embedding_lowerings(fuser)
                 | attention_lowerings(selector)
                 | conv_lowerings(selector, options)
+                | group_norm_lowerings(selector.target)
                 | flex_lowerings(selector.target),
                 may_fuse=epilogue_judge(selector.target),
                 fuser=fuser,

@@ -7,10 +7,11 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
-from torch._inductor import config, ir, lowering
+from torch._inductor import config, dependencies, ir, lowering
 from torch._inductor.pattern_matcher import is_mutation_op
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._inductor.select_algorithm import SymbolicGridFn, TritonTemplate, TritonTemplateKernel
@@ -88,6 +89,14 @@ def is_aligned(node: Node, alignment: int) -> bool:
     return node.get_name() not in V.graph.unaligned_buffers and is_multiple_of(offset, alignment)
 
 
+def read_strides(node: Node) -> list[list[int]]:
+    """For each tensor that `node` is computed from, how far a step along each axis moves in it."""
+    with mock.patch.object(ir.FlexibleLayout, "allow_indexing", True):
+        accesses = dependencies.extract_read_writes(node.make_loader(), node.get_size())
+    reads = (read for read in accesses.reads if isinstance(read, dependencies.MemoryDep))
+    return [V.graph.sizevars.stride_hints(read.index, accesses.range_vars or []) for read in reads]
+
+
 def broadcast(node: Node, size: Sequence[Expr]) -> Node:
     return lowering.expand(node, size)
 
@@ -106,6 +115,18 @@ def reshaped(node: Node, size: Sequence[Expr]) -> Node:
 
 def first_row(matrix: Node) -> Node:
     return lowering.slice_(matrix, 0, 0, 1, clamp=False)
+
+
+def corner(matrix: Node, size: Sequence[Expr]) -> Node:
+    """A copy, which Inductor fuses away if it can. A view would show its strides to the model."""
+    for axis, length in enumerate(size):
+        matrix = lowering.slice_(matrix, axis, 0, length, clamp=False)
+    return lowering.clone(matrix)
+
+
+def padded(node: Node, more: Sequence[int]) -> Node:
+    """With so many zeros at the end of each axis."""
+    return lowering.constant_pad_nd(node, [n for count in reversed(more) for n in (0, count)], 0)
 
 
 def empty(size: Sequence[Expr], dtype: torch.dtype, device: torch.device) -> Node:

@@ -1,0 +1,46 @@
+"""Group norm's statistics of a channels-last image: for each channel first, then for each group.
+
+A group's own channels are a few bytes of each pixel. Summing them by themselves, as Inductor does,
+uses a fraction of every cache line that is read.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from inductor_rocm.compat import hooks, ir
+from inductor_rocm.heuristics.targets import Target
+
+aten = torch.ops.aten
+
+_CHANNELS, _PIXELS = 2, 3  # the axes that follow the batch and the groups
+_LEAST_PIXELS = 1024  # with fewer, one kernel takes a whole group, and a second would cost more
+
+
+def group_norm_lowerings(
+    target: Callable[[torch.device], Target | None],
+) -> dict[Any, hooks.Lowering]:
+    def var_mean(stock: Callable[..., Any], x: ir.Node, *args: Any, **kwargs: Any) -> Any:
+        is_group_norm = args == ([_CHANNELS, _PIXELS],) and kwargs == {
+            "correction": 0,
+            "keepdim": True,
+        }
+        if not (is_group_norm and target(x.get_device()) and _is_channels_last(x)):
+            return stock(x, *args, **kwargs)
+        variances, means = stock(x, [_PIXELS], **kwargs)
+        between, mean = stock(means, [_CHANNELS], **kwargs)
+        within = hooks.stock_lowering(aten.mean.dim)(variances, [_CHANNELS], True)
+        return ir.in_memory(ir.added(within, between)), ir.in_memory(mean)
+
+    return {aten.var_mean.correction: var_mean}
+
+
+def _is_channels_last(x: ir.Node) -> bool:
+    size: Sequence[int] = [ir.hint(length) for length in x.get_size()]
+    if len(size) != 4 or x.get_dtype() != torch.float32 or size[_PIXELS] < _LEAST_PIXELS:
+        return False
+    images = [strides for strides in ir.read_strides(x) if strides[_PIXELS]]
+    return bool(images) and all(strides[_CHANNELS] == 1 < strides[_PIXELS] for strides in images)
