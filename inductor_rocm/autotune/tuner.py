@@ -49,6 +49,9 @@ class Tuner:
         """Whether some result falls short of what was asked for."""
         return self._routes_may_change or not all(map(self._is_thorough, self._results.values()))
 
+    def available_bytes(self, device: torch.device) -> int:
+        return Bench(device).available_bytes(self._options.memory_budget)
+
     def routes(self, problem: Problem, device: torch.device, target: Target) -> Routes:
         """Return the library calls that may compute `problem`."""
         with self._spending() as deadline:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 
@@ -81,7 +81,12 @@ def packing_seconds(problem: ConvProblem, target: Target) -> float:
     if not problem.packs:
         return 0.0
     copied = [problem.tensors()[name].dense_bytes for name in ("x", "w")]
-    return sum(_LAUNCH_SECONDS + 2 * size / (target.bandwidth_gbs * 1e9) for size in copied)
+    return copying_seconds(copied, target)
+
+
+def copying_seconds(sizes: Iterable[int], target: Target) -> float:
+    """Return the seconds that it takes to copy tensors of so many bytes."""
+    return sum(_LAUNCH_SECONDS + 2 * size / (target.bandwidth_gbs * 1e9) for size in sizes)
 
 
 def _ends_in_own_kernel(product: torch.fx.Node, adds_bias: bool) -> bool:

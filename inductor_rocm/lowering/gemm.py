@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from inductor_rocm.heuristics.targets import Target
 from inductor_rocm.lowering import no_blas, template
 from inductor_rocm.lowering.epilogue import epilogue_seconds, widening_seconds
 from inductor_rocm.lowering.lookahead import later_products
+from inductor_rocm.lowering.padding import Copies, Padding, find_padding
 from inductor_rocm.lowering.product import READERS, Product
 from inductor_rocm.lowering.selection import LibraryChoice, Selector
 from inductor_rocm.lowering.siblings import find_group
@@ -47,6 +48,7 @@ class _GemmLowering:
     def __init__(self, selector: Selector, options: Options) -> None:
         self._selector, self._options = selector, options
         self._launched: dict[torch.fx.Node, ir.Node] = {}  # along with an earlier sibling
+        self._padded: Copies = {}
         self._considered: set[torch.fx.Node] = set()  # as members of a group
 
     def __call__(
@@ -76,21 +78,59 @@ class _GemmLowering:
             if output is not None:
                 return output
         surcharge = epilogue_seconds(node, problem, target) + widening_seconds(problem, target)
+        if is_own_node and (padding := self._padding(node, problem, product, target)):
+            self._select(problem, product, target, surcharge, padding.padded)  # tunes both at once
+            timing = functools.partial(self._selector.timing, device=product.a.get_device())
+            if padding.was_faster(timing, self._options.library_allowed):
+                wider = padding.apply(product, node, self._padded)
+                operands = (
+                    [wider.a, wider.b] if op is aten.mm.default else [wider.bias, wider.a, wider.b]
+                )
+                as_stock = functools.partial(stock, *operands, **kwargs)
+                if not padding.cuts_output:
+                    return self._compute(wider, wider, as_stock, target, surcharge)
+                return ir.corner(self._compute(wider, wider, as_stock, target, 0), product.size)
+        return self._compute(written, product, as_stock, target, surcharge)
+
+    def _compute(
+        self,
+        written: Product,
+        product: Product,
+        as_stock: Callable[[], ir.Node],
+        target: Target,
+        surcharge: float,
+    ) -> ir.Node:
+        problem = product.problem()
         choice = self._select(problem, product, target, surcharge)
         if isinstance(choice, LibraryChoice):
             call = functools.partial(_by_library, written, choice.library, as_stock)
             return ir.library_call(call, choice.reason)
         return template.launch([product], problem, choice, target.chip)[0]
 
+    def _padding(
+        self, node: torch.fx.Node, problem: GemmProblem, product: Product, target: Target
+    ) -> Padding | None:
+        """Whoever sets `shape_padding` gets Inductor's own padding, or none."""
+        if "shape_padding" in self._options.inductor:
+            return None
+        padding = find_padding(node, problem, target)
+        fits = padding and padding.fits(self._selector.available_bytes(product.a.get_device()))
+        return padding if fits else None
+
     def _may_group(self, problem: GemmProblem) -> bool:
         """Only the Triton template computes siblings."""
         return self._options.kernels != "hip" or not hip_gemm.takes(problem)
 
     def _select(
-        self, problem: GemmProblem, product: Product, target: Target, surcharge: float
+        self,
+        problem: GemmProblem,
+        product: Product,
+        target: Target,
+        surcharge: float,
+        *also: GemmProblem,
     ) -> GemmConfig | LibraryChoice:
         device = product.a.get_device()
-        upcoming = self._upcoming(problem, device, target)
+        upcoming = self._upcoming(problem, also, device, target)
         return self._selector.select(
             problem, device, library_surcharge=surcharge, upcoming=upcoming
         )
@@ -120,13 +160,20 @@ class _GemmLowering:
         return first
 
     def _upcoming(
-        self, current: GemmProblem, device: torch.device, target: Target
+        self,
+        current: GemmProblem,
+        also: Sequence[GemmProblem],
+        device: torch.device,
+        target: Target,
     ) -> Iterator[GemmProblem]:
         """Predict the problems that the graph will ask for, so that they are tuned together."""
         yield from current.parts()
+        yield from also
         grouped = set(self._considered)
         for node, product in later_products(device, target.chip):
             yield (problem := product.problem())
+            if padding := self._padding(node, problem, product, target):
+                yield padding.padded
             may_group = node not in grouped and self._may_group(problem)
             if may_group and (group := find_group(node, product, target)):
                 grouped.update(group.nodes)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import math
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -68,6 +69,9 @@ class Selector(Protocol):
     def timing(self, problem: Problem, device: torch.device) -> Entry | None:
         """What the clock says of a problem, or None where nothing is timed."""
 
+    def available_bytes(self, device: torch.device) -> int:
+        """The memory that tuning may use now."""
+
 
 class RankedSelector:
     """Takes the best-ranked config that fits. The emulator's times would say nothing."""
@@ -90,6 +94,9 @@ class RankedSelector:
 
     def timing(self, problem: Problem, device: torch.device) -> None:
         return None
+
+    def available_bytes(self, device: torch.device) -> int:
+        return 0
 
 
 class DeviceSelector:
@@ -144,6 +151,9 @@ class DeviceSelector:
         assert target is not None
         return None if self._options.tune == "off" else self._tuner.result(problem, device, target)
 
+    def available_bytes(self, device: torch.device) -> int:
+        return 0 if self._options.tune == "off" else self._tuner.available_bytes(device)
+
     def best(
         self,
         problem: Problem,
@@ -174,6 +184,14 @@ class DeviceSelector:
             stacklevel=1,
         )
         return self._untimed(problem, target, "triton")
+
+
+def whole_seconds(entry: Entry | None) -> list[float]:
+    """Our best time and the library's, for the whole problem. What was not timed is infinite."""
+    if entry is None:
+        return [math.inf, math.inf]
+    trials = entry.best, entry.library
+    return [t.seconds / entry.work_fraction if t and t.seconds else math.inf for t in trials]
 
 
 def _with_library(entry: Entry, routes: Routes, surcharge: float) -> Config | LibraryChoice | None:

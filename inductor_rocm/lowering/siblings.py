@@ -19,6 +19,7 @@ from inductor_rocm.heuristics.targets import Target
 from inductor_rocm.lowering import lookahead
 from inductor_rocm.lowering.epilogue import RESHAPES, epilogue_seconds, widening_seconds
 from inductor_rocm.lowering.product import Product
+from inductor_rocm.lowering.selection import whole_seconds
 
 aten = torch.ops.aten
 
@@ -48,8 +49,8 @@ class Group:
     ) -> bool:
         """Whether the best kernel for each product, launched in a row, beats it by the clock."""
         parts = self.problem.parts()
-        together, library_together = _seconds(timing(self.problem))
-        ours, library = zip(*(_seconds(timing(part)) for part in parts), strict=True)
+        together, library_together = whole_seconds(timing(self.problem))
+        ours, library = zip(*(whole_seconds(timing(part)) for part in parts), strict=True)
         best = sum(ours) - self.unfused_seconds
         if library_allowed:
             rivals = (t + widening_seconds(p, target) for t, p in zip(library, parts, strict=True))
@@ -60,14 +61,6 @@ class Group:
         if 0 < counted_again < math.inf:
             best -= counted_again
         return best < together < math.inf
-
-
-def _seconds(entry: Entry | None) -> list[float]:
-    """Our best time and the library's, for the whole problem. What was not timed is infinite."""
-    if entry is None:
-        return [math.inf, math.inf]
-    trials = entry.best, entry.library
-    return [t.seconds / entry.work_fraction if t and t.seconds else math.inf for t in trials]
 
 
 def find_group(node: torch.fx.Node, product: Product, target: Target) -> Group | None:
