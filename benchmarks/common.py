@@ -32,12 +32,15 @@ def empty_tuning_cache() -> Iterator[None]:
         yield
 
 
-def gpu_seconds(calls: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
-    """Median GPU time of each call, with cold caches. They take turns, in a rotating order."""
+def cold_stopwatch() -> Stopwatch:
     target = device_target(torch.device("cuda"))
     assert target is not None
-    stopwatch = Stopwatch(torch.zeros(flush_bytes(target) // 4, device="cuda"))
-    names = list(calls)
+    return Stopwatch(torch.zeros(flush_bytes(target) // 4, device="cuda"))
+
+
+def gpu_seconds(calls: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """Median GPU time of each call, with cold caches. They take turns, in a rotating order."""
+    stopwatch, names = cold_stopwatch(), list(calls)
     samples = []
     for _ in range(rounds):
         samples.append(stopwatch.round({name: calls[name] for name in names}))

@@ -1,0 +1,203 @@
+"""The models that `models.py` times. They have their real shapes, and random weights and inputs."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import nn
+
+T = TypeVar("T", nn.Module, torch.Tensor)
+
+
+@dataclass(frozen=True)
+class Setup:
+    dtype: torch.dtype
+    layers: int | None = None  # the most that a transformer has
+    is_reference: bool = False  # the same rounded weights and inputs, but computed in fp32
+
+    def cast(self, value: T) -> T:
+        return value.to(self.dtype).float() if self.is_reference else value.to(self.dtype)
+
+    def depth(self, full: int) -> int:
+        return min(full, self.layers or full)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """`run(model)` does one step, with `model` or a compiled copy, and returns what is checked."""
+
+    model: nn.Module
+    run: Callable[[Callable[..., Any]], list[torch.Tensor]]
+    rewind: Callable[[], None] = field(default=lambda: None)  # undoes what steps have changed
+
+
+def _inference(
+    model: nn.Module, *args: Any, pick: Callable[[Any], torch.Tensor] = lambda x: x, **kwargs: Any
+) -> Workload:
+    return Workload(model.eval(), torch.no_grad()(lambda each: [pick(each(*args, **kwargs))]))
+
+
+def _llama(setup: Setup) -> nn.Module:
+    """Llama 3.2 1B."""
+    config = transformers.LlamaConfig(
+        vocab_size=128256,
+        hidden_size=2048,
+        intermediate_size=8192,
+        num_hidden_layers=setup.depth(16),
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        tie_word_embeddings=True,
+    )
+    return setup.cast(transformers.LlamaForCausalLM(config)).eval()
+
+
+def llama_prefill(setup: Setup) -> Workload:
+    """A prompt of 2,048 tokens fills a new cache."""
+    tokens = torch.randint(128256, (1, 2048))
+    return _inference(_llama(setup), tokens, logits_to_keep=1, pick=lambda out: out.logits)
+
+
+def llama_decode(setup: Setup) -> Workload:
+    """One token, with a static cache for 2,048 that is half full."""
+    model, prompt, token = _llama(setup), torch.randint(128256, (1, 1024)), torch.tensor([[7]])
+    cache = transformers.StaticCache(model.config, max_cache_len=2048)
+    with torch.no_grad():
+        model(prompt, past_key_values=cache, logits_to_keep=1)
+
+    def rewind() -> None:
+        for layer in cache.layers:
+            layer.cumulative_length.fill_(prompt.size(1))
+
+    step = _inference(model, token, past_key_values=cache, pick=lambda out: out.logits)
+    return Workload(model, step.run, rewind)
+
+
+def bert(setup: Setup) -> Workload:
+    """BERT base on 16 texts, of 192 to 384 tokens and padded."""
+    model = transformers.BertModel(transformers.BertConfig(num_hidden_layers=setup.depth(12)))
+    tokens, mask = (
+        torch.randint(30522, (16, 384)),
+        torch.arange(384) < torch.randint(192, 385, (16, 1)),
+    )
+    return _inference(
+        setup.cast(model),
+        tokens,
+        attention_mask=mask.long(),
+        pick=lambda out: out.last_hidden_state,
+    )
+
+
+def vit(setup: Setup) -> Workload:
+    """ViT-B/16 on 32 images of 224x224."""
+    config = transformers.ViTConfig(num_hidden_layers=setup.depth(12), num_labels=1000)
+    model, images = transformers.ViTForImageClassification(config), torch.randn(32, 3, 224, 224)
+    return _inference(setup.cast(model), setup.cast(images), pick=lambda out: out.logits)
+
+
+def gpt2_train(setup: Setup) -> Workload:
+    """GPT-2 on 4 texts of 1,024 tokens: forward under autocast, backward, and fused AdamW."""
+    no_dropout = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}  # so that gradients compare
+    config = transformers.GPT2Config(n_layer=setup.depth(12), use_cache=False, **no_dropout)
+    model, tokens = transformers.GPT2LMHeadModel(config).train(), torch.randint(50257, (4, 1024))
+    # A rate of 0 is the same work, and leaves every compiler the same weights.
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0, fused=True, capturable=tokens.is_cuda)
+
+    def run(each: Callable[..., Any]) -> list[torch.Tensor]:
+        mixed = {"enabled": not setup.is_reference, "cache_enabled": False}
+        with torch.autocast(tokens.device.type, setup.dtype, **mixed):
+            loss = each(tokens, labels=tokens).loss
+        loss.backward()
+        optimizer.step()
+        gradients = [parameter.grad for parameter in model.parameters()]
+        optimizer.zero_grad()
+        return gradients
+
+    return Workload(model, run)
+
+
+class _Residual(nn.Module):
+    def __init__(self, before: int, after: int) -> None:
+        super().__init__()
+        self.body = nn.Sequential(*_norm_and_conv(before, after), *_norm_and_conv(after, after))
+        self.skip = nn.Identity() if before == after else nn.Conv2d(before, after, 1)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.skip(x) + self.body(x)
+
+
+class _PixelAttention(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm = nn.GroupNorm(32, width, eps=1e-6)
+        self.q, self.k, self.v, self.out = (nn.Linear(width, width) for _ in range(4))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        pixels = self.norm(x).flatten(2).mT[:, None]
+        mixed = F.scaled_dot_product_attention(self.q(pixels), self.k(pixels), self.v(pixels))
+        return x + self.out(mixed[:, 0]).mT.reshape(x.shape)
+
+
+def _norm_and_conv(before: int, after: int) -> list[nn.Module]:
+    return [nn.GroupNorm(32, before, eps=1e-6), nn.SiLU(), nn.Conv2d(before, after, 3, padding=1)]
+
+
+def vae_decoder(setup: Setup) -> Workload:
+    """Stable Diffusion's decoder, for one image of 512x512."""
+    layers = [nn.Conv2d(4, 512, 3, padding=1), _Residual(512, 512), _PixelAttention(512)]
+    layers.append(_Residual(512, 512))
+    for before, after in itertools.pairwise((512, 512, 512, 256, 128)):
+        layers += [_Residual(before, after), _Residual(after, after), _Residual(after, after)]
+        if after != 128:
+            layers += [nn.Upsample(scale_factor=2), nn.Conv2d(after, after, 3, padding=1)]
+    model = nn.Sequential(*layers, *_norm_and_conv(128, 3))
+    return _inference(setup.cast(model), setup.cast(torch.randn(1, 4, 64, 64)))
+
+
+def _mlp(*sizes: int) -> nn.Sequential:
+    pairs = [(nn.Linear(*pair), nn.ReLU()) for pair in itertools.pairwise(sizes)]
+    return nn.Sequential(*itertools.chain(*pairs))
+
+
+class _Dlrm(nn.Module):
+    def __init__(self, tables: int, rows: int) -> None:
+        super().__init__()
+        self.bottom = _mlp(13, 512, 256, 128)
+        self.tables = nn.ModuleList(nn.EmbeddingBag(rows, 128, mode="sum") for _ in range(tables))
+        for table in self.tables:
+            nn.init.normal_(table.weight, std=0.05)
+        self.register_buffer("pairs", torch.tril_indices(tables + 1, tables + 1, -1))
+        self.top = _mlp(128 + self.pairs.size(1), 1024, 1024, 512, 256, 1)[:-1]
+
+    def forward(self, dense: torch.Tensor, features: list[list[torch.Tensor]]) -> torch.Tensor:
+        x = self.bottom(dense)
+        pooled = [table(*feature) for table, feature in zip(self.tables, features, strict=True)]
+        vectors = torch.stack([x, *pooled], dim=1)
+        products = (vectors @ vectors.mT)[:, self.pairs[0], self.pairs[1]]
+        return self.top(torch.cat([x, products], dim=1))
+
+
+def dlrm(setup: Setup) -> Workload:
+    """26 tables of 200,000 x 128, on a batch of 2,048 with 20 rows to a bag."""
+    tables, rows, batch, bag = 26, 200_000, 2048, 20
+    features = [
+        [torch.randint(rows, (batch * bag,)), torch.arange(batch) * bag] for _ in range(tables)
+    ]
+    return _inference(setup.cast(_Dlrm(tables, rows)), setup.cast(torch.randn(batch, 13)), features)
+
+
+SUITE: dict[str, Callable[[Setup], Workload]] = {
+    each.__name__.replace("_", "-"): each
+    for each in (llama_prefill, llama_decode, bert, vit, gpt2_train, vae_decoder, dlrm)
+}
+
+
+def build(name: str, setup: Setup, device: str) -> Workload:
+    torch.manual_seed(0)
+    with torch.device(device):
+        return SUITE[name](setup)
