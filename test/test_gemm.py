@@ -19,6 +19,8 @@ from harness import (
     strided,
 )
 
+from inductor_rocm.heuristics.targets import find_target
+
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
 
 
@@ -187,6 +189,8 @@ def test_a_batch_past_one_grid_axis(arch, launches):
 
 @on("gfx942")
 def test_fp32_follows_the_matmul_precision(arch, launches):
+    if arch and "tf32" not in find_target(arch).chip.matrix_dtypes:
+        pytest.skip(f"needs tf32 instructions, and {arch} has none")
     a, b = randn(64, 256, dtype=torch.float32), randn(256, 64, dtype=torch.float32)
     exact, compiled, errors = a.double() @ b.double(), ours(torch.mm, arch), {}
     unset = torch.backends.cuda.matmul.fp32_precision

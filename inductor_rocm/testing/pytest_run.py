@@ -42,8 +42,7 @@ def skip_unless_met(item: pytest.Item) -> None:
     require_torch()
     from inductor_rocm.testing.requirements import Machine
 
-    own = getattr(getattr(item, "callspec", None), "params", {}).get("arch")
-    machine = Machine.find(find_target(own) if own else chosen_chip(item.config))
+    machine = Machine.find(_own_chip(item) or chosen_chip(item.config))
     for marker in item.iter_markers("rocm_requires"):
         if set(marker.kwargs) - {"memory"} or not (marker.args or marker.kwargs):
             raise InvalidValue(
@@ -53,6 +52,16 @@ def skip_unless_met(item: pytest.Item) -> None:
         if reason := machine.why_not(marker.args, marker.kwargs.get("memory")):
             item.add_marker(pytest.mark.skip(reason=reason))
             return
+
+
+def _own_chip(item: pytest.Item) -> Target | None:
+    arch = getattr(getattr(item, "callspec", None), "params", {}).get("arch")
+    try:
+        return find_target(arch) if isinstance(arch, str) else None
+    except UnknownArch:
+        if str(arch).lower().startswith("gfx"):
+            raise
+        return None  # it is a model's architecture
 
 
 class DivertedRun:

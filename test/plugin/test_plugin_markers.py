@@ -70,6 +70,20 @@ def test_a_test_with_its_own_arch_is_judged_by_that_chip(suite):
 
 
 @pytest.mark.usefixtures("no_gpu")
+def test_an_arch_that_is_no_chip_is_passed_over_unless_it_was_meant_as_one(suite):
+    suite.write("""
+        import pytest
+
+        @pytest.mark.rocm_requires("fp8")
+        @pytest.mark.parametrize("arch", ["resnet50", int, None, "gfx94"])
+        def test_marked(arch): pass
+    """)
+    run = suite.run("--rocm-arch", "gfx942")
+    assert "3 passed, 1 error" in run.text
+    assert "unknown arch 'gfx94'" in run.text
+
+
+@pytest.mark.usefixtures("no_gpu")
 def test_memory_is_judged_as_each_test_starts(suite):
     suite.write("""
         import pytest, unittest
