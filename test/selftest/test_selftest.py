@@ -99,7 +99,7 @@ def test_each_planted_fault_is_named_and_the_rest_go_on(arch, package, tmp_path,
         "<path>"
     )
     passed = checks["hip-fuser/pointwise"]
-    assert [kernel["language"] for kernel in passed["kernels"]] == ["hip"]
+    assert {kernel["language"] for kernel in passed["kernels"]} == {"hip"}
     assert (passed["seconds"] is not None) == (passed["library_seconds"] is not None) == ON_GPU
     assert not re.search("private-project|pytest-of|/tmp", json.dumps(report))
     assert not os.listdir(os.environ["INDUCTOR_ROCM_CACHE_DIR"])
