@@ -40,6 +40,7 @@ _CHECKED: Mapping[str, str] = {
     "torch._inductor.graph:GraphLowering": "codegen is_unspec_arg",
     "torch._inductor.ir:Buffer": "decide_layout get_defining_op should_allocate",
     "torch._inductor.ir:ExternKernel": "codegen",
+    "torch._inductor.ir:FlexibleLayout": "allow_indexing",
     "torch._inductor.ir:IRNode": "get_free_symbol_uses get_operation_name",
     "torch._inductor.ir:OperationBuffer": "get_outputs",
     "torch._inductor.metrics": "generated_kernel_count",
