@@ -65,6 +65,16 @@ def test_the_backward_pass_uses_the_same_statistics(arch, verdicts):
 
 
 @on("gfx1100")
+def test_an_image_between_convolutions_has_their_format(arch, verdicts):
+    x = image(1, 8, 16, torch.float16, torch.contiguous_format)
+    layers = nn.Upsample(scale_factor=2), nn.Conv2d(8, 8, 1), nn.GroupNorm(2, 8), nn.Conv2d(8, 8, 1)
+    model = nn.Sequential(*layers).to(x.device, x.dtype)
+    with torch.no_grad():
+        assert_matches_eager(ours(model, arch), model, x)
+    assert verdicts == [True]
+
+
+@on("gfx1100")
 def test_a_contiguous_image_is_left_to_inductor(arch, verdicts):
     x = image(1, 8, 32, torch.float16, torch.contiguous_format)
     model = nn.GroupNorm(2, 8).to(x.device, x.dtype)

@@ -7,11 +7,10 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
-from unittest import mock
 
 import sympy
 import torch
-from torch._inductor import config, dependencies, ir, lowering
+from torch._inductor import config, ir, lowering
 from torch._inductor.pattern_matcher import is_mutation_op
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._inductor.select_algorithm import SymbolicGridFn, TritonTemplate, TritonTemplateKernel
@@ -87,14 +86,6 @@ def is_aligned(node: Node, alignment: int) -> bool:
         return False
     offset = node.get_layout().offset * node.get_dtype().itemsize
     return node.get_name() not in V.graph.unaligned_buffers and is_multiple_of(offset, alignment)
-
-
-def read_strides(node: Node) -> list[list[int]]:
-    """For each tensor that `node` is computed from, how far a step along each axis moves in it."""
-    with mock.patch.object(ir.FlexibleLayout, "allow_indexing", True):
-        accesses = dependencies.extract_read_writes(node.make_loader(), node.get_size())
-    reads = (read for read in accesses.reads if isinstance(read, dependencies.MemoryDep))
-    return [V.graph.sizevars.stride_hints(read.index, accesses.range_vars or []) for read in reads]
 
 
 def broadcast(node: Node, size: Sequence[Expr]) -> Node:

@@ -17,7 +17,7 @@ aten = torch.ops.aten
 _LAUNCH_SECONDS = 1e-6  # the gap between two kernels that are already queued
 _SAFE_ACCUMULATORS = 16  # per lane; the main loop's registers are free again for so few
 RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
-_CASTS = (torch.ops.prims.convert_element_type.default,)
+CASTS = (torch.ops.prims.convert_element_type.default,)
 
 
 def epilogue_judge(target_of: Callable[[torch.device], Target | None]) -> FusionJudge:
@@ -106,7 +106,7 @@ def _ends_in_own_kernel(product: torch.fx.Node, adds_bias: bool) -> bool:
 
 
 def _is_elementwise(node: torch.fx.Node) -> bool:
-    return node.target in _CASTS or torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return node.target in CASTS or torch.Tag.pointwise in getattr(node.target, "tags", ())
 
 
 def _needs_memory(node: torch.fx.Node) -> bool:

@@ -6,16 +6,19 @@ uses a fraction of every cache line that is read.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from inductor_rocm.compat import hooks, ir
+from inductor_rocm.compat.conv import chains_channels_last
 from inductor_rocm.heuristics.targets import Target
+from inductor_rocm.lowering.epilogue import CASTS, RESHAPES
 
 aten = torch.ops.aten
 
+_PREPARATIONS = (*RESHAPES, *CASTS, aten.clone.default)
 _CHANNELS, _PIXELS = 2, 3  # the axes that follow the batch and the groups
 _LEAST_PIXELS = 1024  # with fewer, one kernel takes a whole group, and a second would cost more
 
@@ -39,8 +42,12 @@ def group_norm_lowerings(
 
 
 def _is_channels_last(x: ir.Node) -> bool:
-    size: Sequence[int] = [ir.hint(length) for length in x.get_size()]
+    """`x` is seldom in memory yet, so this asks how the image that it comes from was traced."""
+    size = [ir.hint(length) for length in x.get_size()]
     if len(size) != 4 or x.get_dtype() != torch.float32 or size[_PIXELS] < _LEAST_PIXELS:
         return False
-    images = [strides for strides in ir.read_strides(x) if strides[_PIXELS]]
-    return bool(images) and all(strides[_CHANNELS] == 1 < strides[_PIXELS] for strides in images)
+    source = ir.current_fx_node().all_input_nodes[0]
+    while source.target in _PREPARATIONS:
+        source = source.all_input_nodes[0]
+    strides = [ir.hint(stride) for stride in ir.as_traced(source).get_stride()]
+    return size[_CHANNELS] > 1 and (strides[1:2] == [1] or chains_channels_last())

@@ -168,7 +168,7 @@ def _constant(read: Read, result: torch.Tensor, value: Any) -> Formula | None:
 
 
 def _arange(read: Read, result: torch.Tensor, *bounds: Any) -> Formula | None:
-    start, _, step, *_ = [0] * (len(bounds) == 1) + [*bounds, 1]
+    start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
     is_whole = all(_dtype(bound) == torch.int64 for bound in bounds)
     return read(start) + read(step) * position(-1) if is_whole else None
 
