@@ -65,6 +65,18 @@ def test_the_backward_pass_uses_the_same_statistics(arch, verdicts):
 
 
 @on("gfx1100")
+def test_no_kernel_divides_a_channels_index_to_find_its_group(arch, verdicts, launches):
+    x = image(2, 6, 32, torch.float16)
+    model = nn.GroupNorm(2, 6, affine=False)  # which the CPU decomposes as a GPU does
+    with torch.no_grad():
+        assert_matches_eager(ours(model, arch), model, x)
+    assert verdicts == [True]
+    assert x.data_ptr() in launches[-1].addresses
+    assert "// 3)" not in launches[-1].source
+    assert "rsqrt" not in launches[-1].source
+
+
+@on("gfx1100")
 def test_an_image_between_convolutions_has_their_format(arch, verdicts):
     x = image(1, 8, 16, torch.float16, torch.contiguous_format)
     layers = nn.Upsample(scale_factor=2), nn.Conv2d(8, 8, 1), nn.GroupNorm(2, 8), nn.Conv2d(8, 8, 1)

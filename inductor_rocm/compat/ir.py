@@ -35,6 +35,10 @@ def hint(size: Expr) -> int:
     return int(estimate(sympy.sympify(size), fallback=_UNKNOWN_SIZE))
 
 
+def is_tensor(value: object) -> bool:
+    return isinstance(value, ir.TensorBox)
+
+
 def is_constant(size: Expr) -> bool:
     return bool(V.graph.sizevars.simplify(sympy.sympify(size)).is_number)
 

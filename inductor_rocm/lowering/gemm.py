@@ -78,19 +78,15 @@ class _GemmLowering:
             if output is not None:
                 return output
         surcharge = epilogue_seconds(node, problem, target) + widening_seconds(problem, target)
-        if is_own_node and (padding := self._padding(node, problem, product, target)):
-            self._select(problem, product, target, surcharge, padding.padded)  # tunes both at once
-            timing = functools.partial(self._selector.timing, device=product.a.get_device())
-            if padding.was_faster(timing, self._options.library_allowed):
-                wider = padding.apply(product, node, self._padded)
-                operands = (
-                    [wider.a, wider.b] if op is aten.mm.default else [wider.bias, wider.a, wider.b]
-                )
-                as_stock = functools.partial(stock, *operands, **kwargs)
-                if not padding.cuts_output:
-                    return self._compute(wider, wider, as_stock, target, surcharge)
-                return ir.corner(self._compute(wider, wider, as_stock, target, 0), product.size)
-        return self._compute(written, product, as_stock, target, surcharge)
+        padding = self._padding(node, problem, product, target) if is_own_node else None
+        if padding is None or not self._pays(padding, product):
+            return self._compute(written, product, as_stock, target, surcharge)
+        wider = padding.apply(product, node, self._padded)
+        operands = (each for each in (wider.bias, wider.a, wider.b) if each is not None)
+        as_stock = functools.partial(stock, *operands, **kwargs)
+        if padding.cuts_output:  # then no epilogue can be fused
+            return ir.corner(self._compute(wider, wider, as_stock, target, 0), product.size)
+        return self._compute(wider, wider, as_stock, target, surcharge)
 
     def _compute(
         self,
@@ -116,6 +112,11 @@ class _GemmLowering:
         padding = find_padding(node, problem, target)
         fits = padding and padding.fits(self._selector.available_bytes(product.a.get_device()))
         return padding if fits else None
+
+    def _pays(self, padding: Padding, product: Product) -> bool:
+        self._select(padding.problem, product, padding.target, 0, padding.padded)  # tunes both
+        timing = functools.partial(self._selector.timing, device=product.a.get_device())
+        return padding.was_faster(timing, self._options.library_allowed)
 
     def _may_group(self, problem: GemmProblem) -> bool:
         """Only the Triton template computes siblings."""

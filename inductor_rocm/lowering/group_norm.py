@@ -1,4 +1,4 @@
-"""Group norm's statistics of a channels-last image: for each channel first, then for each group.
+"""Group norm of a channels-last image, with statistics for each channel as well as each group.
 
 A group's own channels are a few bytes of each pixel. Summing them by themselves, as Inductor does,
 uses a fraction of every cache line that is read.
@@ -26,19 +26,37 @@ _LEAST_PIXELS = 1024  # with fewer, one kernel takes a whole group, and a second
 def group_norm_lowerings(
     target: Callable[[torch.device], Target | None],
 ) -> dict[Any, hooks.Lowering]:
+    """Return the lowerings for one graph. They see the ops that group norm is decomposed into."""
+    steps: set[torch.fx.Node] = set()  # that may apply the statistics to the image
+
     def var_mean(stock: Callable[..., Any], x: ir.Node, *args: Any, **kwargs: Any) -> Any:
-        is_group_norm = args == ([_CHANNELS, _PIXELS],) and kwargs == {
-            "correction": 0,
-            "keepdim": True,
-        }
+        is_group_norm = (args, kwargs) == (
+            ([_CHANNELS, _PIXELS],),
+            {"correction": 0, "keepdim": True},
+        )
         if not (is_group_norm and target(x.get_device()) and _is_channels_last(x)):
             return stock(x, *args, **kwargs)
+        for user in ir.current_fx_node().all_input_nodes[0].users:
+            steps.update(user.users, [user])
         variances, means = stock(x, [_PIXELS], **kwargs)
         between, mean = stock(means, [_CHANNELS], **kwargs)
         within = hooks.stock_lowering(aten.mean.dim)(variances, [_CHANNELS], True)
         return ir.in_memory(ir.added(within, between)), ir.in_memory(mean)
 
-    return {aten.var_mean.correction: var_mean}
+    def apply(stock: Callable[..., ir.Node], x: Any, statistic: Any, **kwargs: Any) -> ir.Node:
+        """With a copy of the statistic for each channel, neighbours load it as one vector."""
+        if ir.current_fx_node() in steps and _is_by_group(statistic, x):
+            statistic = ir.contiguous(
+                ir.copy(ir.broadcast(statistic, [*x.get_size()[:_PIXELS], 1]))
+            )
+        return stock(x, statistic, **kwargs)
+
+    return {aten.var_mean.correction: var_mean, aten.sub.Tensor: apply, aten.mul.Tensor: apply}
+
+
+def _is_by_group(statistic: Any, x: Any) -> bool:
+    size, whole = (list(each.get_size()) if ir.is_tensor(each) else [] for each in (statistic, x))
+    return len(whole) == 4 and ir.same_size(size, [*whole[:_CHANNELS], 1, 1])
 
 
 def _is_channels_last(x: ir.Node) -> bool:

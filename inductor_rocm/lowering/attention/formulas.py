@@ -202,7 +202,7 @@ def _transposed(read: Read, _: torch.Tensor, x: torch.Tensor, a: int = 0, b: int
 
 
 def _sliced(read: Read, _: torch.Tensor, x: torch.Tensor, *how: Any) -> Formula | None:
-    axis, start, _end, step = (*how, *(0, None, None, 1)[len(how) :])
+    axis, start, _end, step = [*how, *[0, None, None, 1][len(how) :]]
     axis, start = _from_last(axis, x), read(0 if start is None else start)
     return (
         _at(read(x), {axis: start + read(step) * position(axis)}) if start.is_nonnegative else None
