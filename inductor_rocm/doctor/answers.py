@@ -101,10 +101,13 @@ def free_bytes(index: int) -> int:
 
 def triton_kernel(index: int) -> None:
     from inductor_rocm.compat.triton_build import KernelSpec, build
+    from inductor_rocm.offline.device import naming_dropped_chips
 
     out, target = _zero_on(index)
     where = target.chip.backend, target.arch, target.chip.wave_size
-    build(KernelSpec(_TRITON_KERNEL, {"out": "*i32"}, [], [], {}, *where))[1, 1, 1](out)
+    with naming_dropped_chips([target]):
+        kernel = build(KernelSpec(_TRITON_KERNEL, {"out": "*i32"}, [], [], {}, *where))
+    kernel[1, 1, 1](out)
     _require_one(out)
 
 
@@ -174,6 +177,11 @@ def blas(index: int, dtype: str) -> list[dict[str, Any]]:
     ]
 
 
+def summary(error: Exception) -> str:
+    cause = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {cause}"
+
+
 def serve() -> None:
     with replying() as reply:
         for line in sys.stdin:
@@ -181,8 +189,7 @@ def serve() -> None:
             try:
                 reply({"answer": globals()[question["name"]](*question["arguments"])})
             except Exception as error:
-                cause = str(error).strip().partition("\n")[0]
-                reply({"error": f"{type(error).__name__}: {cause}"})
+                reply({"error": summary(error)})
 
 
 if __name__ == "__main__":

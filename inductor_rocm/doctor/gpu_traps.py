@@ -10,8 +10,10 @@ from inductor_rocm.doctor.driver import KFD, Node, arch_name
 from inductor_rocm.doctor.facts import Facts, Gpu
 from inductor_rocm.doctor.finding import GET_ROCM_TORCH, Finding
 from inductor_rocm.doctor.host import OVERRIDE, VISIBILITY
+from inductor_rocm.errors import UnknownArch
 from inductor_rocm.heuristics.chips import CHIPS
 
+_DROPPED = f"{UnknownArch.__name__}: "
 _PASS_DEVICES = "Start the container with `--device /dev/kfd --device /dev/dri`"
 _SEE_KERNEL_LOG = "`sudo dmesg | grep -E 'amdgpu|kfd'` shows what the driver says."
 
@@ -206,7 +208,11 @@ def kernels(facts: Facts) -> Iterator[Finding]:
             problem = f"PyTorch's own kernels do not run on {name}: {fault}."
             is_spare = bool(working) and gpu.index > 0
             yield Finding("kernels", "warning" if is_spare else "error", problem, fix)
-        if (fault := gpu.kernels.get("triton")) and not facts.host.c_fault:
+        fault = gpu.kernels.get("triton", "")
+        if fault.startswith(_DROPPED):  # that error gives the cause, and then the fix
+            cause, _, fix = fault.removeprefix(_DROPPED).partition(". ")
+            yield Finding("triton", "warning" if _is_spare(gpu) else "error", f"{cause}.", fix)
+        elif fault and not facts.host.c_fault:
             problem = f"A Triton kernel does not run on {name}: {fault}."
             fix = f"To get a Triton that matches, re{GET_ROCM_TORCH}."
             yield Finding("kernels", "error", problem, fix)
@@ -216,10 +222,14 @@ def kernels(facts: Facts) -> Iterator[Finding]:
             yield Finding("hip-compiler", "warning", problem, fix)
 
 
+def _is_spare(gpu: Gpu) -> bool:
+    """A processor's own graphics, which no model uses unless it is told to."""
+    return gpu.integrated and gpu.index > 0
+
+
 def unlisted_chip(facts: Facts) -> Iterator[Finding]:
     for gpu in facts.gpus:
-        is_spare = gpu.integrated and gpu.index > 0
-        if facts.torch.hip and gpu.arch not in CHIPS and not is_spare:
+        if facts.torch.hip and gpu.arch not in CHIPS and not _is_spare(gpu):
             effect = "it gets careful defaults" if gpu.cus else "stock Inductor compiles for it"
             fix = "Please send us the report of `inductor-rocm selftest`."
             yield Finding(

@@ -18,7 +18,7 @@ _LEAST_SECRET_LENGTH = 6
 # As a name or a variable's value, these say nothing of anyone. Paths have their own rule.
 _HARMLESS = re.compile(
     r"v?\d+(\.\d+)+([+-][\w.]+)?|gfx[\w;,:+-]+|/.*|root|(py)?torch|triton|inductor([_-]rocm)?"
-    r"|amd(gpu)?|rocm|hip|nvidia|cuda|gpu|hipblaslt|rocblas|",
+    r"|amd(gpu)?|rocm|hip|nvidia|cuda|gpu|hipblaslt|rocblas|x86_64|aarch64|",
     re.IGNORECASE,
 )
 

@@ -8,9 +8,12 @@ from harness import DEVICE, ON_GPU, python
 from simulated import Machine
 
 from inductor_rocm.blas import call, probe
+from inductor_rocm.compat import triton_build
 from inductor_rocm.doctor import answers, facts
 from inductor_rocm.doctor.diagnosis import Diagnosis
+from inductor_rocm.errors import UnknownArch
 from inductor_rocm.heuristics.targets import find_target
+from inductor_rocm.offline import device
 
 # A Radeon beside a Ryzen's own GPU, which the build has no kernels for.
 ROCM_TORCH = """
@@ -118,6 +121,22 @@ def test_which_libraries_are_probed(arch, accepted, absence, monkeypatch):
     assert (routes["rocBLAS"].probed, routes["rocBLAS"].preferred) == (True, True)
     assert (routes["hipBLASLt"].probed, bool(routes["hipBLASLt"].fault)) == (accepted, not accepted)
     assert absence in routes["hipBLASLt"].fault
+
+
+def test_a_triton_that_has_dropped_the_chip(tmp_path, monkeypatch):
+    def build(spec):
+        raise RuntimeError("PassManager::run failed")  # as Triton 3.9 does for RDNA2
+
+    monkeypatch.setattr(answers, "_zero_on", lambda index: (None, find_target("gfx1030")))
+    monkeypatch.setattr(triton_build, "build", build)
+    monkeypatch.setattr(device, "compiler_knows", lambda arch, wave_size: False)
+    with pytest.raises(UnknownArch) as caught:
+        answers.triton_kernel(0)
+    machine = Machine(tmp_path, "gfx1101")
+    machine.gpus[0].kernels["triton"] = answers.summary(caught.value)
+    finding = machine.finding("triton", "error")
+    assert finding.problem.endswith("cannot build for gfx1030.")
+    assert "3.8 is the last for RDNA2" in finding.fix
 
 
 def test_pytorchs_attention_is_run():

@@ -15,6 +15,7 @@ def _someone(monkeypatch):
         "HOME": "/home/Ada Lovelace",
         "USER": "ada",
         "HF_TOKEN": "hf_s3cr3t/t0ken",
+        "NVARCH": "x86_64",
         "PASSWORD": "swordfish",
         "PYTORCH_VERSION": "2.11.0+rocm7.2",
         "HSA_OVERRIDE_GFX_VERSION": "11.0.0",
@@ -54,7 +55,7 @@ def test_what_is_taken_out(text, left):
     "text",
     [
         "/dev/kfd or /dev/dri/renderD128, /opt/rocm-7.2/lib/libhiprtc.so and /usr/bin/gcc",
-        "torch 2.11.0+rocm7.2 on Linux 5.15.153.1-microsoft-standard-WSL2, with 11.0.0",
+        "torch 2.11.0+rocm7.2 on Linux 5.15.153.1-microsoft-standard-WSL2 x86_64, with 11.0.0",
         "an adapter for gemm/fp16 at 0000:c1:00, 960 GB/s",
         "as https://pytorch.org/get-started/locally/ describes",
     ],
