@@ -84,6 +84,9 @@ def _trust_dynamos_guards() -> None:
     def asserts(self: Any) -> None:
         calls = (op for op in V.graph.operations if isinstance(op, _Call))
         read = {node.get_name() for call in calls for node in call.inputs}  # type: ignore[union-attr]
+        if not read or V.graph.is_backward:  # whose inputs Dynamo does not see
+            stock(self)
+            return
         others = {name: node for name, node in self.get_graph_inputs().items() if name not in read}
         with mock.patch.object(self, "get_graph_inputs", lambda: others):
             stock(self)

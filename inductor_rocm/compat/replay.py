@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import sympy
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_mutation
-from torch._ops import HigherOrderOperator, OpOverload
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -27,27 +27,66 @@ class Written:
     """The traced values whose memory a graph of Dynamo's may write in place, at any point."""
 
     def __init__(self, module: GraphModule) -> None:
-        self._storages = set()
-        for node in (node for body in graph_modules(module) for node in body.graph.nodes):
-            # Running a user's Triton kernel does not count up its arguments' versions.
-            is_kernel = node.target is triton_kernel_wrapper_mutation
-            values = [
-                traced_value(each) for each in (node.all_input_nodes if is_kernel else [node])
-            ]
-            for value in filter(is_plain_tensor, tree_leaves(values)):
-                if is_kernel or value.is_inference() or value._version:
-                    self._storages.add(StorageWeakRef(value.untyped_storage()))
+        self._storages: set[StorageWeakRef] = set()
+        for node in _nodes(module):
+            for value in _tensors([node]):
+                if value.is_inference() or value._version:
+                    self._storages.add(_storage(value))
+            if _may_write_unseen(node):
+                self._storages.update(map(_storage, _tensors(node.all_input_nodes)))
 
     def __contains__(self, value: torch.Tensor) -> bool:
-        return StorageWeakRef(value.untyped_storage()) in self._storages
+        return _storage(value) in self._storages
+
+
+def share_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return _storage(one) == _storage(other)
+
+
+def reshapes_in_place(module: GraphModule) -> bool:
+    """After an op such as `t_`, a traced value no longer shows what its earlier users saw."""
+    return any(torch.Tag.inplace_view in op.tags for node in _nodes(module) for op in _ops(node))
+
+
+def _may_write_unseen(node: Node) -> bool:
+    """A method counts up the version of what it writes. Some functions, and kernels, do not."""
+    if node.target is triton_kernel_wrapper_mutation:
+        return True
+    arguments = (each for op in _ops(node) for each in op._schema.arguments)
+    return node.op == "call_function" and any(
+        each.is_write and (not each.kwarg_only or each.name in node.kwargs) for each in arguments
+    )
+
+
+def _ops(node: Node) -> list[OpOverload]:
+    """The ops that a node may stand for."""
+    op: Any = node.target
+    if isinstance(op, OpOverload):
+        return [op]
+    if node.op in ("call_function", "call_method") and not isinstance(op, OpOverloadPacket):
+        op = getattr(torch.ops.aten, getattr(op, "__name__", str(op)), None)
+    return (
+        [getattr(op, name) for name in op.overloads()] if isinstance(op, OpOverloadPacket) else []
+    )
+
+
+def _nodes(module: GraphModule) -> list[Node]:
+    return [node for body in graph_modules(module) for node in body.graph.nodes]
+
+
+def _tensors(nodes: Sequence[Node]) -> list[torch.Tensor]:
+    return [*filter(is_plain_tensor, tree_leaves([traced_value(node) for node in nodes]))]
+
+
+def _storage(value: torch.Tensor) -> StorageWeakRef:
+    return StorageWeakRef(value.untyped_storage())
 
 
 def is_repeatable(node: Node) -> bool:
     """Whether running a node again would only repeat some of ATen's ops."""
     is_call = node.op in ("call_function", "call_method")
-    makes_symbols = node.meta.get("unbacked_bindings") or has_free_unbacked_symbols(
-        traced_value(node)
-    )
+    value = traced_value(node)
+    makes_symbols = node.meta.get("unbacked_bindings") or has_free_unbacked_symbols(value)
     return is_call and not makes_symbols and not isinstance(node.target, HigherOrderOperator)
 
 
@@ -56,12 +95,10 @@ def run(node: Node, value: Callable[[Node], Any]) -> tuple[Any, list[tuple[Any, 
 
     If it fails or writes in place, the result is the traced one, and there are no calls.
     """
-    traced = traced_value(node)
+    traced, target = traced_value(node), node.target
     args, kwargs = torch.fx.map_arg((node.args, node.kwargs), value)
     try:
-        function = (
-            getattr(torch.Tensor, node.target) if isinstance(node.target, str) else node.target
-        )
+        function = getattr(torch.Tensor, target) if isinstance(target, str) else target
         with (
             torch.inference_mode(False),
             traced.fake_mode,

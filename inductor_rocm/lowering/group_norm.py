@@ -37,7 +37,7 @@ def group_norm_lowerings(
         if not (is_group_norm and target(x.get_device()) and _is_channels_last(x)):
             return stock(x, *args, **kwargs)
         for user in ir.current_fx_node().all_input_nodes[0].users:
-            steps.update(user.users, [user])
+            steps.update([user, *user.users])  # `x - mean`, and its product with 1 / deviation
         variances, means = stock(x, [_PIXELS], **kwargs)
         between, mean = stock(means, [_CHANNELS], **kwargs)
         within = hooks.stock_lowering(aten.mean.dim)(variances, [_CHANNELS], True)

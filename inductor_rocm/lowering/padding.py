@@ -29,12 +29,12 @@ from inductor_rocm.lowering.selection import whole_seconds
 
 aten = torch.ops.aten
 
-_AXES = {"a": "mk", "b": "kn", "bias": "mn", "out": "mn"}
+_AXES = {"a": ("m", "k"), "b": ("k", "n"), "bias": ("m", "n"), "out": ("m", "n")}
 _STEP = 16  # Triton knows of a size or a stride only whether it is a multiple of this
 _SHARE_OF_MEMORY = 1 / 4  # the copies stay in the graph, beside activations that are yet to come
 
 # A backward pass multiplies one gradient twice, the second time transposed.
-Copies = dict[tuple[Any, ...], ir.Node]
+Copies = dict[tuple[Any, ...], tuple[torch.fx.Node, ir.Node]]  # each with the op that made it
 
 
 @dataclass(frozen=True)
@@ -88,12 +88,13 @@ class Padding:
             source, is_turned = source.args[0], not is_turned
         turned = ir.transposed if by_column else lambda node: node
         more = self._more(name)[:: -1 if by_column else 1]
-        if (key := (source, is_turned, more)) not in copies:
-            copies[key] = ir.contiguous(ir.padded(turned(matrix), more))
-        return ir.in_memory(turned(copies[key]))
+        key, node = (source, is_turned, more), ir.current_fx_node()
+        if key not in copies or _is_written_between(copies[key][0], node):
+            copies[key] = node, ir.contiguous(ir.padded(turned(matrix), more))
+        return ir.in_memory(turned(copies[key][1]))
 
     def _is_by_column(self, name: str) -> bool:
-        return (name, "c") in zip("ab", self.problem.layout, strict=True)
+        return _runs_along(self.problem, name) == _AXES[name][0]
 
     def _length(self, axis: str) -> Dim:
         length = getattr(self.problem, axis)
@@ -125,6 +126,17 @@ class Padding:
         return Operand(operand_strides(shape, contiguous_strides(shape[::order])[::order]))
 
 
+def _runs_along(problem: GemmProblem, name: str) -> str:
+    """The axis along which a tensor's elements are neighbours in memory."""
+    orders = dict(zip("ab", problem.layout, strict=True))
+    down, across = _AXES[name]
+    return down if orders.get(name) == "c" else across
+
+
+def _is_written_between(first: torch.fx.Node, last: torch.fx.Node) -> bool:
+    return any(ir.may_write(node) for node in ir.later_fx_nodes(first) if node < last)
+
+
 def find_padding(node: torch.fx.Node, problem: GemmProblem, target: Target) -> Padding | None:
     """Return a padding that is worth timing: its copies would take less than the product itself."""
     if node.target not in (aten.mm.default, aten.addmm.default) or problem.has_int8_weights:
@@ -132,9 +144,8 @@ def find_padding(node: torch.fx.Node, problem: GemmProblem, target: Target) -> P
     tensors = problem.tensors()
     if node.kwargs.get("beta") == 0 or any(Dim(0) in tensors[name].strides for name in "ab"):
         return None
-    rows = {_AXES[name][order == "r"] for name, order in zip("ab", problem.layout, strict=True)}
     more = dict.fromkeys("mnk", 0)
-    for axis in {*rows, "n"}:
+    for axis in {_runs_along(problem, name) for name in ("a", "b", "out")}:
         length = getattr(problem, axis)
         if not length.dynamic and length.value * tensors["a"].item_bytes % ALIGNMENT_BYTES:
             more[axis] = -length.value % _STEP

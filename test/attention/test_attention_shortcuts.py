@@ -7,6 +7,7 @@ import torch
 import transformers
 from attention_helpers import assert_like_eager, attention_launches, qkv, sdpa, tiled
 from harness import DEVICE, on, ours
+from torch.utils.checkpoint import checkpoint
 
 from inductor_rocm.compat.sdpa import Call, attend
 from inductor_rocm.lowering.attention.shortcuts import take_shortcuts
@@ -119,7 +120,14 @@ WRITES = {
     "to the mask": lambda mask, keys: mask.__setitem__((0, 3), True),
     "to a view of it": lambda mask, keys: mask[1].fill_(True),
     "to its data": lambda mask, keys: mask.data.logical_not_(),
+    "by foreach": lambda mask, keys: torch._foreach_copy_([mask], [mask.mT.clone()]),
+    "by a library's op": lambda mask, keys: torch.ops.test_shortcuts.invert(mask),
+    "to a source's shape": lambda mask, keys: keys.unsqueeze_(1),
 }
+LIBRARY = torch.library.Library("test_shortcuts", "DEF")
+LIBRARY.define("invert(Tensor(a!) mask) -> ()")
+LIBRARY.impl("invert", lambda mask: (mask.logical_not_(), None)[1], "CPU")
+LIBRARY.impl("invert", lambda mask: None, "Meta")
 
 
 @pytest.mark.parametrize("write", WRITES)
@@ -145,6 +153,19 @@ def test_a_tensor_that_changes_between_two_reads_does_not_cancel():
     x = torch.randn(1, 1, 6, 4)
     result, _ = shortened(function, x, torch.tensor(1))
     torch.testing.assert_close(result, function(x, torch.tensor(1)))
+
+
+def test_a_formula_does_not_grow_without_end():
+    def function(x, a, b):
+        mask = torch.ops.aten.add.Scalar(torch.arange(6), 1, 2) > 3
+        for _ in range(150):
+            mask = (mask | a) & (b | ~mask)
+        return sdpa(x, x, x, mask.expand(6, 6))
+
+    inputs = torch.randn(1, 1, 6, 4), torch.arange(6) < 3, torch.arange(6) % 2 == 0
+    result, (call,) = shortened(function, *inputs)
+    torch.testing.assert_close(result, function(*inputs))
+    assert summary(call) == (1, False, (1, 6))
 
 
 def spread(x):
@@ -176,6 +197,32 @@ def test_only_a_repeat_of_each_head_is_undone(how):
     assert call.key.size(1) == heads
 
 
+def test_a_repeat_of_one_head_is_a_view_and_sees_a_later_write():
+    def function(q, k):
+        k = k.clone()
+        keys, values = spread(k), spread(k)
+        k[:, :, -1] = 5
+        return sdpa(q, keys, values)
+
+    inputs = torch.randn(2, 3, 5, 4), torch.randn(2, 1, 7, 4)
+    result, (call,) = shortened(function, *inputs)
+    torch.testing.assert_close(result, function(*inputs))
+    assert call.key.size(1) == 1
+
+
+@pytest.mark.parametrize("how", ["expand", "interleave"])
+def test_a_repeat_under_no_grad_still_stops_gradients(how):
+    def function(q, k):
+        with torch.no_grad():
+            keys, values = (REPEATS[how][0](k) for _ in range(2))
+        return sdpa(q, keys, values)
+
+    result, _ = shortened(
+        function, torch.randn(2, 6, 5, 4), torch.randn(2, 2, 7, 4).requires_grad_()
+    )
+    assert not result.requires_grad
+
+
 def padded_and_causal(q, k, v, present):
     position = torch.arange(q.size(2), device=q.device)
     mask = (position <= position[:, None]) & present[:, None, None]
@@ -192,3 +239,20 @@ def test_the_kernels_get_the_shorter_call(arch, launches):
     assert [(c["GROUP"], c["CAUSAL"], c["MASK_BY_QUERY"]) for c in settings] == [
         (3, True, False)
     ] * 3
+
+
+NESTED = {
+    "checkpoint": (lambda *x: checkpoint(padded_and_causal, *x, use_reentrant=False), 3),
+    "branch": (lambda *x: torch.cond(x[3].any(), padded_and_causal, padded_and_causal, x), 1),
+}
+
+
+@on(sweep=["gfx942"])
+@pytest.mark.parametrize("where", NESTED)
+def test_a_checkpoint_takes_the_shortcuts_and_a_branch_does_not(arch, launches, where):
+    function, group = NESTED[where]
+    present = torch.arange(40, device=DEVICE) < torch.tensor([[40], [17]], device=DEVICE)
+    inputs = *qkv(batch=2, heads=6, kv_heads=2, width=16), present
+    with tiled():
+        assert_like_eager(ours(function, arch), padded_and_causal, *inputs)
+    assert {each.constants["GROUP"] for each in attention_launches(launches)} == {group}

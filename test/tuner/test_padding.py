@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import assert_matches_eager, assert_trains_like_eager, randn
+from harness import assert_accurate, assert_matches_eager, assert_trains_like_eager, randn
 from torch import nn
 
 from inductor_rocm.autotune.gemm.problem import GemmProblem
@@ -41,6 +41,23 @@ def test_a_training_step_pads_its_gradient_once(slow_if_misaligned, launches):
     # Each pass pads the weights and cuts an output.
     assert len(launches) - len(launches.gemms) == 2 * 2 + 1
     assert compiled(x).is_contiguous()
+
+
+@torch.library.custom_op("test_padding::double_", mutates_args=["x"])
+def double_(x: torch.Tensor) -> None:
+    x.mul_(2)
+
+
+def test_a_copy_does_not_outlive_a_write(slow_if_misaligned, launches):
+    def function(a, b):
+        first = a @ b
+        double_(b)
+        return first, a.relu() @ b
+
+    a, b = randn(32, 31), randn(31, 32)
+    results = slow_if_misaligned.compile(function)(a, b.clone())
+    assert_accurate(results, function(a, b.clone()), function(a.double(), b.double()))
+    assert depths(launches) == [True] * 2
 
 
 def test_the_model_sees_eagers_strides(slow_if_misaligned, launches):

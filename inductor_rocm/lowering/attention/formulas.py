@@ -22,6 +22,7 @@ aten = torch.ops.aten
 
 Formula = Any  # a sympy expression
 _EXACT = (torch.bool, torch.int64)  # others round, or overflow at sizes that occur
+_MOST_OPS = 40  # in one formula; each step might double it
 _ZERO, _ONE = sympy.Integer(0), sympy.Integer(1)
 
 
@@ -102,6 +103,8 @@ class Formulas:
         for op, args, kwargs, result in calls:
             if torch.is_tensor(result) and result.dtype in _EXACT:
                 formula = sympy.sympify(self._apply(op, args, kwargs, result))
+                if sympy.count_ops(formula) > _MOST_OPS:
+                    formula = self._unknown([formula])
                 fixed = {position(axis): _ZERO for axis in _axes(result, long=False)}
                 self._known[id(result)] = result, formula.xreplace(fixed)
 
@@ -130,7 +133,7 @@ class Formulas:
             rules |= _ARITHMETIC if result.dtype == torch.int64 else {}
             if name is aten.clone:
                 return operands[0]
-            is_plain = name in rules and dtypes <= {*_EXACT} and not kwargs
+            is_plain = name in rules and dtypes <= {*_EXACT} and len(args) <= 2 and not kwargs
             return rules[name](*operands) if is_plain else self._unknown(operands)
         formula = _RULES[name](self._read, result, *args) if name in _RULES else None
         return self._unknown(map(position, _axes(result))) if formula is None else formula
@@ -201,8 +204,15 @@ def _transposed(read: Read, _: torch.Tensor, x: torch.Tensor, a: int = 0, b: int
     return _at(read(x), {a: position(b), b: position(a)})
 
 
-def _sliced(read: Read, _: torch.Tensor, x: torch.Tensor, *how: Any) -> Formula | None:
-    axis, start, _end, step = [*how, *[0, None, None, 1][len(how) :]]
+def _sliced(
+    read: Read,
+    _: torch.Tensor,
+    x: torch.Tensor,
+    axis: int = 0,
+    start: Any = None,
+    _end: Any = None,
+    step: Any = 1,
+) -> Formula | None:
     axis, start = _from_last(axis, x), read(0 if start is None else start)
     return (
         _at(read(x), {axis: start + read(step) * position(axis)}) if start.is_nonnegative else None

@@ -7,7 +7,6 @@ must have their last form before they are routed.
 from __future__ import annotations
 
 import dataclasses
-import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -28,16 +27,19 @@ _CAUSAL = NotPositive(position(-1) - position(-2))
 
 def take_shortcuts(module: GraphModule, target: Callable[[torch.device], Target | None]) -> None:
     """Change `module` in place."""
-    written = functools.cache(functools.partial(replay.Written, module))
-    for body in graphs.graph_modules(module):
-        nodes = body.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention)
-        if not nodes:
-            continue
-        masks = _Masks(Formulas(written()))
+    calls = {
+        body: body.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention)
+        for body in graphs.straight_bodies(module)
+    }
+    if not any(calls.values()) or replay.reshapes_in_place(module):
+        return
+    written = replay.Written(module)
+    for body, nodes in calls.items():
+        masks = _Masks(Formulas(written))
         for node in nodes:
             call = _call_of(node)
             if _is_usual(call, node) and target(traced_value(node).device):
-                shorter = masks.simplify(_without_repeats(node, written()))
+                shorter = masks.simplify(_without_repeats(node, written))
                 if shorter != call:
                     node.args, node.kwargs = tuple(shorter), {}
                     graphs.retarget(node, sdpa.attend)
@@ -55,9 +57,8 @@ def _is_usual(call: sdpa.Call, node: Node) -> bool:
     if not all(map(graphs.is_plain_tensor, tensors)) or isinstance(call.is_causal, Node):
         return False
     query, output = tensors[0], traced_value(node)
-    return all(x.dim() == 4 for x in (*tensors[:3], output)) and _equal(
-        query.shape[:3], output.shape[:3]
-    )
+    is_4d = all(x.dim() == 4 for x in (*tensors[:3], output))
+    return is_4d and _equal(query.shape[:3], output.shape[:3])
 
 
 def _equal(one: Any, other: Any) -> bool:
@@ -74,33 +75,32 @@ class _Masks:
         mask: Any = call.attn_mask
         if mask is None or traced_value(mask).dtype != torch.bool or call.is_causal:
             return call
-        factors = {
-            factor.as_base_exp()[0] for factor in sympy.Mul.make_args(self._formulas.of(mask))
-        }
+        powers = sympy.Mul.make_args(self._formulas.of(mask))
+        factors = {power.as_base_exp()[0] for power in powers}
         is_causal = _CAUSAL in factors
         rest, shape = sympy.Mul(*factors - {_CAUSAL}), traced_value(mask).shape
         if rest == 1:
             return call._replace(attn_mask=None, is_causal=is_causal)
-        # The last query sees every key that the causal factor lets any query see.
         needed = rest.free_symbols | {position(-1)}
         alike = tuple(
             axis
             for axis in range(-len(shape), 0)
             if position(axis) not in needed and not statically_known_true(shape[axis] == 1)
         )
-        if alike and (mask, alike) not in self._slices:
-            index = tuple(
-                slice(-1 if axis in alike else None, None) for axis in range(-len(shape), 0)
-            )
-            with mask.graph.inserting_after(mask):
-                self._slices[mask, alike] = mask.graph.call_function(
-                    operator.getitem, (mask, index)
-                )
         return call._replace(
-            attn_mask=self._slices.get((mask, alike), mask),
+            attn_mask=self._last_along(alike, mask) if alike else mask,
             is_causal=is_causal,
-            shortcuts=call.shortcuts + sdpa.TRIANGLE * is_causal,
+            shortcuts=call.shortcuts + (sdpa.TRIANGLE if is_causal else ""),
         )
+
+    def _last_along(self, axes: tuple[int, ...], mask: Node) -> Any:
+        """The last query sees every key that a causal mask lets any query see."""
+        if (mask, axes) not in self._slices:
+            graph, rank = mask.graph, traced_value(mask).dim()
+            index = tuple(slice(-1 if axis in axes else None, None) for axis in range(-rank, 0))
+            with graph.inserting_after(mask):
+                self._slices[mask, axes] = graph.call_function(operator.getitem, (mask, index))
+        return self._slices[mask, axes]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,12 +110,22 @@ class _Repeat:
     source: Node
     spare_axis: int | None  # of the source, if it has one for the copies
 
+    @property
+    def passes_gradients_on(self) -> bool:
+        """It does not if it was made under `no_grad`."""
+        return (
+            not traced_value(self.source).requires_grad
+            or traced_value(self.node).grad_fn is not None
+        )
+
     def undo(self, written: replay.Written) -> None:
         graph, original = self.node.graph, self.source
+        source, repeated = traced_value(self.source), traced_value(self.node)
         with graph.inserting_before(self.node):
             if self.spare_axis is not None:
                 original = graph.call_method("select", (original, self.spare_axis, 0))
-            if traced_value(self.source) in written:  # Inductor drops this copy if it is needless
+            # A later write must not show, unless it did. Inductor drops a needless copy.
+            if source in written and not replay.share_memory(source, repeated):
                 original = graph.call_method("clone", (original,))
         self.node.replace_all_uses_with(original)
         graph.erase_node(self.node)
@@ -128,6 +138,8 @@ def _without_repeats(node: Node, written: replay.Written) -> sdpa.Call:
     heads = [traced_value(each).size(1) for each in tensors]
     is_head_for_head = len(set(tensors)) == 3 and _equal(heads[:2], heads[1:])
     if not (key and value and key.count == value.count and is_head_for_head):
+        return call
+    if not (key.passes_gradients_on and value.passes_gradients_on):
         return call
     key.undo(written)
     value.undo(written)
