@@ -79,7 +79,7 @@ def test_an_arch_that_is_no_chip_is_passed_over_unless_it_was_meant_as_one(suite
         def test_marked(arch): pass
     """)
     run = suite.run("--rocm-arch", "gfx942")
-    assert "3 passed, 1 error" in run.text
+    assert re.search("3 passed.* 1 error", run.text), run.text
     assert "unknown arch 'gfx94'" in run.text
 
 

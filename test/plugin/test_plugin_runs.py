@@ -70,7 +70,7 @@ def test_hip_kernels_are_counted_on_the_gpu(suite, monkeypatch):
 @pytest.mark.sweep
 def test_the_workers_counts_are_added_up(suite):
     suite.write(ONE_COMPILE)
-    run = suite.run_apart("--rocm-arch", "gfx1101", "-n", "2", "--dist", "each").passed(2)
+    run = suite.run_apart("--rocm-arch=gfx1101", "-p", "xdist", "-n2", "--dist=each").passed(2)
     assert run.figure(GRAPHS) == run.figure(EMULATED) == 2
     assert "our kernels: 2 of 2" in run.text
 
