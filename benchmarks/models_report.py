@@ -50,6 +50,7 @@ def kernel_table(kernels: list[dict[str, Any]]) -> str:
 
 def plot(results: Results, title: str, path: Path) -> None:
     """Bars of each compiler's speed, over that of the first: eager, unless it was left out."""
+    from matplotlib import rc_context
     from matplotlib.figure import Figure
 
     compilers = list(next(iter(results.values())))
@@ -66,4 +67,5 @@ def plot(results: Results, title: str, path: Path) -> None:
     axes.set_ylabel(f"speed over {compilers[0]}")
     axes.set_title(title, size=9)
     figure.legend(loc="outside lower center", ncols=len(compilers), frameon=False)
-    figure.savefig(path)
+    with rc_context({"svg.fonttype": "none"}):
+        figure.savefig(path)
