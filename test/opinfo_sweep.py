@@ -19,9 +19,10 @@ def parse_arguments():
     add("journal", type=Path, metavar="JOURNAL")
     add("--routes", nargs="+", type=route, help="default: stock, gfx1100 and gfx942, or the GPU")
     add("--ops", nargs="+", metavar="PATTERN", help="entries, as in 'nn.functional.conv*'")
-    add("--dtypes", nargs="+", metavar="DTYPE", help="leave out all others")
+    add("--dtypes", nargs="+", metavar="DTYPE", help="default: float32, and halves if lowered")
     add("--lowered", action="store_true", help="only the entries that reach our own lowerings")
     add("--gradients", action="store_true", help="check the backward pass as well")
+    add("--dynamic", action="store_true", help="compile for dynamic shapes")
     add("--samples", type=positive, default=3, help="for each entry and dtype (default: 3)")
     add("--slice", type=positive, metavar="CASES", help="only so many, chosen by the seed")
     add("--seed", type=int, default=0)
@@ -55,15 +56,15 @@ def chosen_pairs(parser, arguments):
     devices = {routes.device(name) for name in chosen}
     if "cuda" in devices and not routes.has_gpu():
         parser.error("there is no GPU: name a chip to emulate, as in gfx942-hip")
-    found = [case for device in devices for case in cases.all_cases(device, arguments.gradients)]
+    how = {"gradients": arguments.gradients, "dynamic": arguments.dynamic}
+    found = [case for each in devices for case in cases.all_cases(each, arguments.dtypes, **how)]
     for pattern in arguments.ops or ():
         if not any(fnmatch.fnmatchcase(case.name, pattern) for case in found):
-            parser.error(f"no entry is named {pattern!r}: try '*{pattern}*'")
+            parser.error(f"no entry of these dtypes is named {pattern!r}: try '*{pattern}*'")
     found = [
         case
         for case in found
         if any(fnmatch.fnmatchcase(case.name, pattern) for pattern in arguments.ops or "*")
-        and case.dtype in (arguments.dtypes or [case.dtype])
         and (case.name in cases.LOWERED or not arguments.lowered)
     ]
     if not found:

@@ -38,13 +38,14 @@ def test_a_sweep_goes_on_from_where_it_stopped(tmp_path):
     assert "[1/1]" in progress
     assert len(Journal(journal).records) == 2
     assert "was begun with" in python(*common, "--seed", 1, check=False).stderr
-    assert "no entry is named 'conv2d'" in python(*common, "conv2d", check=False).stderr
+    assert "is named 'conv2d'" in python(*common, "conv2d", check=False).stderr
 
 
 class Planted:
     """A case whose op is `compiled` only while Dynamo traces it."""
 
-    device, is_elementwise, is_uninitialised = "cpu", False, False
+    device = "cpu"
+    dynamic = is_elementwise = is_uninitialised = False
 
     def __init__(self, eager, compiled):
         self.op = lambda x: compiled(x) if torch.compiler.is_compiling() else eager(x)

@@ -20,8 +20,6 @@ LOWERED = (
     "nn.functional.multi_head_attention_forward",
     "nn.functional.scaled_dot_product_attention",
 )
-_HALVES = ("float16", "bfloat16")
-_WITHOUT_FLOATS = ("int64", "complex64")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,10 +47,11 @@ class Case:
     dtype: str
     device: str
     gradients: bool = False
+    dynamic: bool = False
 
     def __str__(self):
-        place = "" if self.device == "cpu" else f" {self.device}"
-        return f"{self.name} {self.dtype}{place}{' gradients' if self.gradients else ''}"
+        flags = {"gpu": self.device != "cpu", "gradients": self.gradients, "dynamic": self.dynamic}
+        return " ".join([self.name, self.dtype, *filter(flags.get, flags)])
 
     @property
     def op(self):
@@ -80,18 +79,20 @@ class Case:
         return found[:1] + sorted(found[1:], key=_is_trivial)
 
 
-def all_cases(device, gradients=False):
-    """Every entry in fp32, or as near as it comes, and those that we lower in half precision."""
+def all_cases(device, dtypes=None, *, gradients=False, dynamic=False):
+    """Each entry in those of `dtypes` that it supports, or by default in its usual ones."""
     cases = []
     for name, entry in _entries().items():
-        supported = (entry.supported_backward_dtypes if gradients else entry.supported_dtypes)(
-            device
-        )
-        supported = {str(dtype).removeprefix("torch.") for dtype in supported}
-        dtypes = [dtype for dtype in ("float32", *_WITHOUT_FLOATS) if dtype in supported][:1]
-        dtypes += [dtype for dtype in _HALVES if dtype in supported and name in LOWERED]
-        cases += [Case(name, dtype, device, gradients) for dtype in dtypes]
+        ask = entry.supported_backward_dtypes if gradients else entry.supported_dtypes
+        supported = {str(dtype).removeprefix("torch.") for dtype in ask(device)}
+        wanted = [dtype for dtype in dtypes or _usual_dtypes(name, supported) if dtype in supported]
+        cases += [Case(name, dtype, device, gradients, dynamic) for dtype in wanted]
     return cases
+
+
+def _usual_dtypes(name, supported):
+    nearest = [dtype for dtype in ("float32", "int64", "complex64") if dtype in supported][:1]
+    return [*nearest, "float16", "bfloat16"] if name in LOWERED else nearest
 
 
 @functools.cache

@@ -32,16 +32,14 @@ def device(route):
     return "cuda" if route.startswith("gpu") else "cpu"
 
 
-def compile_on(route, function, *, fullgraph):
+def compile_on(route, function, **how):
     """`route` is "stock", or a chip or "gpu" and then a language, as in "gfx1201-hip"."""
     if route == STOCK:
-        return torch.compile(function, fullgraph=fullgraph, dynamic=False)
+        return torch.compile(function, **how)
     place, _, language = route.partition("-")
     options = {"kernels": language, "tune": "off"}
     options |= {"blas": "none", "conv": "templates"} if place == "gpu" else {"arch": place}
-    return torch.compile(
-        function, backend=backend.compile_graph, fullgraph=fullgraph, dynamic=False, options=options
-    )
+    return torch.compile(function, backend=backend.compile_graph, options=options, **how)
 
 
 @contextlib.contextmanager

@@ -52,7 +52,9 @@ def attempt(route, case, samples):
 
 def _compiled_draws(route, case, samples, calls, *, fullgraph):
     with routes.watching() as work:
-        compiled = routes.compile_on(route, _calling(case.op), fullgraph=fullgraph)
+        compiled = routes.compile_on(
+            route, _calling(case.op), fullgraph=fullgraph, dynamic=case.dynamic
+        )
         torch.manual_seed(1)
         draws = [_leaves(compiled, samples) for _ in range(calls)]
     return draws, work
