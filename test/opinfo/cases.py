@@ -14,6 +14,7 @@ LOWERED = (
     *("mm", "addmm", "addmm.decomposed", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "vdot"),
     *("matmul", "__rmatmul__", "einsum", "inner", "tensordot", "linalg.multi_dot", "cov"),
     *("corrcoef", "cdist", "linalg.matrix_power", "bmm.triton_optimized"),
+    *("linalg.pinv.singular", "pca_lowrank", "svd_lowrank"),
     *(f"nn.functional.conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)),
     *(f"nn.functional.{name}" for name in ("linear", "bilinear", "embedding_bag")),
     "nn.functional.linear_cross_entropy",
