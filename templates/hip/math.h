@@ -110,6 +110,12 @@ template <> DEVICE float maximum(float a, float b) {
 }
 #endif
 
+// These evaluate all their arguments, so they make no branches. With `a && b ? x : v[i]`, LLVM 22's
+// StructurizeCFG hoists `v[i]` out of its block, and then yields `x` where only `a` holds.
+DEVICE bool both(bool a, bool b) { return a & b; }
+DEVICE bool either(bool a, bool b) { return a | b; }
+template <class A, class B> DEVICE auto where(bool holds, A a, B b) { return holds ? a : b; }
+
 template <class T> DEVICE T sign(T x) { return T((x > T(0)) - (x < T(0))); }
 template <class T> DEVICE T sigmoid(T x) { return T(1) / (T(1) + exp(-x)); }
 

@@ -195,3 +195,27 @@ def test_an_index_that_is_data_may_pass_32_bits(arch):
 
     for dynamic in (False, True):
         check_exact(ramp, arch, torch.ones(5000, dtype=torch.int64, device=DEVICE), dynamic=dynamic)
+
+
+# Each condition is costly enough for a branch, and one choice is a bare lane of a vector.
+CHOICES = {
+    "and": lambda x, n, d: torch.where((n > 3) & (n % d == 0), 0, x),
+    "or": lambda x, n, d: torch.where((n > 3) | (n % d == 0), x, 0),
+    "nested": lambda x, n, d: torch.where(n > 3, torch.where(n % d == 0, 0, x), x),
+}
+
+
+@ONE_CHIP
+@pytest.mark.parametrize("choose", CHOICES.values(), ids=CHOICES)
+def test_a_choice_under_two_conditions(arch, choose):
+    """LLVM 22 loses one of the values if these are written with `&&`, `||` and `?:`."""
+    n, d = (torch.randint(1, top, (2100,), device=DEVICE) for top in (9, 4))
+    check_exact(choose, arch, sample(2100, dtype=torch.float32), n, d)
+
+
+@ONE_CHIP
+def test_a_slice_with_a_dynamic_step(arch):
+    def clear(x, step):
+        return x.slice_scatter(torch.zeros_like(x[10::step]), start=10, step=step)
+
+    check_exact(clear, arch, sample(2100, dtype=torch.float32), 3, dynamic=True)

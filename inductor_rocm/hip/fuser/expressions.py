@@ -17,7 +17,7 @@ _LEVELS = {
     **dict.fromkeys("*/%", _PRODUCT),
     **dict.fromkeys("+-", _SUM),
     **dict.fromkeys(("==", "!=", "<", "<=", ">", ">="), _COMPARISON),
-    **dict.fromkeys(("&&", "||", "&", "|", "^"), _LOGIC),
+    **dict.fromkeys(("&", "|", "^"), _LOGIC),
 }
 _SUFFIXES = {torch.int32: "", torch.int64: "ll", torch.uint32: "u", torch.uint64: "ull"}
 
@@ -86,7 +86,7 @@ def spell(value: Value, args: Sequence[Text]) -> Text:
         case Op.CAST:
             return call(kind, *args)
         case Op.SELECT:
-            return select(*args)
+            return call("where", *args)
         case Op.FIELD:
             return Text(f"{args[0]}.{value.detail}")
         case Op.CALL:
