@@ -17,9 +17,13 @@ from inductor_rocm.autotune.timing import Stopwatch
 from inductor_rocm.devices import device_target
 
 
-def describe_machine() -> str:
+def require_gpu() -> None:
     if not torch.cuda.is_available():
         sys.exit("This benchmark times kernels, so it needs a GPU.")
+
+
+def describe_machine() -> str:
+    require_gpu()
     cores = len(os.sched_getaffinity(0))
     versions = f"torch {torch.__version__}, Triton {triton.__version__}"
     return f"{torch.cuda.get_device_name()}, {cores} host cores, {versions}"

@@ -19,7 +19,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 
 import torch
-from common import describe_machine, empty_tuning_cache, gpu_seconds
+from common import describe_machine, empty_tuning_cache, gpu_seconds, require_gpu
 from torch._inductor import config
 from torch._inductor.utils import fresh_cache
 
@@ -75,11 +75,13 @@ def measure(layer: tuple[int, int, int], memory_format: str, builds: str) -> dic
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=4, help="each takes 2 GiB of the GPU's memory")
+    args = parser.parse_args()
+    require_gpu()
     cases = [(layer, name) for name, layer in itertools.product(FORMATS, LAYERS)]
     rows, ratios = [], []
     with (
         tempfile.TemporaryDirectory() as builds,
-        ProcessPoolExecutor(parser.parse_args().jobs, multiprocessing.get_context("spawn")) as pool,
+        ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool,
     ):
         # The first pass only builds: its processes disturb each other's times.
         list(pool.map(functools.partial(measure, builds=builds), *zip(*cases, strict=True)))
