@@ -18,8 +18,18 @@ from typing import Any
 # It would ignore PyTorch's choice of library, and write to the user's file of results.
 NO_TUNABLE_OP = {"PYTORCH_TUNABLEOP_ENABLED": "0"}
 _EXIT_TIMEOUT_SECONDS = 10.0
+# Python 3.10 has no `-P`.
+_RUN_MODULE = (
+    "import sys; sys.path[:] = filter(None, sys.path); "
+    "import runpy; runpy.run_module({!r}, run_name='__main__', alter_sys=True)"
+)
 
 Message = dict[str, Any]
+
+
+def python_command(module: str) -> list[str]:
+    """As `python -m`, but a file in the working directory cannot stand in for a module."""
+    return [sys.executable, "-c", _RUN_MODULE.format(module)]
 
 
 def python_environment() -> dict[str, str]:

@@ -10,7 +10,6 @@ import os
 import select
 import signal
 import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -23,7 +22,7 @@ from inductor_rocm.cache.entry import Outcome
 from inductor_rocm.compat import triton_build
 from inductor_rocm.compat.triton_build import KernelSpec, Resources
 from inductor_rocm.fingerprint import codegen_environment
-from inductor_rocm.processes import python_environment
+from inductor_rocm.processes import python_command, python_environment
 
 BUILD_TIMEOUT_SECONDS = 60.0  # a GEMM builds in a second or two
 _START_TIMEOUT_SECONDS = 120.0
@@ -92,7 +91,7 @@ class _Worker:
         self._idle_since = 0.0
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._process = subprocess.Popen(
-            [sys.executable, "-m", worker.__name__],
+            python_command(worker.__name__),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import sys
 import time
 from collections.abc import Iterator, Sequence
 
@@ -13,9 +12,9 @@ import torch
 from inductor_rocm.blas import checks
 from inductor_rocm.compat.gpu import says_out_of_memory
 from inductor_rocm.heuristics.targets import MIB
-from inductor_rocm.processes import NO_TUNABLE_OP, Child, Message
+from inductor_rocm.processes import NO_TUNABLE_OP, Child, Message, python_command
 
-COMMAND = [sys.executable, "-m", checks.__name__]
+COMMAND = python_command(checks.__name__)
 CHECK_TIMEOUT_SECONDS = 60.0  # a library loads its kernels from disk in a second or two
 _START_TIMEOUT_SECONDS = 120.0
 _LEAST_FREE_BYTES = 320 * MIB  # with less, a sound library may fail without saying why

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,9 +12,9 @@ from inductor_rocm.doctor.driver import Driver, Node, read_driver
 from inductor_rocm.doctor.host import Host, read_host
 from inductor_rocm.errors import MissingDependency
 from inductor_rocm.hip.clang import find_clang
-from inductor_rocm.processes import NO_TUNABLE_OP, Child
+from inductor_rocm.processes import NO_TUNABLE_OP, Child, python_command
 
-_COMMAND = [sys.executable, "-m", answers.__name__]
+_COMMAND = python_command(answers.__name__)
 _DTYPES = ("fp16", "bf16", "fp32")
 _ANSWER_TIMEOUT_SECONDS = 120.0  # importing torch from a network drive can take a minute
 _PROBE_TIMEOUT_SECONDS = 400.0  # longer than the BLAS probe's own limits allow it

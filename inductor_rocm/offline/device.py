@@ -13,13 +13,7 @@ from inductor_rocm.compat.triton_build import KernelSpec, build, version
 from inductor_rocm.errors import UnknownArch
 from inductor_rocm.heuristics.chips import CHIPS
 from inductor_rocm.heuristics.targets import Target
-from inductor_rocm.processes import python_environment
-
-_PROBE = """
-import sys
-from inductor_rocm.offline.device import build_probe
-build_probe(sys.argv[1], int(sys.argv[2]))
-"""
+from inductor_rocm.processes import python_command, python_environment
 
 
 def virtual_device(target: Target) -> contextlib.AbstractContextManager[None]:
@@ -56,7 +50,7 @@ def naming_dropped_chips(targets: Sequence[Target]) -> Iterator[None]:
 @functools.cache
 def compiler_knows(arch: str, wave_size: int) -> bool:
     # In a process of its own, since LLVM aborts on a processor that it does not know.
-    command = [sys.executable, "-c", _PROBE, arch, str(wave_size)]
+    command = [*python_command(__name__), arch, str(wave_size)]
     probe = subprocess.run(command, capture_output=True, env=python_environment(), check=False)
     return probe.returncode == 0 and b"not a recognized processor" not in probe.stderr
 
@@ -64,3 +58,7 @@ def compiler_knows(arch: str, wave_size: int) -> bool:
 def build_probe(arch: str, wave_size: int) -> None:
     source = "import triton\n@triton.jit\ndef kernel(out):\n    triton.language.store(out, 1)\n"
     build(KernelSpec(source, {"out": "*i32"}, [], [], {}, "hip", arch, wave_size))
+
+
+if __name__ == "__main__":
+    build_probe(sys.argv[1], int(sys.argv[2]))

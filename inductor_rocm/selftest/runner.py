@@ -8,18 +8,17 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import sys
 import tempfile
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
-from inductor_rocm.processes import NO_TUNABLE_OP, Child
+from inductor_rocm.processes import NO_TUNABLE_OP, Child, python_command
 from inductor_rocm.selftest import results
 from inductor_rocm.selftest.results import Result
 
-COMMAND = [sys.executable, "-m", "inductor_rocm.selftest.worker"]
+COMMAND = python_command("inductor_rocm.selftest.worker")
 PATIENCE_SECONDS = 300.0  # for starting and building, and for a library's search of its kernels
 
 

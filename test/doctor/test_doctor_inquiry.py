@@ -1,6 +1,8 @@
 """The doctor's questions, put to the real torch and to stand-ins that are broken."""
 
 import json
+import os
+import sys
 
 import pytest
 import torch
@@ -86,6 +88,14 @@ def test_the_chip_is_found_whatever_ails_torch(modules, trap, words, examine):
     assert words in finding.problem
     assert "install PyTorch for ROCm" in finding.fix
     assert "unseen by torch  gfx1101   60" in str(diagnosis)
+
+
+def test_the_working_directory_does_not_stand_in_for_torch(examine, tmp_path, monkeypatch):
+    """As at the root of a checkout of PyTorch."""
+    (tmp_path / "torch.py").write_text("raise ImportError('not built')")
+    monkeypatch.setattr(sys, "path", list(map(os.path.abspath, sys.path)))
+    monkeypatch.chdir(tmp_path)
+    assert examine("gfx1100", torch=ROCM_TORCH).facts.torch.version == "2.11.0+rocm7.2"
 
 
 def test_a_torch_that_hangs(examine, monkeypatch):
