@@ -8,6 +8,7 @@ import pwd
 import re
 import sys
 from collections.abc import Iterable
+from pathlib import PurePath
 from typing import Any
 
 from inductor_rocm.doctor.host import is_shown
@@ -18,23 +19,27 @@ _LEAST_SECRET_LENGTH = 6
 # As a name or a variable's value, these say nothing of anyone. Paths have their own rule.
 _HARMLESS = re.compile(
     r"v?\d+(\.\d+)+([+-][\w.]+)?|gfx[\w;,:+-]+|/.*|root|(py)?torch|triton|inductor([_-]rocm)?"
-    r"|amd(gpu)?|rocm|hip|nvidia|cuda|gpu|hipblaslt|rocblas|x86_64|aarch64|",
+    r"|amd(gpu)?|rocm|hip|nvidia|cuda|gpu|hipblaslt|rocblas|x86_64|aarch64"
+    r"|dev|user|linux|ubuntu|debian|fedora|",
     re.IGNORECASE,
 )
 
 _SYSTEM_PATH = re.compile(
-    r"/dev/(kfd|dri|dxg|null)\b|/sys/|/opt/rocm|/(usr/)?(local/)?(s?bin|lib\d*|include|cuda)\b"
+    r"(/dev/(kfd|dri|dxg|null)|/sys|(/usr)?/(s?bin|lib\d*|include)|/usr/local/s?bin"
+    r"|(/opt/rocm|/usr/local/cuda)(-[\d.]+)?)(/|$)"
 )
 _CODE_PATH = re.compile(r".*/(?:(?:site|dist)-packages/|(?=inductor_rocm/[\w/]+\.py))(.*)")
 _LIBRARY_FILE = re.compile(r"lib[\w+-]+\.so[\d.]*|Tensile\w+\.\w+")
+_ENDINGS = r"\s'\"`:,;()\[\]<>"  # of a path inside a message
 _PATH = re.compile(
     r"(?:(?<![\w/.<>])|(?<=-[IL]))(?:~\w*|\.\.?)?/(?!/pytorch\.org/)"
-    r"[^\s'\"`:,;()\[\]<>]*[^\s'\"`:,;.()\[\]<>]"
+    rf"[^{_ENDINGS}]*[^{_ENDINGS}.]"
 )
 _PATTERNS = {
     "<url>": r"\b\w+://(?!pytorch\.org/)[^\s'\"]+",
     "<address>": r"[\w.+-]+@[\w-]+(\.[\w-]+)+"
     r"|\b([0-9a-f]{2}:){5}[0-9a-f]{2}\b"
+    r"|\b[0-9a-f]{4}((:[0-9a-f]{1,4}){7}|(:[0-9a-f]{1,4})*:(:[0-9a-f]{1,4})+)\b"
     r"|(?<![\w.+-])(\d{1,3}\.){3}\d{1,3}(?![\w+-]|\.\d)",
     "<id>": r"\b(GPU-|MIG-)?[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\b"
     r"|\b(GPU|MIG)-[0-9a-f][0-9a-f-]*"
@@ -50,12 +55,14 @@ def scrubbed(value: Any) -> Any:
 class _Scrubber:
     def __init__(self) -> None:
         variables = {k: v for k, v in os.environ.items() if not is_shown(k)}
-        # Where these have spaces in them, no pattern could tell where they end.
+        # Where these have spaces or quotes in them, no pattern could tell where they end.
         folders = [os.path.expanduser("~"), sys.prefix, *sys.path]
         folders += [part for value in variables.values() for part in value.split(os.pathsep)]
         with contextlib.suppress(OSError):
             folders.append(os.getcwd())
-        self._folders = _any_of({f for f in folders if f.startswith("/") and re.search(r"\s", f)})
+        folders = [folder for folder in folders if folder.startswith("/")]
+        folders += [str(parent) for folder in folders for parent in PurePath(folder).parents]
+        self._folders = _any_of({f for f in folders if re.search(f"[{_ENDINGS}]", f)})
         self._secrets = _any_word(v for v in variables.values() if len(v) >= _LEAST_SECRET_LENGTH)
         self._names = _any_word(_names())
 

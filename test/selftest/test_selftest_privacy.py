@@ -15,6 +15,7 @@ def _someone(monkeypatch):
         "HOME": "/home/Ada Lovelace",
         "USER": "ada",
         "HF_TOKEN": "hf_s3cr3t/t0ken",
+        "DATA": "/data/o'brien,v2/acme/images",
         "NVARCH": "x86_64",
         "PASSWORD": "swordfish",
         "PYTORCH_VERSION": "2.11.0+rocm7.2",
@@ -34,6 +35,10 @@ def _someone(monkeypatch):
         ("/work/acme/inductor_rocm/hip/rtc.py:40 in f", "inductor_rocm/hip/rtc.py:40 in f"),
         ("/tmp/torchinductor_ada/ab/cd.py", "<path>"),
         ("/mnt/acme/lib/libhiprtc.so.7: no", "<path>/libhiprtc.so.7: no"),
+        ("no /data/o'brien,v2/acme/images/x or /data/o'brien,v2/acme2", "no <path> or <path>"),
+        ("/opt/rocm-acme/x, /cuda-acme/x, /usr/local/lib/acme", "<path>, <path>, <path>"),
+        ("[2001:db8::7:1]:80, fe80::1", "[<address>]:80, <address>"),
+        ("2001:db8:0:1:2:3:4:5", "<address>"),
         ("/usr/lib/../../srv/acme", "<path>"),
         ("gcc -I/srv/acme/include -L/srv/acme", "gcc -I<path> -L<path>"),
         ("~/acme, ~bob/acme and ./acme.", "<path>, <path> and <path>."),
@@ -57,6 +62,7 @@ def test_what_is_taken_out(text, left):
         "/dev/kfd or /dev/dri/renderD128, /opt/rocm-7.2/lib/libhiprtc.so and /usr/bin/gcc",
         "torch 2.11.0+rocm7.2 on Linux 5.15.153.1-microsoft-standard-WSL2 x86_64, with 11.0.0",
         "an adapter for gemm/fp16 at 0000:c1:00, 960 GB/s",
+        "c10::Error in at::cuda::add, at 12:30:45",
         "as https://pytorch.org/get-started/locally/ describes",
     ],
 )
@@ -67,3 +73,10 @@ def test_what_stays(text):
 def test_a_host_that_is_named_after_its_chip(monkeypatch):
     monkeypatch.setattr(os, "uname", lambda: types.SimpleNamespace(nodename="gfx942"))
     assert scrubbed({"arch": "gfx942"}) == {"arch": "gfx942"}
+
+
+@pytest.mark.parametrize("name", ["dev", "Ubuntu"])
+def test_an_account_that_is_named_after_no_one(name, monkeypatch):
+    account = types.SimpleNamespace(pw_name=name.lower(), pw_gecos=name)
+    monkeypatch.setattr(pwd, "getpwuid", lambda uid: account)
+    assert scrubbed("/dev/kfd on Ubuntu 24.04") == "/dev/kfd on Ubuntu 24.04"
