@@ -114,3 +114,15 @@ def replying() -> Iterator[Callable[[Message], None]]:
         os.dup2(2, 1)
         # An import may have printed half a line.
         yield lambda message: print(f"\n{json.dumps(message)}", file=replies)
+
+
+@contextlib.contextmanager
+def unwinding_on_termination() -> Iterator[None]:
+    """Turn SIGTERM and SIGHUP into an exit, so that a hung child is not left holding the GPU."""
+    with contextlib.ExitStack() as stack:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) == signal.SIG_DFL:  # nohup ignores one
+                with contextlib.suppress(ValueError):  # only the main thread may
+                    signal.signal(number, lambda number, _: sys.exit(128 + number))
+                    stack.callback(signal.signal, number, signal.SIG_DFL)
+        yield

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import io
 import os
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -24,10 +26,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     for command in _COMMANDS:
         command.register(commands)
     args = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # a path may be in any encoding
     try:
         with seams.named():
             status = args.run(args)
         sys.stdout.flush()
+    except KeyboardInterrupt:
+        print("inductor-rocm: interrupted.", file=sys.stderr)
+        return 128 + signal.SIGINT
     except BrokenPipeError:  # as in `inductor-rocm ... | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1

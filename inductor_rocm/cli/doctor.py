@@ -8,6 +8,7 @@ from typing import Any
 
 from inductor_rocm.doctor.diagnosis import Diagnosis
 from inductor_rocm.doctor.facts import gather
+from inductor_rocm.processes import unwinding_on_termination
 
 
 def register(commands: Any) -> None:
@@ -20,6 +21,7 @@ def register(commands: Any) -> None:
     parser.set_defaults(run=run)
 
 
+@unwinding_on_termination()
 def run(args: argparse.Namespace) -> int:
     diagnosis = Diagnosis(gather(routes=not args.quick))
     print(json.dumps(diagnosis.to_dict(), indent=2) if args.json else diagnosis)

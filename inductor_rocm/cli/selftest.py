@@ -13,7 +13,9 @@ from inductor_rocm.doctor.diagnosis import Diagnosis
 from inductor_rocm.doctor.facts import Facts, Gpu, gather
 from inductor_rocm.errors import InvalidValue, MissingDependency, NoGpu, suggest
 from inductor_rocm.heuristics.targets import GIB, find_target
+from inductor_rocm.processes import unwinding_on_termination
 from inductor_rocm.selftest.report import Report
+from inductor_rocm.selftest.report_file import ReportFile
 from inductor_rocm.selftest.results import Result
 from inductor_rocm.selftest.runner import Runner
 
@@ -39,12 +41,14 @@ def register(commands: Any) -> None:
     parser.set_defaults(run=run)
 
 
+@unwinding_on_termination()
 def run(args: argparse.Namespace) -> int:
     if args.jobs is not None and args.jobs < 1:
         raise InvalidValue(f"invalid --jobs {args.jobs}: give 1 or more.")
     if not 0 < args.timeout <= _MOST_SECONDS:
         raise InvalidValue(f"invalid --timeout {args.timeout:g}: give up to {_MOST_SECONDS} s.")
     target = find_target(_DEFAULT_ARCH if args.arch is None else args.arch)
+    file = ReportFile(args.report)
     diagnosis = Diagnosis(facts := gather(routes=False))
     if advice := diagnosis.advice():
         print(f"{advice}\n", file=sys.stderr)
@@ -54,23 +58,29 @@ def run(args: argparse.Namespace) -> int:
         checks = _chosen(args.checks)
         gpu = None if args.arch else _gpu(facts, args.gpu)
     except (MissingDependency, NoGpu) as error:
-        _write(Report(diagnosis, None, target.arch, []), args.report)
+        file.create(Report(diagnosis, None, target.arch, []))
         raise type(error)(f"{error} {args.report} describes the machine.") from None
     report = Report(diagnosis, gpu, gpu.arch if gpu else target.arch, checks)
-    _write(report, args.report)
+    file.create(report)
     print(f"Running {len(checks)} checks, {report.where} ...", file=sys.stderr)
 
     def on_result(result: Result) -> None:
         report.results[result.check] = result
-        _write(report, args.report)  # each time, since a GPU's fault can freeze the machine
+        file.update(report)
         print(f"  {result.check}: {result.status}", file=sys.stderr)
 
     cores = len(os.sched_getaffinity(0))
     where = f"cuda:{gpu.index}" if gpu else target.product
     jobs = min(args.jobs or _default_jobs(cores, gpu), len(checks))
-    Runner(where, timeout=args.timeout, on_result=on_result).run(checks, jobs=jobs, cores=cores)
-    print(report.to_json() if args.json else f"{report}\nThe report is in {args.report}.")
-    return 0 if report.ok else 1
+    try:
+        Runner(where, timeout=args.timeout, on_result=on_result).run(checks, jobs=jobs, cores=cores)
+    finally:  # after an interruption too
+        print(report.to_json() if args.json else report, flush=True)
+        if file.fault:
+            print(f"inductor-rocm: {file.fault}", file=sys.stderr)
+        elif not args.json:
+            print(f"The report is in {file.path}.")
+    return 0 if report.ok and not file.fault else 1
 
 
 def _chosen(wanted: Sequence[str]) -> list[str]:
@@ -106,11 +116,3 @@ def _default_jobs(cores: int, gpu: Gpu | None) -> int:
 
     on_gpu = (gpu.free_bytes or 0) // _GPU_BYTES if gpu else _MOST_JOBS
     return max(min(cores, _MOST_JOBS, host_available_bytes() // _HOST_BYTES, on_gpu), 1)
-
-
-def _write(report: Report, path: Path) -> None:
-    try:
-        path.write_text(f"{report.to_json()}\n", encoding="utf-8")
-    except OSError as error:
-        message = f"cannot write {path}: {error.strerror}. Name another file with --report."
-        raise InvalidValue(message) from None

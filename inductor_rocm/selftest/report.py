@@ -12,7 +12,7 @@ from inductor_rocm.doctor.diagnosis import Diagnosis
 from inductor_rocm.doctor.facts import Gpu
 from inductor_rocm.fingerprint import source_digest
 from inductor_rocm.selftest.privacy import scrubbed
-from inductor_rocm.selftest.results import PASSED, Result
+from inductor_rocm.selftest.results import PASSED, SKIPPED, Result
 from inductor_rocm.tables import format_table
 
 _MOST_LINES = 30  # of an error, from each end
@@ -67,6 +67,8 @@ class Report:
         counts = Counter(result.status for result in results)
         summary = ", ".join(f"{count} {status}" for status, count in counts.most_common())
         summary += f", {self.where}." + " Nothing is timed there." * (self._gpu is None)
+        if counts.keys() == {SKIPPED}:
+            summary += " With no check run, this counts as a failure."
         return "\n\n".join(filter(None, [table, "\n".join(notes), summary]))
 
 

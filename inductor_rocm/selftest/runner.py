@@ -116,6 +116,9 @@ class Runner:
             try:
                 message = child.receive(self._timeout if stage == "run" else PATIENCE_SECONDS)
             except (TimeoutError, EOFError) as error:
+                if child.was_killed:
+                    cause = f"{error}, from outside. If memory is short, give fewer --jobs."
+                    return _ended(result, stage, results.NOT_RUN, cause), False
                 status = results.HUNG if isinstance(error, TimeoutError) else results.CRASHED
                 return _ended(result, stage, status, str(error)), False
             if "error" in message:  # which can leave a GPU's context unusable

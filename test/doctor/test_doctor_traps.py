@@ -48,6 +48,13 @@ def test_what_is_shown(tmp_path):
     assert "12345678901234567890" not in json.dumps(machine.diagnosis().to_dict())
 
 
+def test_a_path_that_is_not_utf8(machine, monkeypatch, capsys):
+    monkeypatch.setattr(doctor, "gather", lambda routes: machine.facts())
+    machine.change_host(cache=host.Cache(directory="/caf\udce9"))
+    assert main(["doctor"]) == 0
+    assert r"/caf\udce9: 0 entries" in capsys.readouterr().out
+
+
 def test_the_exit_status_is_1_only_for_an_error(machine, monkeypatch, capsys):
     monkeypatch.setattr(doctor, "gather", lambda routes: machine.facts())
     machine.change_host(cpp_compiler=None)

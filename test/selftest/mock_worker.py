@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 import time
 from pathlib import Path
@@ -35,7 +36,12 @@ def run(check, reply):
         if fault == "waits":
             while not (folder / "building").exists():
                 time.sleep(0.01)
-        if fault == "hangs":
+        if fault == "is killed":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if fault.startswith("SIG"):
+            (folder / "pid").write_text(str(os.getpid()))
+            os.kill(os.getppid(), signal.Signals[fault])
+        if fault == "hangs" or fault.startswith("SIG"):
             time.sleep(600)
         if fault == "raises":
             return reply({"error": "RuntimeError: planted", "traceback": ["here"]})

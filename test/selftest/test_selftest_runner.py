@@ -1,7 +1,9 @@
 """The runner and the command, with a mock in the worker's place."""
 
+import errno
 import json
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -10,7 +12,9 @@ from simulated import Machine
 
 from inductor_rocm.cli import main, selftest
 from inductor_rocm.doctor.facts import Torch
-from inductor_rocm.selftest import runner
+from inductor_rocm.selftest import report_file, runner
+from inductor_rocm.selftest.report import Report
+from inductor_rocm.selftest.results import SKIPPED, Result
 
 
 @pytest.fixture(autouse=True)
@@ -41,6 +45,11 @@ def test_workers_take_turns_on_the_gpu():
             "while building it: Aborted: Memory access fault by GPU node-1",
         ),
         ("run:raises", "error", "while running it: RuntimeError: planted"),
+        (
+            "build:is killed",
+            "not run",
+            "while building it: Killed, from outside. If memory is short, give fewer --jobs.",
+        ),
         ("run:hangs", "hung", "while running it: no answer in 2 s"),
         ("time:aborts", "crashed", "while timing it: Aborted: Memory access fault by GPU node-1"),
     ],
@@ -134,9 +143,59 @@ def test_a_gpu_that_cannot_be_used_fails_and_still_gets_a_report(torch, trap, ma
         ("--jobs=0", "1 or more"),
         ("--timeout=nan", "invalid --timeout"),
         ("--report=absent/report.json", "Name another file"),
+        ("--report=.", "name a file"),
+        ("--report=-", "--json prints"),
     ],
 )
 def test_misuse(arguments, words, machine, capsys):
     assert main(["selftest", arguments]) == 2
     assert words in capsys.readouterr().err
     assert not Path("inductor-rocm-selftest.json").exists()
+
+
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP"])
+def test_a_signal_ends_a_hung_worker_and_keeps_the_results(name, machine, monkeypatch, capsys):
+    monkeypatch.setattr(selftest, "_chosen", lambda wanted: ["fine", f"run:{name}", "later"])
+    number = signal.Signals[name]
+    usual = signal.default_int_handler if name == "SIGINT" else signal.SIG_DFL
+    inherited = signal.signal(number, usual)  # a background job ignores some
+    try:
+        with pytest.raises(SystemExit) as ending:
+            sys.exit(main(["selftest", "--jobs=1"]))
+    finally:
+        restored = signal.signal(number, inherited)
+    assert (ending.value.code, restored) == (128 + number, usual)
+    assert [check["status"] for check in report()["checks"]] == ["passed", "not run", "not run"]
+    assert "2 not run, 1 passed" in capsys.readouterr().out
+    with pytest.raises(ProcessLookupError):
+        os.kill(int(Path("pid").read_text()), 0)
+
+
+def test_a_disk_that_fills_up_costs_neither_the_results_nor_the_file(machine, monkeypatch, capsys):
+    syncs = []
+
+    def sync(descriptor):
+        syncs.append(descriptor)
+        if len(syncs) > 2:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fsync", sync)
+    assert main(["selftest", "conv", "--jobs=1"]) == 1
+    printed = capsys.readouterr()
+    assert "3 passed" in printed.out
+    assert printed.err.count("No space left") == 1
+    assert [check["status"] for check in report()["checks"]] == ["passed", "not run", "not run"]
+
+
+def test_a_link_is_followed_and_the_null_device_is_left_alone(machine, monkeypatch):
+    Path("link").symlink_to("inductor-rocm-selftest.json")
+    assert main(["selftest", "gemm/fp16", "--report=link"]) == 0
+    assert (Path("link").is_symlink(), report()["ok"]) == (True, True)
+    monkeypatch.setattr(report_file, "write_atomically", None)
+    assert main(["selftest", "gemm/fp16", f"--report={os.devnull}"]) == 0
+
+
+def test_a_run_of_nothing_but_skips_says_why_it_fails(machine):
+    skipped = Report(machine.diagnosis(), None, "gfx1100", ["flex/forward"])
+    skipped.results["flex/forward"] = Result("flex/forward", SKIPPED)
+    assert (skipped.ok, str(skipped).endswith("counts as a failure.")) == (False, True)
