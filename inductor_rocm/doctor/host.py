@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import getpass
 import os
 import platform
 import re
@@ -20,6 +22,7 @@ from inductor_rocm.errors import InductorRocmError
 from inductor_rocm.options import ENV_PREFIX, Options, parse_options
 
 OVERRIDE = "HSA_OVERRIDE_GFX_VERSION"
+INDUCTOR_CACHE = "TORCHINDUCTOR_CACHE_DIR"
 VISIBILITY = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 
 # Each of these installs a package called `triton`, over any other.
@@ -65,6 +68,7 @@ class Host:
     cpp_compiler: str | None
     variables: dict[str, str]
     option_fault: str
+    build_cache_faults: dict[str, str]  # by the variable that moves that cache
     cache: Cache
 
 
@@ -82,6 +86,7 @@ def read_host() -> Host:
         cpp_compiler=shutil.which(os.environ.get("CXX", "g++")),  # as Inductor
         variables={name: os.environ[name] for name in sorted(os.environ) if is_shown(name)},
         option_fault=_option_fault(),
+        build_cache_faults=_build_cache_faults(),
         cache=_cache(Store()),
     )
 
@@ -164,12 +169,29 @@ def _cache(store: Store) -> Cache:
         survey = upkeep.survey(store)
     except CacheIOError:
         return Cache(directory=str(store.directory), fault="it cannot be listed")
-    nearest = next(path for path in (store.folder, *store.folder.parents) if os.path.lexists(path))
-    is_writable = nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)
     return Cache(
         directory=str(store.directory),
         entries=survey.entries,
         bytes=survey.bytes,
         unusable=len(survey.unusable),
-        fault="" if is_writable else f"{nearest} is not a directory that you can write to",
+        fault=_why_unwritable(store.folder),
     )
+
+
+def _build_cache_faults() -> dict[str, str]:
+    """Inductor and Triton cannot do without theirs. Inductor puts Triton's inside its own."""
+    folders = {name: os.environ.get(name) for name in (INDUCTOR_CACHE, "TRITON_CACHE_DIR")}
+    with contextlib.suppress(KeyError, OSError):  # with no account, or no temporary folder
+        default = os.path.join(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}")
+        folders[INDUCTOR_CACHE] = folders[INDUCTOR_CACHE] or default
+    return {
+        name: fault
+        for name, folder in folders.items()
+        if folder and (fault := _why_unwritable(Path(folder).absolute()))
+    }
+
+
+def _why_unwritable(folder: Path) -> str:
+    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    is_writable = os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK)
+    return "" if is_writable else f"{nearest} is not a directory that you can write to"

@@ -10,6 +10,7 @@ from inductor_rocm.cache.store import MOVE_IT
 from inductor_rocm.dependencies import TESTED, is_tested
 from inductor_rocm.doctor.facts import Facts
 from inductor_rocm.doctor.finding import GET_ROCM_TORCH, Finding
+from inductor_rocm.doctor.host import INDUCTOR_CACHE
 from inductor_rocm.heuristics.targets import find_target
 
 
@@ -25,7 +26,9 @@ def torch_itself(facts: Facts) -> Iterator[Finding]:
         yield Finding("torch", "error", "torch is not installed in this environment.", fix)
     else:
         yield from _release("torch", torch.version, fix)
-        if torch.seam_fault and parse_version(torch.version) >= parse_version(TESTED["torch"][0]):
+        is_too_old = parse_version(torch.version) < parse_version(TESTED["torch"][0])
+        has_no_cache = INDUCTOR_CACHE in facts.host.build_cache_faults  # which its import makes
+        if torch.seam_fault and not (is_too_old or has_no_cache):
             problem = f"inductor_rocm cannot extend torch {torch.version}: {torch.seam_fault}."
             fix = f"Upgrade inductor_rocm, or install torch {' or '.join(TESTED['torch'])}."
             yield Finding("seam", "error", problem, fix)
@@ -138,6 +141,9 @@ def settings(facts: Facts) -> Iterator[Finding]:
 
 
 def cache(facts: Facts) -> Iterator[Finding]:
+    for variable, fault in facts.host.build_cache_faults.items():
+        problem = f"Built kernels cannot be stored, so a new compile will fail: {fault}."
+        yield Finding("cache", "error", problem, f"Set {variable} to a directory of your own.")
     found = facts.host.cache
     if found.fault:
         problem = f"Tuning results cannot be kept in {found.directory}: {found.fault}."

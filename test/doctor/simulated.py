@@ -42,6 +42,7 @@ class Machine:
             cpp_compiler="/usr/bin/g++",
             variables={},
             option_fault="",
+            build_cache_faults={},
             cache=Cache(directory="/cache"),
         )
         if archs:

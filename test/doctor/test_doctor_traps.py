@@ -366,6 +366,16 @@ def test_the_cache_is_read_and_left_as_it_is(machine, monkeypatch):
     assert (machine.host.cache.entries, damaged.exists()) == (4, True)
 
 
+@pytest.mark.parametrize("variable", ["TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"])
+def test_an_unwritable_build_cache_is_not_blamed_on_torch(variable, machine, monkeypatch):
+    monkeypatch.setenv(variable, str(machine.root / "dev/kfd/cache"))
+    machine.change_host(build_cache_faults=host.read_host().build_cache_faults)
+    machine.gpus[0].kernels["triton"] = "NotADirectoryError"
+    if "INDUCTOR" in variable:
+        machine.torch.seam_fault = "Inductor cannot be imported: NotADirectoryError"
+    assert machine.finding("cache", "error").fix.startswith(f"Set {variable} ")
+
+
 def test_only_our_variables_are_shown_and_they_are_checked(machine, monkeypatch):
     for name in ("INDUCTOR_ROCM_TUNE", "HSA_TOKEN", "INDUCTOR_ROCM_TOKEN", f"{OVERRIDE}_1_X"):
         monkeypatch.setenv(name, "ful")
