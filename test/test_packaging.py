@@ -121,3 +121,16 @@ def test_beside_a_cpu_only_torch(wheel, tmp_path):
         == "None\n"
     )
     check_demo(scripts, tmp_path)
+
+
+def test_run_keeps_bytecode_in_its_environment_if_none_may_lie_beside_the_source(tmp_path):
+    shutil.copy(ROOT / "run", tmp_path)
+    for name in ("pyproject.toml", ".ci/constraints.txt", ".venv/bin/pip"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch(mode=0o755)
+    (tmp_path / "module.py").touch()
+    env = {"PATH": os.environ["PATH"], "PYTHON": "true", "PYTHONDONTWRITEBYTECODE": "1"}
+    command = ["./run", sys.executable, "-S", "-c", "import module"]
+    subprocess.run(command, cwd=tmp_path, env=env, check=True)
+    (compiled,) = tmp_path.rglob("module.*.pyc")
+    assert compiled.is_relative_to(tmp_path / ".venv")
