@@ -15,14 +15,14 @@ sweep = pytest.mark.sweep
 @pytest.fixture
 def verdicts(launches):
     """Whether each norm was taken by channel."""
-    seen, judge = [], group_norm._is_channels_last
+    seen, judge = [], group_norm._suits
 
     def noting(x):
         seen.append(judge(x))
         return seen[-1]
 
     with (
-        mock.patch.object(group_norm, "_is_channels_last", noting),
+        mock.patch.object(group_norm, "_suits", noting),
         torch._inductor.config.patch(fx_graph_cache=False),
         torch._functorch.config.patch(enable_autograd_cache=False),
     ):
@@ -43,7 +43,7 @@ def image(batch, channels, side, dtype, memory_format=torch.channels_last):
 @pytest.mark.parametrize(
     ("batch", "channels", "dtype", "options"),
     [
-        (1, 8, torch.float32, {}),
+        (1, 8, torch.float16, {}),
         pytest.param(2, 20, torch.float16, {"dynamic": True}, marks=sweep),
         pytest.param(2, 32, torch.bfloat16, {"kernels": "hip"}, marks=sweep),
     ],
@@ -87,8 +87,13 @@ def test_an_image_between_convolutions_has_their_format(arch, verdicts):
 
 
 @on("gfx1100")
-def test_a_contiguous_image_is_left_to_inductor(arch, verdicts):
-    x = image(1, 8, 32, torch.float16, torch.contiguous_format)
+@pytest.mark.parametrize(
+    "form",
+    [(torch.float16, torch.contiguous_format), (torch.float32, torch.channels_last)],
+    ids=str,
+)
+def test_a_contiguous_image_and_one_in_fp32_are_left_to_inductor(arch, verdicts, form):
+    x = image(1, 8, 32, *form)
     model = nn.GroupNorm(2, 8).to(x.device, x.dtype)
     with torch.no_grad():
         assert_matches_eager(ours(model, arch), model, x)

@@ -19,6 +19,7 @@ from inductor_rocm.lowering.epilogue import CASTS, RESHAPES
 aten = torch.ops.aten
 
 _PREPARATIONS = (*RESHAPES, *CASTS, aten.clone.default)
+_AS_GROUP_NORM_ASKS = {"correction": 0, "keepdim": True}
 _CHANNELS, _PIXELS = 2, 3  # the axes that follow the batch and the groups
 _LEAST_PIXELS = 1024  # with fewer, one kernel takes a whole group, and a second would cost more
 
@@ -30,11 +31,8 @@ def group_norm_lowerings(
     steps: set[torch.fx.Node] = set()  # that may apply the statistics to the image
 
     def var_mean(stock: Callable[..., Any], x: ir.Node, *args: Any, **kwargs: Any) -> Any:
-        is_group_norm = (args, kwargs) == (
-            ([_CHANNELS, _PIXELS],),
-            {"correction": 0, "keepdim": True},
-        )
-        if not (is_group_norm and target(x.get_device()) and _is_channels_last(x)):
+        is_group_norm = args == ([_CHANNELS, _PIXELS],) and kwargs == _AS_GROUP_NORM_ASKS
+        if not (is_group_norm and target(x.get_device()) and _suits(x)):
             return stock(x, *args, **kwargs)
         for user in ir.current_fx_node().all_input_nodes[0].users:
             steps.update([user, *user.users])  # `x - mean`, and its product with 1 / deviation
@@ -46,9 +44,8 @@ def group_norm_lowerings(
     def apply(stock: Callable[..., ir.Node], x: Any, statistic: Any, **kwargs: Any) -> ir.Node:
         """With a copy of the statistic for each channel, neighbours load it as one vector."""
         if ir.current_fx_node() in steps and _is_by_group(statistic, x):
-            statistic = ir.contiguous(
-                ir.copy(ir.broadcast(statistic, [*x.get_size()[:_PIXELS], 1]))
-            )
+            by_channel = ir.broadcast(statistic, [*x.get_size()[:_PIXELS], 1])
+            statistic = ir.contiguous(ir.copy(by_channel))
         return stock(x, statistic, **kwargs)
 
     return {aten.var_mean.correction: var_mean, aten.sub.Tensor: apply, aten.mul.Tensor: apply}
@@ -59,7 +56,7 @@ def _is_by_group(statistic: Any, x: Any) -> bool:
     return len(whole) == 4 and ir.same_size(size, [*whole[:_CHANNELS], 1, 1])
 
 
-def _is_channels_last(x: ir.Node) -> bool:
+def _suits(x: ir.Node) -> bool:
     """`x` is seldom in memory yet, so this asks how the image that it comes from was traced."""
     size = [ir.hint(length) for length in x.get_size()]
     if len(size) != 4 or x.get_dtype() != torch.float32 or size[_PIXELS] < _LEAST_PIXELS:
@@ -67,5 +64,8 @@ def _is_channels_last(x: ir.Node) -> bool:
     source = ir.current_fx_node().all_input_nodes[0]
     while source.target in _PREPARATIONS:
         source = source.all_input_nodes[0]
-    strides = [ir.hint(stride) for stride in ir.as_traced(source).get_stride()]
+    image = ir.as_traced(source)
+    if image.get_dtype().itemsize > 2:  # in fp32, the rounding of each channel's mean would show
+        return False
+    strides = [ir.hint(stride) for stride in image.get_stride()]
     return size[_CHANNELS] > 1 and (strides[1:2] == [1] or chains_channels_last())
