@@ -95,7 +95,7 @@ def _ends_in_own_kernel(product: torch.fx.Node, adds_bias: bool) -> bool:
     while pending:
         node, computed = pending.pop()
         for user in node.users:
-            if user.target in RESHAPES or _is_elementwise(user):
+            if user.target in RESHAPES or is_elementwise(user):
                 state = (user, computed or user.target not in RESHAPES)
                 if state not in seen:
                     seen.add(state)
@@ -105,7 +105,7 @@ def _ends_in_own_kernel(product: torch.fx.Node, adds_bias: bool) -> bool:
     return adds_bias or bool(seen)
 
 
-def _is_elementwise(node: torch.fx.Node) -> bool:
+def is_elementwise(node: torch.fx.Node) -> bool:
     return node.target in CASTS or torch.Tag.pointwise in getattr(node.target, "tags", ())
 
 

@@ -14,7 +14,7 @@ import torch
 from inductor_rocm.compat import hooks, ir
 from inductor_rocm.compat.conv import chains_channels_last
 from inductor_rocm.heuristics.targets import Target
-from inductor_rocm.lowering.epilogue import CASTS, RESHAPES
+from inductor_rocm.lowering.epilogue import CASTS, RESHAPES, is_elementwise
 
 aten = torch.ops.aten
 
@@ -64,8 +64,15 @@ def _suits(x: ir.Node) -> bool:
     source = ir.current_fx_node().all_input_nodes[0]
     while source.target in _PREPARATIONS:
         source = source.all_input_nodes[0]
-    image = ir.as_traced(source)
-    if image.get_dtype().itemsize > 2:  # in fp32, the rounding of each channel's mean would show
-        return False
-    strides = [ir.hint(stride) for stride in image.get_stride()]
-    return size[_CHANNELS] > 1 and (strides[1:2] == [1] or chains_channels_last())
+    strides = [ir.hint(stride) for stride in ir.as_traced(source).get_stride()]
+    is_channels_last = strides[1:2] == [1] or chains_channels_last()
+    return size[_CHANNELS] > 1 and is_channels_last and _had_16_bits(source)
+
+
+def _had_16_bits(node: torch.fx.Node) -> bool:
+    """Otherwise the rounding of each channel's mean would show."""
+    while getattr(node.meta.get("val"), "dtype", None) not in (torch.float16, torch.bfloat16):
+        if not (node.target in _PREPARATIONS or is_elementwise(node)) or not node.all_input_nodes:
+            return False
+        node = node.all_input_nodes[0]
+    return True
