@@ -118,9 +118,8 @@ class Formulas:
 
     def _unknown(self, parts: Iterable[Formula]) -> Formula:
         symbols = {symbol for part in parts for symbol in part.free_symbols}
-        return sympy.Function(f"unknown{next(self._names)}", integer=True)(
-            *sorted(symbols, key=str)
-        )
+        function = sympy.Function(f"unknown{next(self._names)}", integer=True)
+        return function(*sorted(symbols, key=str))
 
     def _apply(
         self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: torch.Tensor
@@ -187,9 +186,8 @@ def _reshaped(read: Read, result: torch.Tensor, x: torch.Tensor, *_: Any) -> For
     if x.dtype != result.dtype or len(before) != len(after):
         return None
     moves = dict(zip(before, after, strict=True))
-    if not all(
-        statically_known_true(x.size(old) == result.size(new)) for old, new in moves.items()
-    ):
+    kept = (x.size(old) == result.size(new) for old, new in moves.items())
+    if not all(map(statically_known_true, kept)):
         return None
     return _at(read(x), {old: position(new) for old, new in moves.items()})
 
@@ -214,9 +212,8 @@ def _sliced(
     step: Any = 1,
 ) -> Formula | None:
     axis, start = _from_last(axis, x), read(0 if start is None else start)
-    return (
-        _at(read(x), {axis: start + read(step) * position(axis)}) if start.is_nonnegative else None
-    )
+    index = start + read(step) * position(axis)
+    return _at(read(x), {axis: index}) if start.is_nonnegative else None
 
 
 def _indexed(
