@@ -37,7 +37,7 @@ def own_fp8(arch):
 def runs_natively(arch, a, b):
     if ON_GPU:
         return True
-    cannot_mix = arch.startswith("gfx12") and triton_release(triton_build.version()) < (3, 8)
+    cannot_mix = triton_release(triton_build.version()) < (3, 8)
     return a.dtype in FP8.get(CHIPS[arch].fp8_family, ()) and not (
         cannot_mix and a.dtype != b.dtype
     )

@@ -86,8 +86,8 @@ class GemmProblem:
     def arithmetic(self, chip: Chip) -> str:
         """The type that `chip` multiplies in. Every fp8 value, of either family, is an fp16 one."""
         if self.dtype == "fp8":
-            # Triton 3.6 fails to build a WMMA of e4m3 and e5m2.
-            mixes = chip.matrix_unit != "wmma" or triton_release(triton_build.version()) >= (3, 8)
+            # Given e4m3 and e5m2, Triton 3.6 builds no WMMA, and an MFMA with the types swapped.
+            mixes = chip.backend != "hip" or triton_release(triton_build.version()) >= (3, 8)
             if self.fp8_family != chip.fp8_family or (self.a.dtype != self.b.dtype and not mixes):
                 return "fp16"
         return chip.arithmetic(self.dtype)
