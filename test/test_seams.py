@@ -7,6 +7,7 @@ import pkgutil
 import sys
 import types
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -107,10 +108,11 @@ def test_this_installation_has_every_seam():
 
 def test_each_listed_seam_is_missed_by_name(monkeypatch):
     for owner, name in CHECKED:
-        with monkeypatch.context() as patch:
+        # Unlike `monkeypatch`, this restores the options' order, which is in Inductor's cache keys.
+        with monkeypatch.context() as patch, mock.patch.dict(config._config):
             found = pkgutil.resolve_name(owner)
             if found is config:
-                patch.delitem(config._config, name)
+                del config._config[name]
             else:
                 remove(patch, found, name)
             seams.missing.cache_clear()
