@@ -45,6 +45,7 @@ class Chip:
     lds_banks: int = 32  # each gives a CU four bytes in a clock
     max_step_bytes: int = 1024  # of one row along K; a deeper step runs out of registers
     backend: str = "hip"  # Triton's name for the vendor
+    converts_fp4: bool = False  # one instruction turns two 4-bit floats into wider ones
     merges_atomics: bool = False  # Triton joins the atomics of a wave's lanes on one address
     dpp_lacks_constants: bool = False  # an instruction that reads another lane takes no constant
     # FlexAttention's backward config that was measured best for 16-bit heads of 64 and 128: the
@@ -137,6 +138,7 @@ _CDNA4 = replace(
     flops_per_clock={"fp16": 4096, "bf16": 4096, "fp32": 256, "int8": 8192, "fp8": 8192},
     matrix_dtypes=("fp16", "bf16", "fp32", "int8", "fp8"),
     fp8_family="ocp",
+    converts_fp4=True,
     cus_per_die=32,
     merges_atomics=True,
     flex_backward=(128, 32, 4, 2),  # pytorch/pytorch PR 194151

@@ -117,7 +117,7 @@ def step_for(target: Target, inputs: Inputs, shape: Shape, group_m: int) -> Step
     )
 
 
-def _run_bytes(loads: Loads, width: int, depth: int) -> int:
+def _run_bytes(loads: Loads, width: int, depth: int) -> float:
     return (depth if loads.along_k else width) * loads.item_bytes
 
 

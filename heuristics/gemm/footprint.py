@@ -25,7 +25,7 @@ DIRECT_PADDING = 33 / 32  # direct loads cannot swizzle, so rows are padded to s
 class Loads(NamedTuple):
     """How an operand is read."""
 
-    item_bytes: int
+    item_bytes: float
     along_k: bool  # neighbours in memory are neighbours along K
     width: int  # the bytes of one load; under WIDEST_LOAD if the rows are not aligned
 

@@ -72,6 +72,14 @@ def rank_hip_gemm(
     return [config for pair in turns for config in pair if config]
 
 
+def rank_tiled_hip_gemm(
+    target: Target, *, m: int, n: int, k: int, dtype: str, layout: str
+) -> list[HipGemmConfig]:
+    """The configs of the tiled kernel alone."""
+    size = Size(1, m, n, k)
+    return _rank_tiled(target, describe_inputs(target, size, dtype, layout, None), size)
+
+
 def _rank_tiled(target: Target, inputs: Inputs, size: Size) -> list[HipGemmConfig]:
     model = Model(target, inputs, size)
     tallest, widest = size.largest_tile

@@ -7,7 +7,7 @@ import operator
 from typing import Any
 
 from inductor_rocm.errors import InvalidValue, suggest
-from inductor_rocm.heuristics.config import ITEM_BYTES, LAYOUTS, GemmConfig
+from inductor_rocm.heuristics.config import ITEM_BYTES, LAYOUTS, WEIGHT_BITS, GemmConfig
 from inductor_rocm.heuristics.gemm.cost import Size
 from inductor_rocm.heuristics.gemm.footprint import WIDEST_LOAD, Inputs, Loads
 from inductor_rocm.heuristics.gemm.tiles import Ranking
@@ -24,7 +24,7 @@ def rank_gemm(
     dtype: str = "fp16",
     batch: int = 1,
     layout: str = "rc",
-    weights: str | None = None,
+    weights: str | float | None = None,
     triton: str | None = None,
 ) -> list[GemmConfig]:
     """Return every legal config for `batch` products of an m x k and a k x n matrix, best first.
@@ -65,7 +65,7 @@ def ranking(
     dtype: str = "fp16",
     batch: int = 1,
     layout: str = "rc",
-    weights: str | None = None,
+    weights: str | float | None = None,
     triton: str | None = None,
 ) -> Ranking:
     """`rank_gemm`'s list, with what the model expects of each config."""
@@ -80,25 +80,33 @@ def ranking(
 
 
 def describe_inputs(
-    target: Target, size: Size, dtype: str, layout: str, weights: str | None
+    target: Target, size: Size, dtype: str, layout: str, weights: str | float | None
 ) -> Inputs:
     """The operands are taken to be dense, so a row's length decides how the next is aligned."""
     if not isinstance(dtype, str) or dtype not in ITEM_BYTES:
         raise InvalidValue(f"unknown dtype {dtype!r}: {suggest(str(dtype), ITEM_BYTES)}")
     if layout not in LAYOUTS:
         raise InvalidValue(f"unknown layout {layout!r}: {suggest(str(layout), LAYOUTS)}")
-    if weights not in (None, "int8"):
-        raise InvalidValue(f"weights must be 'int8', or None if B has A's dtype, not {weights!r}")
-    if weights and ITEM_BYTES[dtype] == 1:
-        raise InvalidValue(f"int8 weights cannot be widened to {dtype}. Leave `weights` out.")
+    if weights is not None and ITEM_BYTES[dtype] == 1:
+        raise InvalidValue(f"{weights} weights cannot be widened to {dtype}. Leave `weights` out.")
 
-    def loads(stored: str, width: int, along_k: bool) -> Loads:
-        item_bytes, along_k = ITEM_BYTES[stored], along_k or width == 1
-        row_bytes = (size.k if along_k else width) * item_bytes
+    def loads(item_bytes: float, width: int, along_k: bool) -> Loads:
+        along_k = along_k or width == 1
+        row_bytes = math.ceil((size.k if along_k else width) * item_bytes)
         return Loads(item_bytes, along_k, math.gcd(row_bytes, WIDEST_LOAD))
 
-    a, b = loads(dtype, size.m, layout[0] == "r"), loads(weights or dtype, size.n, layout[1] == "c")
+    own = ITEM_BYTES[dtype]
+    stored = own if weights is None else 1 if _bits(weights) > 6 else 0.5
+    a, b = loads(own, size.m, layout[0] == "r"), loads(stored, size.n, layout[1] == "c")
     return Inputs(target.chip.arithmetic(dtype), a, b)
+
+
+def _bits(weights: str | float) -> float:
+    if not isinstance(weights, str):
+        return weights
+    if weights not in WEIGHT_BITS:
+        raise InvalidValue(f"unknown weights {weights!r}: {suggest(weights, WEIGHT_BITS)}")
+    return WEIGHT_BITS[weights]
 
 
 def checked_size(name: str, value: int) -> int:

@@ -66,7 +66,7 @@ def _spills_anyway(chip: Chip, inputs: Inputs, tile: Tile, needs: Footprint) -> 
     """Whether builds of such a tile are found to spill, though its registers add up."""
     if needs.sums > _MAX_SUMS:
         return True
-    is_scaled = inputs.b.item_bytes == 1 and inputs.arithmetic != "int8"
+    is_scaled = inputs.b.item_bytes <= 1 and inputs.arithmetic != "int8"
     is_full = needs.sums == _MAX_SUMS and vgpr_limit(chip, tile.warps) <= _ADDRESSABLE_VGPRS
     if is_scaled and is_full and chip.backend == "hip":
         return True  # fp8 and int8 weights come with scales, for which there is no room

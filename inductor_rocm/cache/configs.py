@@ -14,6 +14,7 @@ from inductor_rocm.cache.errors import NewerFormat
 from inductor_rocm.heuristics import AttentionConfig, GemmConfig
 from inductor_rocm.heuristics.conv import ConvConfig
 from inductor_rocm.heuristics.gemm.hip import HipGemmConfig
+from inductor_rocm.heuristics.gemm.packed import StreamConfig
 
 _TILES = tuple(2**power for power in range(13))
 _ANY_SMALL = range(1025)
@@ -44,6 +45,7 @@ _GEMM_FIELDS: Mapping[str, range | tuple[int, ...]] = {
 _KINDS = {
     "gemm": _Kind(GemmConfig, _GEMM_FIELDS),
     "hip_gemm": _Kind(HipGemmConfig, _GEMM_FIELDS),
+    "hip_stream": _Kind(StreamConfig, {**_GEMM_FIELDS, "lanes_n": _TILES, "on_matrix_unit": (0, 1)}),
     "conv": _Kind(ConvConfig, _GEMM_FIELDS),
     "attention": _Kind(
         AttentionConfig, {**_GEMM_FIELDS, "splits": range(1, 1025), "key_parts": range(1, 33)}

@@ -33,6 +33,7 @@ class HipTemplate:
     max_width: int  # a power of two that divides the output's last axis
     body: str
     dynamic_lds_bytes: int = 0
+    writes: Sequence[str] = ()  # the operands that it fills by itself
 
 
 def template_source(
@@ -76,7 +77,7 @@ def with_epilogue(
 
     fused = list(names.parameters())
     parameters = [
-        (name, f"const {cpp_type(kind)}* __restrict__", "*" + parameter_type(kind))
+        (name, f"{'const ' * (name not in template.writes)}{cpp_type(kind)}* __restrict__", "*" + parameter_type(kind))
         for name, kind in operands.items()
     ]
     parameters += [parameter[:3] for parameter in fused]

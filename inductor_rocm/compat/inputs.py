@@ -20,6 +20,7 @@ _VIEWS = (
     aten.permute.default,
     aten.reshape.default,
     aten.view.default,
+    aten.view.dtype,
     aten.slice.Tensor,
     aten.select.int,
     aten.unsqueeze.default,
@@ -74,6 +75,8 @@ def _is_constant_view(node: Any) -> bool:
     if node.target not in (*_VIEWS, operator.getitem) or node.kwargs:
         return False
     source, *rest = node.args
+    if node.target is aten.view.dtype and source.meta["val"].itemsize != rest[0].itemsize:
+        return False  # Inductor leaves that to ATen
     # A view of a tensor whose size depends on data binds new sizes, in its own turn.
     return not (
         any(isinstance(leaf, torch.fx.Node) for leaf in tree_leaves(rest))

@@ -16,6 +16,8 @@ from torch._inductor.virtualized import V, ops
 from torch._ops import HigherOrderOperator
 from torch.utils._sympy.functions import FloorDiv, Max
 
+from inductor_rocm.compat import gpu
+
 Node = Any  # has get_size(), get_stride(), get_dtype() and get_device()
 Expr = Any  # an integer or a sympy expression
 Epilogue = Callable[..., Any]  # from one element of each operand to one of the result
@@ -78,6 +80,23 @@ def contiguous(node: Node) -> Node:
     return in_memory(ir.ExternKernel.require_contiguous(node))
 
 
+def strided(node: Node, strides: Sequence[int]) -> Node:
+    """Return `node` in memory with these strides. It may be its buffer's bits as another dtype."""
+    node = ir.ExternKernel.require_exact_strides(ir.ExternKernel.realize_input(node), strides)
+    if V.graph.is_unspec_arg(node.get_name()):
+        return in_memory(node)
+    ir.as_storage_and_layout(node, freeze=True)
+    return node if isinstance(node, ir.TensorBox) else ir.TensorBox(node)
+
+
+def run_of(node: Node, start: int, length: int) -> Node:
+    """A part of the memory from a node's first element on, in the dtype of its buffer."""
+    storage, layout = ir.as_storage_and_layout(node, freeze=True)
+    dtype = V.graph.get_dtype(node.get_name())
+    run = ir.FixedLayout(layout.device, dtype, [sympy.Integer(length)], [sympy.S.One], layout.offset + start)
+    return ir.TensorBox(ir.ReinterpretView(data=storage, layout=run))
+
+
 def copy(node: Node) -> Node:
     return ir.ExternKernel.copy_input(node)
 
@@ -108,10 +127,6 @@ def reshaped(node: Node, size: Sequence[Expr]) -> Node:
     return lowering.view(node, list(size))
 
 
-def first_row(matrix: Node) -> Node:
-    return lowering.slice_(matrix, 0, 0, 1, clamp=False)
-
-
 def corner(matrix: Node, size: Sequence[Expr]) -> Node:
     """A copy, which Inductor fuses away if it can. A view would show its strides to the model."""
     for axis, length in enumerate(size):
@@ -134,6 +149,12 @@ def placeholder(size: Sequence[Expr], dtype: torch.dtype, device: torch.device) 
     return ir.TensorBox(ir.ReinterpretView(data=storage, layout=layout))
 
 
+def constant(make: Callable[[torch.device], torch.Tensor], device: torch.device) -> Node:
+    """A tensor that is kept with the compiled graph."""
+    with gpu.real_tensors():
+        return V.graph.add_tensor_constant(make(device))
+
+
 def zeros(size: Sequence[Expr], dtype: torch.dtype, device: torch.device) -> Node:
     return lowering.full(size, 0, dtype=dtype, device=device)
 
@@ -153,6 +174,20 @@ def converted(node: Node, dtype: torch.dtype) -> Node:
 def summed_products(a: Node, b: Node) -> Node:
     """`a @ b` as a reduction. The terms are never stored."""
     return lowering.sum_(lowering.mul(lowering.unsqueeze(a, -1), lowering.unsqueeze(b, -3)), [-2])
+
+
+def row_by_row_products(a: Node, b: Node) -> Node:
+    """`a @ b` in fp32, for a few rows. Each term's weight is computed where it is used."""
+    (m, k), n = a.get_size(), b.get_size()[1]
+    load_a, load_b = a.make_loader(), b.make_loader()
+
+    def term(index: Sequence[Expr], inner: Sequence[Expr]) -> Any:
+        factors = load_a([index[1], inner[0]]), load_b([inner[0], index[0]])
+        return ops.mul(*(ops.to_dtype(each, torch.float32) for each in factors))
+
+    sums = ir.Reduction.create(a.get_device(), torch.float32, torch.float32, term, [n, m], [k], "sum")
+    sums.realize()
+    return transposed(sums)
 
 
 def scale_and_add(alpha: float, beta: float | None) -> Epilogue:
@@ -252,12 +287,16 @@ def as_traced(node: torch.fx.Node) -> Node | Expr:
     value = node.meta["val"]
     if not torch.is_tensor(value):
         return value
-    size, stride, (offset,) = (
-        convert_shape_to_inductor(each)
-        for each in (value.size(), value.stride(), [value.storage_offset()])
-    )
-    layout = ir.FixedLayout(value.device, value.dtype, size, stride, offset)
-    return ir.TensorBox.create(ir.Buffer(name=node.name, layout=layout))
+    return described(node.name, value.device, value.dtype, value.size(), value.stride(), value.storage_offset())
+
+
+def described(
+    name: str, device: torch.device, dtype: torch.dtype, size: Sequence[Any], stride: Sequence[Any], offset: Any = 0
+) -> Node:
+    """A tensor that is in no graph, for code that only asks how it lies in memory."""
+    size, stride, (offset,) = map(convert_shape_to_inductor, (size, stride, [offset]))
+    layout = ir.FixedLayout(device, dtype, size, stride, offset)
+    return ir.TensorBox.create(ir.Buffer(name=name, layout=layout))
 
 
 def library_call(stock: Callable[[], Node], reason: str) -> Node:

@@ -37,12 +37,23 @@ def launch(
     `tensors` has a `Blank` for each output, and the inputs in memory. A template applies the
     `epilogues` through Inductor's hook `modification`.
     """
-    graph = _Graph(dict(tensors), task.runtime.device, epilogues)
-    for each in task.launches(config):
-        graph.add(each)
+    results = add_launches(task.launches(config), tensors, task.runtime.device, epilogues)
     selector.launched.append((task, config))
     if is_checked_at_first_run(selector, task):
-        first_output.add_to_graph(task.problem, selector.tuner.key(task), config, graph.tensors)
+        first_output.add_to_graph(task.problem, selector.tuner.key(task), config, results)
+    return results
+
+
+def add_launches(
+    launches: Sequence[Launch],
+    tensors: Mapping[str, ir.Node | Blank],
+    device: torch.device,
+    epilogues: Sequence[OwnEpilogue] = (),
+) -> dict[str, ir.Node]:
+    """As `launch`, for kernels that are not tuned."""
+    graph = _Graph(dict(tensors), device, epilogues)
+    for each in launches:
+        graph.add(each)
     return graph.tensors
 
 
@@ -61,6 +72,9 @@ class _Graph(NamedTuple):
         for name, scratch in launch.scratch.items():
             size = [n if isinstance(n, int) else self._measured(n) for n in scratch.shape]
             self.tensors[name] = Blank(size, STORAGE[scratch.dtype].torch)
+        for name in launch.writes:
+            if isinstance(blank := self.tensors[name], Blank):
+                self.tensors[name] = ir.empty(*blank, self.device)
         size, dtype = self.tensors[launch.output]
         axes = launch.axes or range(len(size))
         output = Blank([size[axis] for axis in axes], dtype)
@@ -87,9 +101,6 @@ class _Graph(NamedTuple):
     def _triton(
         self, launch: TritonLaunch, output: Blank, operands: list[ir.Node], epilogue: ir.Epilogue
     ) -> ir.Node:
-        for name in launch.writes:
-            if isinstance(blank := self.tensors[name], Blank):
-                self.tensors[name] = ir.empty(*blank, self.device)
         return triton_templates.template_call(
             triton_templates.register(*launch.template),
             operands=[ir.in_memory(self.tensors[name]) for name in launch.arguments],

@@ -34,9 +34,9 @@ class Op:
         return None
 
     def tracing(
-        self, module: GraphModule, selector: Selector, inductor_options: Mapping[str, Any]
+        self, module: GraphModule, selector: Selector, inductor_options: dict[str, Any]
     ) -> contextlib.AbstractContextManager[object]:
-        """Change Dynamo's graph in place, and return a scope for the rest of the compile."""
+        """Change Dynamo's graph or the options in place. Return a scope for the compile's rest."""
         return contextlib.nullcontext()
 
     def prepare(self, module: GraphModule, selector: Selector) -> None:

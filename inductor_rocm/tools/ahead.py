@@ -59,7 +59,7 @@ class AheadOfTime:
         allow_tf32 = any(problem.dtype == "tf32" for problem in problems)
         with _noting() as store, settings.allowing_tf32(allow_tf32):
             tuner = Tuner(self._options, store)
-            tasks = (GemmTask(each, self._runtime, self._options) for each in problems)
+            tasks = (GemmTask.of(each, self._runtime, self._options) for each in problems)
             return [tuner.result(task, problems) for task in tasks]
 
     def model(

@@ -80,6 +80,7 @@ class TritonTemplate(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class Launch:
     output: str
+    writes: Sequence[str] = ()  # further outputs, which the kernel takes among its arguments
     axes: Sequence[int] | None = None  # the output's, from the outermost in memory, if permuted
     scratch: Mapping[str, Scratch] = field(default_factory=dict)
 
@@ -92,7 +93,6 @@ class TritonLaunch(Launch):
     config: Config
     constants: Mapping[str, Any]
     arguments: Sequence[str]  # the tensors that `def_kernel` takes, in its order
-    writes: Sequence[str] = ()  # those of them that the kernel fills
     finish: Finish = Finish()  # noqa: RUF009
     takes_epilogue: bool = True  # whether Inductor may fuse elementwise ops into `store_output`
 
@@ -106,7 +106,7 @@ class HipLaunch(Launch):
     template: HipTemplate
     constants: Mapping[str, Any]  # for `grid`
     grid: GridRule
-    arguments: Sequence[str]  # only read, through pointers with these names
+    arguments: Sequence[str]  # the kernel has pointers with these names
     scalars: Mapping[str, Measure]
 
 

@@ -28,6 +28,18 @@ DEVICE void sum_over_lanes(float (&sums)[N], int first, const Keep& keep) {
   }
 }
 
+// Add up the tiles that the waves have written, and call `finish(m, n, sums)` with WIDTH at a time.
+template <int BLOCK_N, int WIDTH, int WAVES, int SIZE, class Finish>
+DEVICE void finish_by_wave(const float (&by_wave)[WAVES][SIZE], const Finish& finish) {
+  barrier();
+  for (int first = thread_id() * WIDTH; first < SIZE; first += WAVES * WAVE * WIDTH) {
+    Vector<float, WIDTH> totals = {};
+#pragma unroll
+    for (int i = 0; i < WAVES * WIDTH; ++i) totals[i % WIDTH] += by_wave[i / WIDTH][first + i % WIDTH];
+    finish(first / BLOCK_N, first % BLOCK_N, totals);
+  }
+}
+
 // Call `finish(m, n, sums)` with each WIDTH neighbours of this workgroup's columns of `a @ b.T`.
 //
 // `Config` has BLOCK_M, which is at least M, BLOCK_N, WAVES, and STAGES, which is 2 if B is loaded a
@@ -84,14 +96,9 @@ DEVICE void few_row_matmul(const A& a, const B& b, const Finish& finish) {
   sum_over_lanes<LANES_N, COUNT>(sums, 0, [&](int i, float total) INLINED {
     if (i < COUNT) by_wave[thread_id() / WAVE][i / COLUMNS * BLOCK_N + own_n + i % COLUMNS] = total;
   });
-  barrier();
-  for (int first = thread_id() * WIDTH; first < ROWS * BLOCK_N; first += WAVES * WAVE * WIDTH) {
-    Vector<float, WIDTH> totals = {};
-#pragma unroll
-    for (int i = 0; i < WAVES * WIDTH; ++i) totals[i % WIDTH] += by_wave[i / WIDTH][first + i % WIDTH];
-    const int m = first / BLOCK_N, n = first % BLOCK_N;
+  finish_by_wave<BLOCK_N, WIDTH>(by_wave, [&](int m, int n, Vector<float, WIDTH> totals) INLINED {
     if (m < a.rows && n < b.rows - first_n) finish(m, first_n + n, totals);
-  }
+  });
 }
 
 }  // namespace inductor_rocm

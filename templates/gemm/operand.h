@@ -1,6 +1,6 @@
 // Read a matmul's operands from global memory, whichever way they are stored.
 
-#include "gemm/formats/plain.h"
+#include "core.h"
 
 namespace inductor_rocm {
 
@@ -27,22 +27,19 @@ template <> struct ByteOffset<int> { using type = uint32_t; };
 //
 // ALONG_K says which axis is the nearer in memory. WIDTH neighbours along it may be loaded at once:
 // they are contiguous and aligned, and the axis's length is a multiple of WIDTH.
-template <class T_, template <class> class Format_, class Index_, bool ALONG_K_, int WIDTH_>
-struct Operand {
-  using T = T_;  // the 16-bit type that is multiplied
-  using Format = Format_<T>;
+template <class T_, class Index_, bool ALONG_K_, int WIDTH_> struct Operand {
+  using T = T_;
   using Index = Index_;
   static constexpr bool ALONG_K = ALONG_K_;
   static constexpr int WIDTH = WIDTH_;
 
-  const typename Format::Stored* data;
+  const T* data;
   Index rows, depth, row_stride, k_stride;
 };
 
 // One thread's ROWS x CHUNK elements of an operand, in registers. It moves along K.
 template <class Operand, int ROWS> class Block {
-  using Format = typename Operand::Format;
-  using Stored = typename Format::Stored;
+  using T = typename Operand::T;
   using Index = typename Operand::Index;
   using Offset = typename ByteOffset<Index>::type;
 
@@ -51,7 +48,7 @@ template <class Operand, int ROWS> class Block {
   static constexpr int WIDTH = ALONG_K || Operand::WIDTH < ROWS ? Operand::WIDTH : ROWS;
   static constexpr int LINES = ALONG_K ? ROWS : CHUNK, PIECES = ROWS * CHUNK / LINES / WIDTH;
   static constexpr int ROWS_A_LOAD = ALONG_K ? 1 : WIDTH;
-  using Piece = Words<WIDTH * sizeof(Stored)>;
+  using Piece = Words<WIDTH * sizeof(T)>;
 
   Offset offsets[ROWS / ROWS_A_LOAD];
   int first_k;
@@ -64,7 +61,7 @@ template <class Operand, int ROWS> class Block {
 #pragma unroll
     for (int i = 0; i < ROWS / ROWS_A_LOAD; ++i) {
       const Offset own_row = least<Offset>(Offset(row) + i * ROWS_A_LOAD, operand.rows - ROWS_A_LOAD);
-      offsets[i] = (own_row * operand.row_stride + Offset(k) * operand.k_stride) * sizeof(Stored);
+      offsets[i] = (own_row * operand.row_stride + Offset(k) * operand.k_stride) * sizeof(T);
     }
   }
 
@@ -77,13 +74,13 @@ template <class Operand, int ROWS> class Block {
     for (int line = 0; line < LINES; ++line) {
       auto start = (const GLOBAL char*)(operand.data + int64_t(k) * operand.k_stride);
       if constexpr (!ALONG_K) {
-        start += int64_t(line) * operand.k_stride * sizeof(Stored);
+        start += int64_t(line) * operand.k_stride * sizeof(T);
         OPAQUE("+s", start);
       }
 #pragma unroll
       for (int piece = 0; piece < PIECES; ++piece) {
         const int further = ALONG_K ? piece * WIDTH : line;
-        const int64_t skipped = ALONG_K ? int64_t(further) * operand.k_stride * sizeof(Stored) : 0;
+        const int64_t skipped = ALONG_K ? int64_t(further) * operand.k_stride * sizeof(T) : 0;
         const auto address = (const char*)(start + skipped + offsets[ALONG_K ? line : piece]);
         Piece loaded = {};
         if (!GUARDED || first_k + further < operand.depth - k)
@@ -94,18 +91,13 @@ template <class Operand, int ROWS> class Block {
   }
 
   DEVICE auto at(int row, int k) const {
-    const auto elements = bit_cast<Vector<Stored, ROWS * CHUNK>>(pieces);
-    return Format::decode(elements[ALONG_K ? row * CHUNK + k : k * ROWS + row]);
+    const auto elements = bit_cast<Vector<T, ROWS * CHUNK>>(pieces);
+    return elements[ALONG_K ? row * CHUNK + k : k * ROWS + row];
   }
 
 #ifdef __AMDGCN__
   DEVICE Chunk chunk(int row) const {
-    if constexpr (!Format::IS_PLAIN) {
-      Vector<typename Operand::T, CHUNK> numbers;
-#pragma unroll
-      for (int k = 0; k < CHUNK; ++k) numbers[k] = typename Operand::T(at(row, k));
-      return bit_cast<Chunk>(numbers);
-    } else if constexpr (ALONG_K) {
+    if constexpr (ALONG_K) {
       return bit_cast<Chunk>(pieces[row]);
     } else {  // transposed, a pair of words at a time
       static_assert(ROWS % 2 == 0, "a word holds two rows");

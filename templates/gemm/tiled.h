@@ -5,17 +5,45 @@
 
 namespace inductor_rocm {
 
-// One step along K of ROWS rows of an operand, on its way from global memory through LDS.
+// One step along K of ROWS rows of an operand, in LDS. A thread writes BLOCK_ROWS rows at a time.
 //
-// In LDS each chunk of K has a plane, with one 16-byte slot for each row, so that transposed
-// operands are transposed as they are stored. LDS serves eight such slots at a time, without a
-// conflict if they differ modulo 8. Lanes that read take eight neighbouring rows, which do differ.
-// Lanes that write take the chunks of a row, or rows far apart, and `slot` makes those differ too.
-template <class Operand, int ROWS, int BLOCK_K, int THREADS> class Tile {
+// Each chunk of K has a plane, with one 16-byte slot for each row, so that transposed operands are
+// transposed as they are stored. LDS serves eight such slots at a time, without a conflict if they
+// differ modulo 8. Lanes that read take eight neighbouring rows, which do differ. Lanes that write
+// take the chunks of a row, or rows far apart, and `slot` makes those differ too.
+template <class T, bool ALONG_K, int ROWS, int BLOCK_K, int BLOCK_ROWS> struct TileInLds {
+  // Where all of a wave reads one plane, shifting the planes serves, and needs fewer registers.
+  static constexpr int PLANES = BLOCK_K / CHUNK, SPREAD = most(8 / PLANES, 1);
+  static constexpr int PADDING = ALONG_K && matrix::GROUPS_AGREE ? SPREAD : 0;
+  static constexpr int SLOTS = (ROWS + PADDING) * PLANES;
+
+  DEVICE static int slot(int row, int plane) {
+    if (PADDING) return plane * (ROWS + PADDING) + row;
+    const int twist = ALONG_K ? plane * SPREAD % 8 : row / 8 % BLOCK_ROWS;
+    return plane * ROWS + (row & ~7) + ((row & 7) ^ twist);
+  }
+
+  // The lane's part of the fragment that starts at `row`, and at `k` within the step.
+  DEVICE static auto read(const Chunk* lds, int row, int k) {
+    const int lane = thread_id() % matrix::SIDE, group = thread_id() % WAVE / matrix::SIDE;
+    matrix::Fragment<T> fragment;
+#pragma unroll
+    for (int i = 0; i < matrix::CHUNKS; ++i)
+      fragment.chunks[i] = lds[slot(row + lane, k / CHUNK + matrix::first_chunk(group) + i)];
+    return fragment;
+  }
+};
+
+constexpr DEVICE int block_rows(bool along_k, int rows, int block_k, int threads) {
+  return along_k ? 1 : most(least(least(rows * block_k / CHUNK / threads, rows / 8), CHUNK), 2);
+}
+
+// The same, on its way there from global memory.
+template <class Operand, int ROWS, int BLOCK_K, int THREADS>
+class Tile : public TileInLds<typename Operand::T, Operand::ALONG_K, ROWS, BLOCK_K,
+                              block_rows(Operand::ALONG_K, ROWS, BLOCK_K, THREADS)> {
   static constexpr bool ALONG_K = Operand::ALONG_K;
-  static constexpr int PLANES = BLOCK_K / CHUNK;
-  static constexpr int BLOCK_ROWS =
-      ALONG_K ? 1 : most(least(least(ROWS * PLANES / THREADS, ROWS / 8), CHUNK), 2);
+  static constexpr int PLANES = BLOCK_K / CHUNK, BLOCK_ROWS = block_rows(ALONG_K, ROWS, BLOCK_K, THREADS);
   static constexpr int BLOCKS = ROWS * PLANES / BLOCK_ROWS, PASSES = most(BLOCKS / THREADS, 1);
 
   Block<Operand, BLOCK_ROWS> blocks[PASSES];
@@ -25,19 +53,7 @@ template <class Operand, int ROWS, int BLOCK_K, int THREADS> class Tile {
   DEVICE static int row_of(int n) { return ALONG_K ? n / PLANES : n * BLOCK_ROWS % ROWS; }
   DEVICE static int plane_of(int n) { return ALONG_K ? n % PLANES : n * BLOCK_ROWS / ROWS; }
 
-  // Where all of a wave reads one plane, shifting the planes serves, and needs fewer registers.
-  static constexpr int SPREAD = most(8 / PLANES, 1);
-  static constexpr int PADDING = ALONG_K && matrix::GROUPS_AGREE ? SPREAD : 0;
-
-  DEVICE static int slot(int row, int plane) {
-    if (PADDING) return plane * (ROWS + PADDING) + row;
-    const int twist = ALONG_K ? plane * SPREAD % 8 : row / 8 % BLOCK_ROWS;
-    return plane * ROWS + (row & ~7) + ((row & 7) ^ twist);
-  }
-
  public:
-  static constexpr int SLOTS = (ROWS + PADDING) * PLANES;
-
   DEVICE Tile(const Operand& operand, typename Operand::Index first_row) {
 #pragma unroll
     for (int pass = 0; pass < PASSES; ++pass)
@@ -55,18 +71,8 @@ template <class Operand, int ROWS, int BLOCK_K, int THREADS> class Tile {
     for (int pass = 0; pass < PASSES; ++pass) {
 #pragma unroll
       for (int i = 0; i < BLOCK_ROWS; ++i)
-        lds[slot(row_of(number(pass)) + i, plane_of(number(pass)))] = blocks[pass].chunk(i);
+        lds[this->slot(row_of(number(pass)) + i, plane_of(number(pass)))] = blocks[pass].chunk(i);
     }
-  }
-
-  // The lane's part of the fragment that starts at `row`, and at `k` within the step.
-  DEVICE static auto read(const Chunk* lds, int row, int k) {
-    const int lane = thread_id() % matrix::SIDE, group = thread_id() % WAVE / matrix::SIDE;
-    matrix::Fragment<typename Operand::T> fragment;
-#pragma unroll
-    for (int i = 0; i < matrix::CHUNKS; ++i)
-      fragment.chunks[i] = lds[slot(row + lane, k / CHUNK + matrix::first_chunk(group) + i)];
-    return fragment;
   }
 };
 

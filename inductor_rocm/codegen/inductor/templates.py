@@ -27,7 +27,7 @@ def template_call(
     size: Sequence[Expr],
     dtype: torch.dtype,
 ) -> Node:
-    """Add one instance of a template to the graph. `operands` are in memory, and only read."""
+    """Add one instance of a template to the graph. `operands` are in memory."""
     layout = ir.FixedLayout(next(iter(operands.values())).get_device(), dtype, list(size))
     return ir.TensorBox.create(_Instance(template, operands, scalars, grid, layout))
 
@@ -44,6 +44,11 @@ class _Instance(ir.TemplateBuffer):
         super().__init__(layout, list(operands.values()), None)
         self.template, self.scalars, self.grid = template, scalars, grid
         self.operands: dict[str, Node] = dict(zip(operands, self.inputs, strict=True))
+        nothing = ir.NoneLayout(device=layout.device)
+        self._written = [ir.MutationOutput(nothing, operands[n], self) for n in template.writes]
+
+    def get_outputs(self) -> list[Any]:
+        return [self, *self._written]
 
     def get_allowed_prologue_inps(self) -> Any:
         return set()
@@ -66,12 +71,17 @@ def render(nodes: Sequence[Any], local: Set[str]) -> tuple[KernelSource, list[st
     """Return the kernel for a template and its epilogue, and the arguments of its `run`."""
     instance = nodes[0].node
     template, operands = instance.template, instance.operands
-    dtypes = {name: operand.get_dtype() for name, operand in operands.items()}
+    dtypes = {name: _pointed_at(operand.get_dtype()) for name, operand in operands.items()}
     names, epilogue = list(instance.scalars), trace(nodes, local, {})
     source, fused = with_epilogue(template, dtypes, names, instance.get_dtype(), epilogue)
     grid = "({}, {}, {})".format(*map(_python, instance.grid))
     scalars = map(_python, instance.scalars.values())
     return source, [grid, *map(_pointer, operands.values()), *fused, *scalars]
+
+
+def _pointed_at(dtype: torch.dtype) -> torch.dtype:
+    """C++ has no type for the small floats."""
+    return torch.uint8 if dtype.is_floating_point and dtype.itemsize == 1 else dtype
 
 
 def _pointer(operand: Node) -> str:

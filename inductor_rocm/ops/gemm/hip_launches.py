@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from inductor_rocm import templates
 from inductor_rocm.codegen.template import HipTemplate
@@ -18,7 +17,7 @@ from inductor_rocm.tuning.tensors import Tensor
 _BODY, _TILED, _FEW_ROWS = "gemm/gemm.hip.jinja", "gemm/tiled.h", "gemm/few_rows.h"
 _TYPES = {"fp16": "half", "bf16": "bfloat16"}
 _WIDTHS = (8, 4, 2, 1)  # of an access, in elements
-_AXES = {"a": "mk", "b": "kn", "scale_b": "mn", "bias": "mn"}
+_AXES = {"a": "mk", "b": "kn", "bias": "mn"}
 _REPORTED = ("block_m", "block_n", "block_k", "num_warps", "num_stages", "group_m", "xcds")
 
 
@@ -29,8 +28,7 @@ def takes(problem: GemmProblem) -> bool:
 
 def sources(problem: GemmProblem) -> list[str]:
     """The text of the kernels that may compute it."""
-    headers = [*_headers(problem), _TILED, _FEW_ROWS]
-    included = "".join(f'#include "{name}"\n' for name in headers)
+    included = "".join(f'#include "{name}"\n' for name in (_TILED, _FEW_ROWS))
     return [templates.text(_BODY), templates.with_headers(included)] if takes(problem) else []
 
 
@@ -49,8 +47,8 @@ def hip_launch(problem: GemmProblem, config: HipGemmConfig, chip: Chip) -> HipLa
         name=NAME,
         config={name: getattr(config, name) for name in _REPORTED},
         threads=config.num_warps * chip.wave_size,
-        headers=[*_headers(problem), _TILED if config.uses_matrix_unit else _FEW_ROWS],
-        max_width=next(n for n in _WIDTHS if n <= held and problem.n.is_multiple_of(n)),
+        headers=[_TILED if config.uses_matrix_unit else _FEW_ROWS],
+        max_width=store_width(problem, held),
         body=body(problem, config, {name: d.value for name, d in dims.items() if not d.dynamic}),
     )
     return HipLaunch(
@@ -63,38 +61,40 @@ def hip_launch(problem: GemmProblem, config: HipGemmConfig, chip: Chip) -> HipLa
     )
 
 
-def _headers(problem: GemmProblem) -> list[str]:
-    return [f"{problem.weights.template}.h"]
+def store_width(problem: GemmProblem, held: int) -> int:
+    """How many of the `held` neighbours that a lane has may be stored at once."""
+    return next(n for n in _WIDTHS if n <= held and problem.n.is_multiple_of(n))
+
+
+def settings(config: HipGemmConfig) -> dict[str, int]:
+    """The members of the kernel's class `Config`."""
+    sizes = {"BLOCK_M": config.block_m, "BLOCK_N": config.block_n}
+    if not config.uses_matrix_unit:
+        return sizes | {"WAVES": config.num_warps, "STAGES": config.num_stages}
+    sizes |= {"BLOCK_K": config.block_k, "BUFFERS": config.num_stages}
+    sizes |= {"WAVES_M": config.waves_m, "WAVES_N": config.num_warps // config.waves_m}
+    return sizes | {"GROUP_M": config.group_m, "XCDS": config.xcds}
 
 
 def body(problem: GemmProblem, config: HipGemmConfig, constants: dict[str, int]) -> str:
-    tensors, waves_m = problem.tensors(), config.waves_m
-    along_k = problem.layout[0] == "r", problem.layout[1] == "c"
-    settings: dict[str, Any] = {"BLOCK_M": config.block_m, "BLOCK_N": config.block_n}
-    if config.uses_matrix_unit:
-        settings |= {"BLOCK_K": config.block_k, "BUFFERS": config.num_stages}
-        settings |= {"WAVES_M": waves_m, "WAVES_N": config.num_warps // waves_m}
-        settings |= {"GROUP_M": config.group_m, "XCDS": config.xcds}
-    else:
-        settings |= {"WAVES": config.num_warps, "STAGES": config.num_stages}
+    tensors, along_k = problem.tensors(), (problem.layout[0] == "r", problem.layout[1] == "c")
     return templates.parsed(templates.text(_BODY)).render(
         T=_TYPES[problem.dtype],
-        format=problem.weights.hip_reader,
         constants=constants,
-        settings=settings,
+        settings=settings(config),
         is_tiled=config.uses_matrix_unit,
         a_along_k=along_k[0],
         b_along_k=along_k[1],
-        a_width=_load_width(tensors["a"], -1 if along_k[0] else -2),
-        b_width=_load_width(tensors["b"], -2 if along_k[1] else -1),
+        a_width=load_width(tensors["a"], -1 if along_k[0] else -2),
+        b_width=load_width(tensors["b"], -2 if along_k[1] else -1),
         batched=problem.batch is not None,
         operands=tensors,
-        alpha=_factor(problem.alpha),
-        beta=_factor(problem.beta),
+        alpha=factor(problem.alpha),
+        beta=factor(problem.beta),
     )
 
 
-def _load_width(tensor: Tensor, axis: int) -> int:
+def load_width(tensor: Tensor, axis: int) -> int:
     """How many neighbours along `axis` are sure to be contiguous, aligned and all in bounds."""
     others = list(tensor.strides)
     step = others.pop(axis)
@@ -104,7 +104,7 @@ def _load_width(tensor: Tensor, axis: int) -> int:
     return next(width for width in _WIDTHS if all(dim.is_multiple_of(width) for dim in lengths))
 
 
-def _factor(value: float) -> str:
+def factor(value: float) -> str:
     """C++ that multiplies what follows it by `value`."""
     if value == 1:
         return ""

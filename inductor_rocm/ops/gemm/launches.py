@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from inductor_rocm.heuristics import GemmConfig
 from inductor_rocm.heuristics.chips import Chip
@@ -26,44 +26,64 @@ _MAX_GRID_Y = 65535
 _FEW_ROWS = 16
 
 
-def template(problem: GemmProblem) -> TritonTemplate:
+def source(problem: GemmProblem, weights: str) -> str:
     """Fill the template's four slots."""
-    source = triton_source(
+    return triton_source(
         "gemm/gemm",
         tile_map="gemm/tiles/siblings" if problem.siblings else "gemm/tiles/dense",
         a="gemm/rows/plain",
-        b=problem.weights.template,
+        b=f"gemm/weights/{weights}",
         finish="gemm/finish/siblings" if problem.siblings else "gemm/finish/one",
     )
-    return TritonTemplate(NAME, source, grid)
 
 
-def triton_launches(problem: GemmProblem, config: GemmConfig, chip: Chip) -> list[Launch]:
-    """With K split, the template stores bare sums, and a second kernel finishes each output."""
-    splits, parts = config.split_k > 1, problem.named_parts()
-    finishes = {number: part.finish(number) for number, part in parts.items()}
-    first, *further = stored = [f"{'sums' if splits else 'out'}{number}" for number in parts]
-    arguments = ["a", "b"]
-    for number, output in zip(list(parts)[1:], further, strict=True):
-        arguments += [f"b{number}", *([] if splits else finishes[number].operands), output]
+def dense_template(problem: GemmProblem) -> TritonTemplate:
+    return TritonTemplate(NAME, source(problem, "dense"), grid)
+
+
+class Outputs(NamedTuple):
+    """With K split, the first kernel stores bare sums, and a second one finishes each output."""
+
+    stored: list[str]  # by the first kernel, for each matmul
+    planes: dict[str, Scratch]
+    sums: list[Launch]
+
+
+def outputs(problem: GemmProblem, config: GemmConfig) -> Outputs:
+    parts = problem.named_parts()
+    if config.split_k == 1:
+        return Outputs([f"out{number}" for number in parts], {}, [])
     rank, dtype = 2 + bool(problem.batch), "int32" if problem.dtype == "int8" else "fp32"
     planes = {
-        name: Scratch([config.split_k, *(Measure(f"out{n}", axis) for axis in range(rank))], dtype)
-        for n, name in zip(parts, stored, strict=True)
-        if splits
+        f"sums{n}": Scratch([config.split_k, *(Measure(f"out{n}", a) for a in range(rank))], dtype)
+        for n in parts
     }
+    sums: list[Launch] = [
+        SumOfPlanes(planes=f"sums{number}", output=f"out{number}", finish=part.finish(number))
+        for number, part in parts.items()
+    ]
+    return Outputs([*planes], planes, sums)
+
+
+def triton_launches(
+    problem: GemmProblem, config: GemmConfig, chip: Chip, template: TritonTemplate
+) -> list[Launch]:
+    (first, *further), planes, sums = outputs(problem, config)
+    arguments = ["a", *problem.weight_names()]
+    for (number, part), output in zip([*problem.named_parts().items()][1:], further, strict=True):
+        finish = [] if sums else part.finish(number).operands
+        arguments += [*part.weight_names(number), *finish, output]
     matmul = TritonLaunch(
-        template=template(problem),
+        template=template,
         config=config,
         constants=_constants(problem, config, chip),
         arguments=arguments,
         writes=further,
         output=first,
-        finish=Finish() if splits else finishes[""],
+        finish=Finish() if sums else problem.finish(),
         scratch=planes,
     )
-    sums = [SumOfPlanes(planes=f"sums{n}", output=f"out{n}", finish=finishes[n]) for n in parts]
-    return [matmul, *(sums if splits else [])]
+    return [matmul, *sums]
 
 
 def _constants(problem: GemmProblem, config: GemmConfig, chip: Chip) -> dict[str, Any]:
@@ -83,7 +103,6 @@ def _constants(problem: GemmProblem, config: GemmConfig, chip: Chip) -> dict[str
         "BATCHED": problem.batch is not None,
         "SIBLINGS": len(problem.siblings),
         "SIBLING_TILES_N": sum(-(-part.n.value // config.block_n) for part in problem.siblings),
-        "SIBLING_SCALES": finishes_siblings and problem.scale_b is not None,
         "SIBLING_BIASES": finishes_siblings and problem.bias is not None,
         "WITH_EPILOGUE": problem.siblings_with_epilogue,
         "UNMARKED": repr(" ".join(_unmarked_operands(problem))),
@@ -101,7 +120,9 @@ def _unmarked_operands(problem: GemmProblem) -> list[str]:
     With constant strides it proves their offsets small by itself, and moves their addresses with
     scalar instructions. Told that a whole tensor is small, it moves every lane's offset instead.
     """
-    operands = {"A": problem.a} | {f"B{n}": part.b for n, part in problem.named_parts().items()}
+    operands = {"A": problem.a} | {
+        f"B{n}": part.b for n, part in problem.named_parts().items() if "b" in part.weight_names()
+    }
     return [name for name, x in operands.items() if not any(s.dynamic for s in x.strides[-2:])]
 
 

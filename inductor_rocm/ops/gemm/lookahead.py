@@ -8,8 +8,8 @@ import torch
 
 from inductor_rocm.compat import ir
 from inductor_rocm.heuristics.chips import Chip
-from inductor_rocm.ops.gemm.matmul import READERS, Matmul
-from inductor_rocm.ops.gemm.packed_weights import with_packed_weights
+from inductor_rocm.ops.gemm.matmul import Matmul
+from inductor_rocm.ops.gemm.readers import READERS
 
 
 def read(
@@ -22,7 +22,6 @@ def read(
     matmul = READERS[node.target](*args, **kwargs)
     if isinstance(matmul, str):
         return None
-    matmul = with_packed_weights(matmul, node)
     return None if matmul.beyond_template(chip) or matmul.multiplies_nothing else matmul
 
 

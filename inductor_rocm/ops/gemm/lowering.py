@@ -16,19 +16,23 @@ from inductor_rocm.heuristics import GemmConfig
 from inductor_rocm.ops.epilogues import epilogue_seconds
 from inductor_rocm.ops.gemm import hip_launches, no_blas
 from inductor_rocm.ops.gemm.lookahead import later_matmuls
-from inductor_rocm.ops.gemm.matmul import READERS, Matmul
-from inductor_rocm.ops.gemm.packed_weights import widening_seconds, with_packed_weights
+from inductor_rocm.ops.gemm.matmul import Matmul
+from inductor_rocm.ops.gemm.packed.custom_op import PackedMatmul
+from inductor_rocm.ops.gemm.packed.rewrite import is_unread
+from inductor_rocm.ops.gemm.packed.task import PackedTask
 from inductor_rocm.ops.gemm.padding import Copies, Padding, find_padding
 from inductor_rocm.ops.gemm.problem import GemmProblem
+from inductor_rocm.ops.gemm.readers import READERS
 from inductor_rocm.ops.gemm.siblings import Group, find_group
 from inductor_rocm.ops.gemm.task import GemmTask
-from inductor_rocm.ops.launching import Blank, is_checked_at_first_run, launch
+from inductor_rocm.ops.launching import Blank, add_launches, is_checked_at_first_run, launch
 from inductor_rocm.runtime.base import Runtime
 from inductor_rocm.tuning.selection import LibraryChoice, Selector
 from inductor_rocm.tuning.vendor import call
 
 aten = torch.ops.aten
 
+_MOST_FUSED_ROWS = 4  # each row reads the packed weights again, if mostly from a cache
 _MOST_SUMS_WITH_EPILOGUE = 64  # for each lane; with more, a sibling's epilogue might spill
 
 
@@ -74,12 +78,14 @@ class _GemmLowering:
             return written.bias_term()
 
         is_own_node = node.target is op  # and not, say, a convolution that is lowered as a matmul
-        matmul = (with_packed_weights(written, node) if is_own_node else written).in_memory()
+        if is_own_node and is_unread(node) and _has_few_rows(written):
+            return _with_weights_fused(written)
+        matmul = written.in_memory()
         problem = matmul.problem()
         may_group = is_own_node and self._may_group(problem)
         if may_group and (output := self._with_siblings(node, matmul)) is not None:
             return output
-        surcharge = epilogue_seconds(node, problem, target) + widening_seconds(problem, target)
+        surcharge = epilogue_seconds(node, problem, target) + problem.widening_seconds(target)
         padding = self._padding(node, problem) if is_own_node else None
         if padding is None or not self._pays(padding):
             return self._compute(written, matmul, as_stock, surcharge)
@@ -96,17 +102,21 @@ class _GemmLowering:
         task = self._task(matmul.problem())
         if not task.has_kernel:
             has_library = self._options.blas != "none" and self._selector.tuner.rivals(task).names
+            if not has_library and isinstance(matmul, PackedMatmul):
+                return ir.library_call(as_stock, "only Triton reads these weights, and it cannot build for this chip")
             if not has_library and (reduced := no_blas.by_reduction(written)) is not None:
                 return reduced
         choice = self._select(task, surcharge)
         if isinstance(choice, LibraryChoice):
+            if isinstance(task, PackedTask):
+                written, as_stock = _widened(matmul, task)
             by_library = functools.partial(_by_library, written, choice.library, as_stock)
             return ir.library_call(by_library, choice.reason)
         task = task.about(replace(task.problem, alpha=matmul.alpha, beta=matmul.beta))
         return launch(self._selector, task, choice, matmul.tensors())["out"]
 
     def _task(self, problem: GemmProblem) -> GemmTask:
-        return GemmTask(problem, self._runtime, self._options)
+        return GemmTask.of(problem, self._runtime, self._options)
 
     def _timing(self, problem: GemmProblem) -> Entry | None:
         return self._selector.timing(self._task(problem))
@@ -128,7 +138,9 @@ class _GemmLowering:
         return padding.was_faster(self._timing, self._options.library_allowed)
 
     def _may_group(self, problem: GemmProblem) -> bool:
-        """Only the Triton template computes siblings."""
+        """HIP kernels compute siblings only with packed weights and a few rows."""
+        if isinstance(task := self._task(problem), PackedTask):
+            return self._runtime.has_triton or task.streams
         is_hip = self._options.kernels == "hip" and hip_launches.takes(problem)
         return self._runtime.has_triton and not is_hip
 
@@ -142,8 +154,10 @@ class _GemmLowering:
         if not group.looks_faster(target):
             return None
         task = self._task(group.problem)
+        if self._options.kernels == "hip" and isinstance(task, PackedTask) and not task.hip_configs():
+            return None
         try:
-            config = self._select(task, widening_seconds(group.problem, target))
+            config = self._select(task, group.problem.widening_seconds(target))
         except (KernelDoesNotFit, NoWorkingKernel):  # they may still work apart
             return None
         if isinstance(config, LibraryChoice):
@@ -159,7 +173,7 @@ class _GemmLowering:
         # After a split K, Inductor fuses each epilogue into the kernel that adds up the planes.
         fuses = (
             has_room and config.split_k == 1 and not is_checked_at_first_run(self._selector, task)
-        )
+        ) and type(config) is GemmConfig
         tensors: dict[str, ir.Node | Blank] = {}
         epilogues = {}
         for at, (matmul, followers) in enumerate(zip(group.matmuls, group.followers, strict=True)):
@@ -192,12 +206,32 @@ class _GemmLowering:
                     yield group.problem
 
 
+def _has_few_rows(matmul: Matmul) -> bool:
+    *batch, rows, _ = matmul.size
+    return not batch and ir.is_constant(rows) and ir.hint(rows) <= _MOST_FUSED_ROWS
+
+
+def _with_weights_fused(matmul: Matmul) -> ir.Node:
+    """For weights that are dequantised in a way that we could not read. They are never written."""
+    result = ir.scaled(ir.row_by_row_products(matmul.a, matmul.b), matmul.alpha, torch.float32)
+    result = result if matmul.bias is None else ir.added(result, matmul.bias_term())
+    return ir.contiguous(ir.converted(result, matmul.out_dtype))
+
+
+def _widened(matmul: Matmul, task: PackedTask) -> tuple[Matmul, Callable[[], ir.Node]]:
+    """Write the weights out. Return the matmul of those, and Inductor's own lowering of it."""
+    blank = Blank(matmul.b.get_size(), matmul.b.get_dtype())
+    b = add_launches([task.widening()], matmul.tensors() | {"b": blank}, task.runtime.device)["b"]
+    factors = {"alpha": matmul.alpha, "beta": matmul.beta}
+    dense = Matmul(matmul.a, b, matmul.out_dtype, bias=matmul.bias, **factors)
+    if matmul.bias is None and matmul.alpha == 1:
+        return dense, functools.partial(hooks.stock_lowering(aten.mm.default), matmul.a, b)
+    bias = dense.bias_term() if matmul.bias is None else matmul.bias
+    addmm = hooks.stock_lowering(aten.addmm.default)
+    return replace(dense, bias=bias), functools.partial(addmm, bias, matmul.a, b, **factors)
+
+
 def _by_library(matmul: Matmul, library: str | None, as_stock: Callable[[], ir.Node]) -> ir.Node:
-    if matmul.b.get_dtype() == torch.int8 and matmul.scale_b is not None:
-        # ATen's own op for int8 weights is far slower than what was timed: widening them first.
-        wide = ir.scaled(matmul.b, matmul.scale_b, matmul.out_dtype)
-        matmul = replace(matmul, b=wide, scale_b=None)
-        as_stock = functools.partial(hooks.stock_lowering(aten.mm.default), matmul.a, wide)
     if library is None:
         return as_stock()
     matmul = matmul.in_memory().broadcast().in_memory()

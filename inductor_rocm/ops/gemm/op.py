@@ -2,19 +2,31 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from torch.fx import GraphModule
+
+from inductor_rocm.compat import joint_graph
 from inductor_rocm.compat.hooks import Lowering
 from inductor_rocm.ops.check import Check
 from inductor_rocm.ops.gemm import checks, no_blas
 from inductor_rocm.ops.gemm.lowering import gemm_lowerings
+from inductor_rocm.ops.gemm.packed.rewrite import Rewrite
 from inductor_rocm.ops.op import Op
 from inductor_rocm.tuning.selection import Selector
 
 
 class Gemm(Op):
     left_to_aten = {"mm": "the GEMM template does not cover this kind of matmul"}  # noqa: RUF012
+
+    def tracing(
+        self, module: GraphModule, selector: Selector, inductor_options: dict[str, Any]
+    ) -> contextlib.AbstractContextManager[object]:
+        rewrite = Rewrite(selector.runtime, self.notes)
+        inductor_options |= joint_graph.running(rewrite, inductor_options)
+        return contextlib.nullcontext()
 
     def lowerings(self, selector: Selector) -> Mapping[Any, Lowering]:
         return gemm_lowerings(selector)

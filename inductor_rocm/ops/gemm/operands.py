@@ -21,21 +21,14 @@ aten = torch.ops.aten
 class GemmOperands(Operands[GemmProblem]):
     def __init__(self, plan: Plan[GemmProblem], device: torch.device) -> None:
         super().__init__(plan, device)
-        problem = self.problem
-        self.checks_library = not settings.library_rounds_sums(problem.dtype)  # no check would pass
-        for number in problem.named_parts() if problem.weights.is_packed else ():
-            wide = self.tensors[f"wide_b{number}"].copy_(self.tensors[f"b{number}"])
-            if problem.scale_b:
-                wide.mul_(self.tensors[f"scale_b{number}"][:1])
+        self.checks_library = not settings.library_rounds_sums(self.problem.dtype)  # none would pass
 
     def fill(self, name: str, memory: torch.Tensor, generator: torch.Generator) -> None:
         """The outputs get about unit variance."""
         unit, small = math.sqrt(3), math.sqrt(3 / self.problem.k.value)
-        a, scale = small if self.problem.weights.is_packed else unit, (0.25, 0.75)
-        bounds = {"a": (-a, a), "scale_a": scale, "scale_b": scale, "bias": (-1, 1)}
-        if (role := name.rstrip(digits)) == "b":
-            self.problem.weights.sample(memory, small, generator)
-        elif role in bounds:
+        bounds = {"a": (-unit, unit), "b": (-small, small), "bias": (-1, 1)}
+        bounds |= dict.fromkeys(["scale_a", "scale_b"], (0.25, 0.75))
+        if (role := name.rstrip(digits)) in bounds:
             randomise(memory, *bounds[role], generator)
 
     def library(self, name: str | None = None) -> None:
@@ -62,7 +55,7 @@ class GemmOperands(Operands[GemmProblem]):
         """Compute a box of one output, as Inductor's call to the vendor library does."""
         (*batch, rows, columns), tensors, problem = index, self.tensors, self.problem
         a = tensors["a"][(*batch, rows)]
-        b = tensors.get(f"wide_b{number}", tensors[f"b{number}"])[(*batch, slice(None), columns)]
+        b = tensors[f"b{number}"][(*batch, slice(None), columns)]
         bias = tensors[f"bias{number}"][index] if problem.bias else None
         if problem.dtype == "fp8":
             scales = (without_broadcast(tensors[f"scale_{x}{number}"][index]) for x in "ab")

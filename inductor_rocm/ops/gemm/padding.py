@@ -135,7 +135,7 @@ def _runs_along(problem: GemmProblem, name: str) -> str:
 
 def find_padding(node: torch.fx.Node, problem: GemmProblem, target: Target) -> Padding | None:
     """Return a padding that is worth timing: its copies would take less than the matmul itself."""
-    if node.target not in (aten.mm.default, aten.addmm.default) or problem.weights.is_packed:
+    if node.target not in (aten.mm.default, aten.addmm.default):
         return None
     tensors = problem.tensors()
     if node.kwargs.get("beta") == 0 or any(Dim(0) in tensors[name].strides for name in "ab"):

@@ -15,7 +15,6 @@ from inductor_rocm.heuristics.chips import Chip
 from inductor_rocm.heuristics.gemm.ranking import best_seconds
 from inductor_rocm.heuristics.stages import triton_release
 from inductor_rocm.heuristics.targets import Target
-from inductor_rocm.ops.gemm import formats
 from inductor_rocm.tuning import verify
 from inductor_rocm.tuning.dtypes import STORAGE
 from inductor_rocm.tuning.launch import MAX_GRID_THREADS, Finish, as_inductor_builds
@@ -71,10 +70,6 @@ class GemmProblem(Problem):
         return STORAGE[self.a.dtype].fp8_family if self.a.dtype else ""
 
     @property
-    def weights(self) -> formats.WeightFormat:
-        return formats.PACKED.get(self.b.dtype or "", formats.PLAIN)
-
-    @property
     def batch_count(self) -> int:
         return self.batch.value if self.batch else 1
 
@@ -95,9 +90,9 @@ class GemmProblem(Problem):
         return 0.0 if self.dtype == "int8" else verify.tolerance(self.dtype, self.k.value)
 
     def reference(self, tensors: Tensors, output: str, where: Where) -> Expected:
-        (*batch, rows, columns), number = where, output.removeprefix("out")
+        (*batch, rows, _), number = where, output.removeprefix("out")
         a = verify.gather(tensors["a"], [*batch, rows, None])
-        b = self.weights.dequantise(verify.gather(tensors[f"b{number}"], [*batch, None, columns]))
+        b = self.named_parts()[number].sampled_weights(tensors, number, where)
         finish = self.finish(number)
         small = [verify.gather(tensors[name], where) for name in finish.operands]
         if finish.bias:
@@ -107,7 +102,22 @@ class GemmProblem(Problem):
             scales, bias = small[: len(finish.scales)], small[len(finish.scales) :]
             return sum(bias, functools.reduce(torch.mul, scales, a @ b))
 
-        return verify.sum_of_products(compute, a * self.alpha, b.double(), *small)
+        return verify.sum_of_products(compute, a * self.alpha, b, *small)
+
+    def sampled_weights(self, tensors: Tensors, number: str, where: Where) -> torch.Tensor:
+        """The columns of B that some elements of the output need, in float64 on the host."""
+        return verify.gather(tensors[f"b{number}"], [*where[:-2], None, where[-1]])
+
+    def weight_names(self, number: str = "") -> list[str]:
+        """The tensors that B is read from, if this is the matmul with that number."""
+        return [f"b{number}"]
+
+    def widening_seconds(self, target: Target) -> float:
+        """What a library loses because the weights must first be written out for it."""
+        return 0.0
+
+    def with_columns(self, n: Dim) -> GemmProblem:
+        return replace(self, n=n)
 
     def finish(self, number: str = "") -> Finish:
         """What is applied to the sums of the matmul with that number."""
@@ -133,20 +143,21 @@ class GemmProblem(Problem):
 
     def tensors(self) -> dict[str, Tensor]:
         """The siblings' own tensors are numbered from 1."""
+        tensors = self.own_tensors()
+        for number, sibling in enumerate(self.siblings, start=1):
+            tensors |= {f"{n}{number}": t for n, t in sibling.own_tensors().items() if n != "a"}
+        return tensors
+
+    def own_tensors(self) -> dict[str, Tensor]:
         batch = (self.batch,) if self.batch else ()
         out_shape = (*batch, self.m, self.n)
         shapes = {"a": (*batch, self.m, self.k), "b": (*batch, self.k, self.n)}
-        operands = self._inputs() | {
-            "out": Operand(contiguous_strides(out_shape), dtype=self.out_dtype)
-        }
+        out = Operand(contiguous_strides(out_shape), dtype=self.out_dtype)
         own = "fp32" if self.dtype == "tf32" else self.dtype
-        tensors = {
+        return {
             name: Tensor(shapes.get(name, out_shape), each.strides, each.dtype or own, each.aligned)
-            for name, each in operands.items()
+            for name, each in (self._operands() | {"out": out}).items()
         }
-        for number, sibling in enumerate(self.siblings, start=1):
-            tensors |= {f"{n}{number}": t for n, t in sibling.tensors().items() if n != "a"}
-        return tensors
 
     def ranked(self, target: Target) -> list[GemmConfig]:
         """The configs that can serve it on `target`, best first."""
@@ -164,7 +175,6 @@ class GemmProblem(Problem):
             "batch": self.batch_count,
             "dtype": self.arithmetic(target.chip),
             "layout": self.layout,
-            "weights": self.weights.name if self.weights.is_packed else None,
             "triton": triton_build.version(),
         }
 
@@ -175,8 +185,11 @@ class GemmProblem(Problem):
         tiles = -(-self.m.value // config.block_m) * -(-self.columns // config.block_n)
         return tiles * config.split_k * config.num_warps * chip.wave_size <= MAX_GRID_THREADS
 
-    def _inputs(self) -> dict[str, Operand]:
+    def _operands(self) -> dict[str, Operand]:
         return {name: operand for name in INPUTS if (operand := getattr(self, name))}
+
+    def _inputs(self) -> dict[str, str]:
+        return {name: str(operand) for name, operand in self._operands().items()}
 
     def __str__(self) -> str:
         shape = "x".join(str(dim) for dim in (self.batch, self.m, self.n, self.k) if dim)

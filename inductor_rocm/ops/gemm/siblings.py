@@ -18,7 +18,7 @@ from inductor_rocm.heuristics.targets import Target
 from inductor_rocm.ops.epilogues import RESHAPES, epilogue_seconds
 from inductor_rocm.ops.gemm import lookahead
 from inductor_rocm.ops.gemm.matmul import Matmul
-from inductor_rocm.ops.gemm.packed_weights import widening_seconds
+from inductor_rocm.ops.gemm.packed.custom_op import packed_mm
 from inductor_rocm.ops.gemm.problem import GemmProblem
 from inductor_rocm.ops.gemm.sibling_epilogues import Followers, find_followers
 from inductor_rocm.tuning.selection import whole_seconds
@@ -30,7 +30,7 @@ _MAX_MATMULS = 4  # each output lives from the launch on, however late it is nee
 _PROJECTIONS: dict[object, int] = {
     aten.mm.default: 0,
     aten.addmm.default: 1,
-    aten._weight_int8pack_mm.default: 0,
+    packed_mm: 0,
 }
 
 
@@ -56,7 +56,7 @@ class Group:
         ours, library = zip(*(whole_seconds(timing(part)) for part in parts), strict=True)
         best = sum(ours) - self.unfused_seconds
         if library_allowed:
-            rivals = (t + widening_seconds(p, target) for t, p in zip(library, parts, strict=True))
+            rivals = (t + p.widening_seconds(target) for t, p in zip(library, parts, strict=True))
             best = min(best, sum(map(min, ours, rivals)))
         # Each timing includes a fixed cost that launches in a row pay once. The library shows how
         # much, as it was timed both ways.
@@ -98,7 +98,7 @@ def _kind(matmul: Matmul) -> Hashable:
     problem = matmul.problem()
     if problem.n.dynamic or (matmul.alpha, matmul.beta) != (1, 1):
         return None
-    return problem.layout, problem.b.aligned, problem.b.dtype, tuple(matmul.inputs)
+    return problem.layout, problem.b.aligned, type(problem), tuple(matmul.inputs)
 
 
 def _input(node: torch.fx.Node) -> Any:
@@ -127,5 +127,5 @@ def _read_early(node: torch.fx.Node, a: ir.Node, target: Target) -> Matmul | Non
     matmul = lookahead.read(node, target.chip, value)
     if matmul is None:
         return None
-    is_ready = all(inputs.is_input(each) for each in matmul.inputs.values() if each is not a)
+    is_ready = all(map(inputs.is_input, [*matmul.weights, *matmul.epilogue_inputs.values()]))
     return matmul if is_ready else None

@@ -22,14 +22,14 @@ def ever_smaller(
 ) -> Iterator[GemmProblem]:
     """The problem, then with its operands' gaps closed, then with one axis halved at a time."""
     yield problem
-    problem = _packed(problem)
+    problem = _without_gaps(problem)
     enough_tiles = min(_tiles(problem), _FILLING_TILES_PER_CU * target.cus)
     while True:
         yield problem
         halves = [half for axis in ("batch", "m", "n") if (half := _halved(problem, axis))]
         if filling := [half for half in halves if _tiles(half) >= enough_tiles]:
             problem = min(filling, key=bytes_of)
-        elif (half := _halved(problem, "k")) and half.k.value >= _MIN_K:
+        elif "b" in problem.tensors() and (half := _halved(problem, "k")) and half.k.value >= _MIN_K:
             problem = half
         else:
             return
@@ -47,15 +47,15 @@ def _halved(problem: GemmProblem, axis: str) -> GemmProblem | None:
         return None
     if axis == "n":  # the only axis that siblings do not share
         siblings = tuple(_halved(sibling, axis) or sibling for sibling in problem.siblings)
-    else:
-        siblings = tuple(replace(each, **{axis: half}) for each in problem.siblings)  # type: ignore[arg-type]
-    return _packed(replace(problem, siblings=siblings, **{axis: half}))  # type: ignore[arg-type]
+        return _without_gaps(replace(problem.with_columns(half), siblings=siblings))  # type: ignore[arg-type]
+    siblings = tuple(replace(each, **{axis: half}) for each in problem.siblings)  # type: ignore[arg-type]
+    return _without_gaps(replace(problem, siblings=siblings, **{axis: half}))  # type: ignore[arg-type]
 
 
-def _packed(problem: GemmProblem) -> GemmProblem:
+def _without_gaps(problem: GemmProblem) -> GemmProblem:
     operands = {
         name: replace(getattr(problem, name), strides=packed_strides(tensor))
         for name, tensor in problem.tensors().items()
         if name in INPUTS
     }
-    return replace(problem, siblings=tuple(map(_packed, problem.siblings)), **operands)
+    return replace(problem, siblings=tuple(map(_without_gaps, problem.siblings)), **operands)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from typing import Any, ClassVar
 
 from inductor_rocm.compat import settings
 from inductor_rocm.heuristics import GemmConfig
@@ -13,11 +13,13 @@ from inductor_rocm.ops.gemm import hip_launches, launches, libraries
 from inductor_rocm.ops.gemm.operands import GemmOperands
 from inductor_rocm.ops.gemm.problem import GemmProblem
 from inductor_rocm.ops.gemm.smaller import ever_smaller
+from inductor_rocm.options import Options
+from inductor_rocm.runtime.base import Runtime
 from inductor_rocm.tuning.launch import Launch
 from inductor_rocm.tuning.plan import padded, total_bytes
 from inductor_rocm.tuning.rivals import Rivals
 from inductor_rocm.tuning.task import Task
-from inductor_rocm.tuning.tensors import Dim, Tensor
+from inductor_rocm.tuning.tensors import Tensor
 from inductor_rocm.tuning.vendor import call, support
 from inductor_rocm.tuning.vendor.prober import Prober
 
@@ -27,6 +29,19 @@ _LEAST_SLICE_BYTES = MIB
 class GemmTask(Task[GemmProblem, GemmConfig]):
     operands_type = GemmOperands
     free_settings = ("block_m", "block_n", "block_k", "num_warps", "num_stages", "split_k")
+
+    _by_problem: ClassVar[dict[type, type[GemmTask]]] = {}
+
+    def __init_subclass__(cls, problem_type: type[GemmProblem]) -> None:
+        """A graph's matmuls are tuned together, so any task must find that of any other."""
+        cls._by_problem[problem_type] = cls
+
+    @classmethod
+    def of(cls, problem: GemmProblem, runtime: Runtime, options: Options) -> GemmTask:
+        return cls._by_problem.get(type(problem), GemmTask)(problem, runtime, options)
+
+    def about(self, problem: GemmProblem) -> Any:
+        return self if problem == self.problem else self.of(problem, self.runtime, self.options)
 
     def triton_configs(self) -> Sequence[GemmConfig]:
         return self.problem.ranked(self.target)
@@ -50,11 +65,13 @@ class GemmTask(Task[GemmProblem, GemmConfig]):
     def launches(self, config: GemmConfig) -> Sequence[Launch]:
         if isinstance(config, HipGemmConfig):
             return [hip_launches.hip_launch(self.problem, config, self.target.chip)]
-        return launches.triton_launches(self.problem, config, self.target.chip)
+        return launches.triton_launches(
+            self.problem, config, self.target.chip, launches.dense_template(self.problem)
+        )
 
     def sources(self) -> list[str]:
         hip = [] if self.options.kernels == "triton" else hip_launches.sources(self.problem)
-        return [launches.template(self.problem).source, *hip]
+        return [launches.source(self.problem, "dense"), *hip]
 
     def arithmetic(self) -> str:
         return self.problem.arithmetic(self.target.chip)
@@ -82,16 +99,6 @@ class GemmTask(Task[GemmProblem, GemmConfig]):
         task = self.about(problem)
         return total_bytes(task.arena_tensors().values()) + task.temporary_bytes()
 
-    def arena_tensors(self) -> dict[str, Tensor]:
-        """With packed weights again as the library needs them: widened."""
-        tensors = self.problem.tensors()
-        for number in self.problem.named_parts() if self.problem.weights.is_packed else ():
-            weights = tensors[f"b{number}"]
-            (k, n), (down, across) = weights.shape, weights.strides
-            strides = (n, Dim(1)) if across.value <= down.value else (Dim(1), k)
-            tensors[f"wide_b{number}"] = Tensor(weights.shape, strides, tensors["a"].dtype)
-        return tensors
-
     def check_bytes(self) -> tuple[int, int]:
         """The 8-bit libraries refuse many shapes, and so might refuse a slice of one they take."""
         whole = padded(self.problem.output_bytes)
@@ -101,8 +108,8 @@ class GemmTask(Task[GemmProblem, GemmConfig]):
         """The dense copies that PyTorch makes of any operands that BLAS cannot address."""
 
         def copies(part: GemmProblem) -> int:
-            a, b = (part.tensors()[name] for name in "ab")
-            return sum(replace(x, dtype=a.dtype).dense_bytes for x in (a, b) if not _suits_blas(x))
+            factors = (tensor for name, tensor in part.tensors().items() if name in ("a", "b"))
+            return sum(tensor.dense_bytes for tensor in factors if not _suits_blas(tensor))
 
         return max(map(copies, self.problem.parts()))
 

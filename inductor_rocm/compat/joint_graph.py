@@ -1,0 +1,157 @@
+"""What a pass needs that sees the forward and the backward graph together, before they are cut."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo import config as dynamo_config
+from torch._guards import CompileContext, detect_fake_mode
+from torch._inductor import config
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.pattern_matcher import is_mutation_op
+from torch.fx import Graph, Node
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import free_symbols, has_free_unbacked_symbols
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import CheckpointPolicy
+
+_OPTION = "joint_custom_pre_pass"
+
+
+def running(ours: Callable[[Graph], None], options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the option that has Inductor run our pass, after any that the user gave it."""
+    theirs = options.get(_OPTION, getattr(config, _OPTION))
+    return {_OPTION: _Passes([each for each in tree_leaves(theirs) if each], ours)}
+
+
+class _Passes(CustomGraphPass):
+    def __init__(self, theirs: Sequence[Any], ours: Callable[[Graph], None]) -> None:
+        self._theirs, self._ours = theirs, ours
+
+    def __call__(self, graph: Graph) -> None:
+        for each in (*self._theirs, self._ours):
+            each(graph)
+
+    def uuid(self) -> Any:
+        """Our cache tag covers our pass. One of theirs that has no id turns the cache off."""
+        ids = [isinstance(each, CustomGraphPass) and each.uuid() for each in self._theirs]
+        return ("inductor_rocm", *ids) if all(ids) else None
+
+    def __deepcopy__(self, memo: object) -> _Passes:
+        return self
+
+
+may_write = is_mutation_op
+
+
+def is_backward(node: Node) -> bool:
+    return "backward" in node.meta.get("partitioner_tag", "")
+
+
+def is_written(node: Node) -> bool:
+    """Whether the graph changes this input in place. It does so with a copy, after its last use."""
+    return any(may_write(user) and user.args[0] is node for user in node.users)
+
+
+def is_symbol(value: object) -> bool:
+    is_symbolic = isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
+    return is_symbolic and bool(free_symbols(value))  # type: ignore[arg-type]
+
+
+def example(size: int | torch.SymInt) -> int:
+    """The value that a size had when the graph was traced, or 0 if it depends on data."""
+    if isinstance(size, int):
+        return size
+    return 0 if has_free_unbacked_symbols(size) else int(size.node.hint)
+
+
+def may_fix(symbols: Sequence[Any]) -> bool:
+    """Whether sizes may be fixed at their present values, so that a change compiles again.
+
+    Not if the user has marked one as dynamic, or if Dynamo would soon give up on the function.
+    """
+    if not symbols:
+        return True
+    if not all(isinstance(each, torch.SymInt) and example(each) for each in symbols):
+        return False
+    compile_id, shapes = CompileContext.current_compile_id(), symbols[0].node.shape_env
+    if compile_id and (compile_id.frame_compile_id or 0) >= dynamo_config.recompile_limit // 2:
+        return False
+    marked = {
+        symbol
+        for fake in shapes.tracked_fakes or ()
+        for size, constraint in zip(
+            getattr(fake.fake, "shape", ()),
+            getattr(fake.symbolic_context, "constraint_sizes", None) or (),
+            strict=False,
+        )
+        if constraint and not constraint.warn_only
+        for symbol in free_symbols(size)
+    }
+    return not marked & set(free_symbols(symbols))
+
+
+def fix(symbols: Sequence[torch.SymInt]) -> None:
+    for size in symbols:
+        int(size)  # which adds the guard
+
+
+def never_save(node: Node) -> None:
+    """Have the backward pass compute a node again."""
+    node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
+    node.meta.setdefault("ac_graph_id", 0)
+
+
+def call(before: Node, op: Any, *args: Any, **kwargs: Any) -> Node:
+    """Add an op in front of a node, on the same side of the cut and in the same stream."""
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(op, args, kwargs)
+    traced_args, traced_kwargs = torch.fx.map_arg((args, kwargs), lambda each: each.meta["val"])
+    with _fake_mode(before):
+        value = op(*traced_args, **traced_kwargs)
+    kept = {key: each for key, each in before.meta.items() if key not in _OF_THE_VALUE}
+    node.meta = kept | {"val": value}
+    return node
+
+
+_OF_THE_VALUE = ("tensor_meta", "unbacked_bindings", "eager_input_vals")
+
+
+def _add_constant(before: Node, value: torch.Tensor) -> Node:
+    module = before.graph.owning_module
+    assert module is not None
+    name = next(n for i in itertools.count() if not hasattr(module, n := f"_weight_table{i}"))
+    module.register_buffer(name, value)
+    with before.graph.inserting_before(before):
+        node = before.graph.get_attr(name)
+    node.meta["val"] = _fake_mode(before).from_tensor(value, static_shapes=True)
+    return node
+
+
+def inline(before: Node, function: Callable[..., torch.Tensor], *given: Any, **named: Any) -> Node:
+    """Add the ops that `function` runs, and return its result. It gets a tensor for each node."""
+    operands = [*dict.fromkeys(x for x in tree_leaves((given, named)) if isinstance(x, Node))]
+
+    def on_values(*values: Any) -> torch.Tensor:
+        value_of = dict(zip(operands, values, strict=True)).__getitem__
+        arguments, keywords = torch.fx.map_arg((given, named), value_of)
+        return function(*arguments, **keywords)
+
+    with _fake_mode(before), torch.no_grad(), torch._C._DisableAutocast():
+        traced = make_fx(on_values, select_decomp_table())(*(x.meta["val"] for x in operands))
+    nodes = dict(zip(traced.graph.find_nodes(op="placeholder"), operands, strict=True))
+    for node in traced.graph.nodes:
+        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), nodes.__getitem__)
+        if node.op == "get_attr":
+            nodes[node] = _add_constant(before, getattr(traced, node.target))
+        elif node.op == "call_function":
+            nodes[node] = call(before, node.target, *args, **kwargs)
+    return args[0]  # type: ignore[return-value]
+
+
+def _fake_mode(node: Node) -> Any:
+    return detect_fake_mode(tree_leaves(node.meta["val"]))

@@ -1,0 +1,1 @@
+"""Matmuls whose weights stay packed in memory. docs/internals/packed.md is the guide."""

@@ -1,0 +1,199 @@
+"""The launches that multiply by packed weights, or write them out for a library."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from inductor_rocm import templates
+from inductor_rocm.codegen.fuser.dtypes import cpp_type
+from inductor_rocm.codegen.template import HipTemplate
+from inductor_rocm.heuristics import GemmConfig
+from inductor_rocm.heuristics.chips import Chip
+from inductor_rocm.heuristics.gemm.hip import CHUNK, HipGemmConfig
+from inductor_rocm.heuristics.gemm.packed import StreamConfig
+from inductor_rocm.ops.gemm import hip_launches, launches
+from inductor_rocm.ops.gemm.packed import hip_decoder
+from inductor_rocm.ops.gemm.packed.problem import PackedProblem
+from inductor_rocm.ops.gemm.packed.recipe import Apply, parts
+from inductor_rocm.ops.gemm.packed.triton_decoder import TileDecoder
+from inductor_rocm.ops.gemm.packed.units import Unit, find_unit
+from inductor_rocm.tuning.launch import (
+    Arithmetic,
+    HipLaunch,
+    Launch,
+    Measure,
+    TritonLaunch,
+    TritonTemplate,
+    ceiling_quotient,
+    tile_constants,
+)
+from inductor_rocm.tuning.standalone import measured
+
+NAME, WIDEN = "packed_gemm", "widen"
+HIP_BODY = "gemm/packed/gemm.hip.jinja"
+STREAMED, ON_MATRIX_UNIT, TILED = (f"gemm/packed/{name}.h" for name in ("streamed", "matrix_lanes", "tiled"))
+_WIDEN_THREADS, _WIDEN_DEPTH = 256, 8
+_DEEPEST_TILED_UNIT, _WIDEST_TILED_UNIT = 32, 4
+
+HipConfig = StreamConfig | HipGemmConfig
+
+
+def _named_parts(problem: PackedProblem) -> dict[str, PackedProblem]:
+    return problem.named_parts()  # type: ignore[return-value]
+
+
+def _tile_decoder(part: PackedProblem, number: str, tile: tuple[int, int], chip: Chip) -> tuple[list[str], TileDecoder]:
+    pointers = [name.upper() for name in part.weight_names(number)]
+    return pointers, TileDecoder(part.recipe, part.torch_dtype, chip, tile, pointers, part.aligned, number)
+
+
+def triton_launches(problem: PackedProblem, config: GemmConfig, chip: Chip) -> list[Launch]:
+    template = _triton_template(problem, config.block_m == 1, (config.block_k, config.block_n), chip)
+    return launches.triton_launches(problem, config, chip, template)
+
+
+@functools.lru_cache(maxsize=256)
+def _triton_template(problem: PackedProblem, is_one_row: bool, tile: tuple[int, int], chip: Chip) -> TritonTemplate:
+    decoders = []
+    for number, part in _named_parts(problem).items():
+        pointers, decoder = _tile_decoder(part, number, tile, chip)
+        shape, statements, total = decoder.one_row() if is_one_row else ("", decoder.weights(), "")
+        decoders.append({"arguments": pointers, "shape": shape, "statements": statements, "total": total})
+    source = f"{{%- set decoders = {decoders!r} -%}}\n{launches.source(problem, 'packed')}"
+    return TritonTemplate(NAME, source, launches.grid)
+
+
+def unit_for(part: PackedProblem, config: HipConfig, chip: Chip) -> Unit | None:
+    recipe = part.recipe
+    if isinstance(config, StreamConfig):
+        width = 1 if recipe.runs_along_k else config.block_n // config.lanes_n
+        return find_unit(recipe, config.block_k, width)
+    share = max(config.block_n * config.block_k // (config.num_warps * chip.wave_size), CHUNK)
+    width = 1 if recipe.runs_along_k else min(share // CHUNK, _WIDEST_TILED_UNIT)
+    depth = min(share // width, config.block_k, _DEEPEST_TILED_UNIT)
+    return find_unit(recipe, depth, width, is_contiguous=True)
+
+
+def hip_launches_for(problem: PackedProblem, config: HipConfig, chip: Chip) -> list[Launch]:
+    named, tensors, splits = _named_parts(problem), problem.tensors(), config.split_k > 1
+    stored, planes, sums = launches.outputs(problem, config)
+    biases = {number: f"bias{number}" for number in named if problem.bias and not splits}
+    measures = {"m": Measure("a", 0), "k": Measure("a", 1)}
+    for name, axes in ({"a": "mk"} | dict.fromkeys(biases.values(), "mn")).items():
+        measures |= {f"{name}_{axis}": Measure(name, at, is_stride=True) for at, axis in enumerate(axes)}
+    dims = {name: measured(each, tensors) for name, each in measures.items()}
+    tiles = [ceiling_quotient(part.n.value, config.block_n) for part in named.values()]
+    ends = itertools.pairwise(itertools.accumulate(tiles, initial=0))
+    described = [
+        {
+            "decoder": _hip_decoder(part, number, unit_for(part, config, chip)),
+            "bias": biases.get(number),
+            "output": output,
+            "first_tile": first,
+            "end_tile": end,
+        }
+        for (number, part), output, (first, end) in zip(named.items(), stored, ends, strict=True)
+    ]
+    is_streamed, along_k = isinstance(config, StreamConfig), problem.layout[0] == "r"
+    is_matrix = isinstance(config, StreamConfig) and config.on_matrix_unit
+    element = cpp_type(problem.torch_dtype)
+    body = templates.parsed(templates.text(HIP_BODY)).render(
+        T=element,
+        Result="float" if splits else element,
+        constants={name: dim.value for name, dim in dims.items() if not dim.dynamic},
+        settings=_settings(config),
+        lanes=is_streamed and ("MatrixLanes" if is_matrix else "VectorLanes"),
+        a_along_k=along_k,
+        a_width=hip_launches.load_width(tensors["a"], -1 if along_k else -2),
+        parts=described,
+        alpha="" if splits else hip_launches.factor(problem.alpha),
+        beta=hip_launches.factor(problem.beta),
+    )
+    held = 1 if is_streamed else 16 * 16 // chip.wave_size
+    template = HipTemplate(
+        name=NAME,
+        config=vars(config) | {"siblings": len(problem.siblings)},
+        threads=config.num_warps * chip.wave_size,
+        headers=[*_headers(problem), (ON_MATRIX_UNIT if is_matrix else STREAMED) if is_streamed else TILED],
+        max_width=hip_launches.store_width(problem, held),
+        body=body,
+        writes=stored[1:],
+    )
+    weights = [name for number, part in named.items() for name in part.weight_names(number)]
+    matmul = HipLaunch(
+        template=template,
+        constants=tile_constants(config) | {"BATCHED": False, "SIBLING_TILES_N": sum(tiles[1:])},
+        grid=launches.grid,
+        arguments=["a", *weights, *biases.values(), *stored[1:]],
+        writes=stored[1:],
+        scalars={name: measures[name] for name, dim in dims.items() if dim.dynamic},
+        output=stored[0],
+        scratch=planes,
+    )
+    return [matmul, *sums]
+
+
+def _settings(config: HipConfig) -> dict[str, int]:
+    if isinstance(config, HipGemmConfig):
+        return hip_launches.settings(config)
+    sizes = {"BLOCK_M": config.block_m, "BLOCK_N": config.block_n, "LANES_N": config.lanes_n}
+    return sizes | {"WAVES": config.num_warps, "STAGES": config.num_stages, "SPLIT_K": config.split_k}
+
+
+def _hip_decoder(part: PackedProblem, number: str, unit: Unit | None) -> str:
+    assert unit is not None
+    names = tuple(part.weight_names(number))
+    return hip_decoder.decoder(part.recipe, unit, part.torch_dtype, names, part.aligned)
+
+
+def _headers(problem: PackedProblem) -> list[str]:
+    """The code that reports a bad index is large, so only a kernel that reads one gets it."""
+    every = (each for part in _named_parts(problem).values() for each in parts(part.recipe.weight))
+    has_index = any(isinstance(each, Apply) and each.op == "index" for each in every)
+    return ["gemm/packed/checked.h"] * has_index
+
+
+def triton_widening(problem: PackedProblem, chip: Chip) -> Launch:
+    """It writes "b", which has the weights' own axis innermost."""
+    recipe = problem.recipe
+    tile = (256, 16) if recipe.runs_along_k else (32, 128)
+    pointers, decoder = _tile_decoder(problem, "", tile, chip)
+    lines = "\n".join(decoder.weights())
+    source = (
+        f"{{%- set arguments = {pointers!r} -%}}\n{{%- macro decode() -%}}\n{lines}\n{{%- endmacro -%}}\n"
+        + templates.triton_source("gemm/packed/widen")
+    )
+    sizes = {"DEPTH": recipe.k, "COLUMNS": recipe.n, "BLOCK_K": tile[0], "BLOCK_N": tile[1]}
+    return TritonLaunch(
+        template=TritonTemplate(WIDEN, source, _tiles_of_weights),
+        config=GemmConfig(block_m=1, block_n=tile[1], block_k=tile[0], num_warps=4, num_stages=1),
+        constants=sizes | {"TRANSPOSED": recipe.runs_along_k},
+        arguments=problem.weight_names(),
+        output="b",
+        axes=[1, 0] if recipe.runs_along_k else None,
+    )
+
+
+def hip_widening(problem: PackedProblem) -> Launch | None:
+    if (unit := find_unit(problem.recipe, _WIDEN_DEPTH, 1)) is None:
+        return None
+    body = templates.parsed(templates.text("gemm/packed/widen.hip.jinja")).render(
+        T=cpp_type(problem.torch_dtype), threads=_WIDEN_THREADS, decoder=_hip_decoder(problem, "", unit)
+    )
+    headers = [*_headers(problem), "gemm/packed/decoding.h"]
+    return HipLaunch(
+        template=HipTemplate(name=WIDEN, config={}, threads=_WIDEN_THREADS, headers=headers, max_width=CHUNK, body=body),
+        constants={"WORKGROUPS": ceiling_quotient(len(unit.starts) * problem.recipe.n, _WIDEN_THREADS)},
+        grid=lambda _, constants, *__: (constants["WORKGROUPS"], 1, 1),
+        arguments=problem.weight_names(),
+        scalars={},
+        output="b",
+        axes=[1, 0],
+    )
+
+
+def _tiles_of_weights(_: Sequence[Any], meta: Mapping[str, Any], cdiv: Arithmetic, __: Arithmetic) -> tuple[Any, ...]:
+    return cdiv(meta["DEPTH"], meta["BLOCK_K"]) * cdiv(meta["COLUMNS"], meta["BLOCK_N"]), 1, 1

@@ -1,0 +1,130 @@
+"""Give each matmul whose weights are dequantised in the graph the packed tensors instead.
+
+This runs before the graph is cut into a forward and a backward one. So the input's gradient reads
+the packed tensors too, and no widened copy is left to be saved.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from inductor_rocm.compat import graphs, joint_graph
+from inductor_rocm.ops.gemm.packed import adapters, labels, opaque
+from inductor_rocm.ops.gemm.packed.adapters import Adapter, Matrix
+from inductor_rocm.ops.gemm.packed.custom_op import encoded, packed_mm
+from inductor_rocm.ops.gemm.packed.reading.closed_forms import WIDE_FLOATS
+from inductor_rocm.ops.gemm.packed.reading.reader import Reader, Reading
+from inductor_rocm.ops.gemm.packed.reading.subgraph import Subgraph
+from inductor_rocm.runtime.base import RuntimeOf
+from inductor_rocm.tuning.dtypes import NAMES
+
+aten = torch.ops.aten
+
+_MATMULS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
+_MOST_TENSORS = 8
+_UNREAD = "inductor_rocm_unread_weights"
+
+
+def is_unread(matmul: Node) -> bool:
+    """Whether its weights are dequantised in the graph, in a way that no recipe says."""
+    return _UNREAD in matmul.meta
+
+
+class Rewrite:
+    """`notes` gets a line for each kind of weight that is read as stored, or is not."""
+
+    def __init__(self, runtime: RuntimeOf, notes: list[str]) -> None:
+        self._runtime, self._notes, self._reader = runtime, notes, Reader()
+
+    def __call__(self, graph: Graph) -> None:
+        changes = 0
+        for node in [*graph.nodes]:
+            value = node.meta.get("val")
+            if graphs.is_plain_tensor(value) and (runtime := self._runtime(value.device)):
+                changes += opaque.spell_out(node, runtime.target.chip)
+        for node in [node for node in graph.nodes if node.target in _MATMULS]:
+            value = node.meta["val"]
+            if value.dtype in WIDE_FLOATS and self._runtime(value.device):
+                changes += self._rewrite(node, is_left=False) or self._rewrite(node, is_left=True)
+        if changes:
+            graph.eliminate_dead_code()
+            graph.owning_module.recompile()  # type: ignore[union-attr]
+
+    def _rewrite(self, node: Node, is_left: bool) -> bool:
+        """With the weights on the left, it computes the transpose of the result."""
+        a, weights = node.args[-2:][:: -1 if is_left else 1]  # type: ignore[misc]
+        assert isinstance(weights, Node)
+        matrix, added = Matrix(weights, is_left), list[Adapter]()
+        if node.target is not aten.bmm.default:
+            matrix, added = adapters.split(matrix)
+        *batch, rows, columns = Subgraph.shape(matrix.node)
+        is_one_matrix = not batch or batch == [1] or str(weights.meta["val"].stride(0)) == "0"
+        if not is_one_matrix or min(*batch, rows, columns) < 1 or 1 in (rows, columns):
+            return False
+        subgraph = Subgraph(matrix.node)
+        if not subgraph.looks_packed:
+            return False
+        reading = self._read(node, subgraph, matrix.is_transposed)
+        size = f"{columns}x{rows}" if not matrix.is_transposed else f"{rows}x{columns}"
+        if isinstance(reading, str):
+            if not is_left:
+                self._notes.append(f"A weight of {size} is not read as it is stored, because {reading}.")
+                node.meta[_UNREAD] = True
+                for each in subgraph.ops if subgraph.reads_only_inputs else ():
+                    joint_graph.never_save(each)
+            return False
+        self._notes.append(f"A weight of {size} is read as it is stored, in {labels.label(reading.recipe)}.")
+        joint_graph.fix(subgraph.symbols)
+        node.replace_all_uses_with(_replacement(node, a, reading, added, is_left))  # type: ignore[arg-type]
+        node.graph.erase_node(node)
+        return True
+
+    def _read(self, node: Node, subgraph: Subgraph, is_transposed: bool) -> Reading | str:
+        if not joint_graph.may_fix(subgraph.symbols):
+            return "its sizes change between calls"
+        if not all(isinstance(factor, int | float) for factor in node.kwargs.values()):
+            return "alpha or beta is not a constant"
+        reading = self._reader.read(subgraph, is_transposed)
+        if isinstance(reading, str):
+            return reading
+        stored = reading.tensors
+        if any(each.meta["val"].device != node.meta["val"].device for each in stored):
+            return "a part of it is on another device"
+        if joint_graph.is_backward(node) and any(map(joint_graph.is_written, stored)):
+            return "the forward pass changes it"
+        if len(reading.recipe.tensors) > _MOST_TENSORS:
+            return f"it is made of more than {_MOST_TENSORS} tensors"
+        unknown = {each.dtype for each in reading.recipe.tensors} - NAMES.keys()
+        return f"a part of it is stored as {unknown.pop()}" if unknown else reading
+
+
+def _replacement(node: Node, a: Node, reading: Reading, added: Sequence[Adapter], is_left: bool) -> Node:
+    stored = [_as_argument(node, each) for each in reading.tensors]
+    bias = node.args[0] if node.target is aten.addmm.default and node.kwargs.get("beta") != 0 else None
+    alpha, beta = (node.kwargs.get(name, 1) for name in ("alpha", "beta"))
+    text = encoded(reading.recipe, reading.sources)
+    if node.target is not aten.bmm.default and not added and not is_left:
+        return joint_graph.call(node, packed_mm, a, stored, text, bias, alpha, beta)
+    turned = functools.partial(torch.transpose, dim0=-2, dim1=-1) if is_left else lambda x: x
+
+    def compute(a: Any, stored: Any, bias: Any, operands: Any) -> torch.Tensor:
+        a = turned(a)
+        bias = None if bias is None else turned(torch.atleast_2d(bias))
+        result = packed_mm(a.flatten(0, -2), stored, text, bias, alpha, beta)
+        for adapter, own in zip(added, operands, strict=True):
+            result = result.float() + alpha * adapters.applied(adapter, a, *own)
+        return turned(result.to(a.dtype).unflatten(0, a.shape[:-1])).contiguous()
+
+    operands = [[each.first, each.second, *each.factors, *each.divisors] for each in added]
+    return joint_graph.inline(node, compute, a, stored, bias, operands)
+
+
+def _as_argument(node: Node, tensor: Node) -> Node:
+    # Inductor lowers no op that takes some of the 8-bit floats.
+    is_small_float = tensor.meta["val"].is_floating_point() and tensor.meta["val"].itemsize == 1
+    return joint_graph.call(node, aten.view.dtype, tensor, torch.uint8) if is_small_float else tensor

@@ -1,0 +1,151 @@
+"""What the tuner asks of a matmul with packed weights."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from inductor_rocm import templates
+from inductor_rocm.compat import settings
+from inductor_rocm.heuristics import GemmConfig
+from inductor_rocm.heuristics.gemm.hip import HipGemmConfig, rank_tiled_hip_gemm
+from inductor_rocm.heuristics.gemm.packed import MOST_ROWS, StreamConfig, rank_streamed
+from inductor_rocm.ops.gemm import launches as dense_launches
+from inductor_rocm.ops.gemm.operands import GemmOperands
+from inductor_rocm.ops.gemm.packed import hip_decoder, launches, reference, sampling
+from inductor_rocm.ops.gemm.packed.problem import PackedProblem
+from inductor_rocm.ops.gemm.task import GemmTask
+from inductor_rocm.tuning import standalone
+from inductor_rocm.tuning.launch import Launch
+from inductor_rocm.tuning.plan import Plan, total_bytes
+from inductor_rocm.tuning.rivals import Rivals
+from inductor_rocm.tuning.task import Shortlist
+from inductor_rocm.tuning.tensors import Tensor
+from inductor_rocm.tuning.vendor.prober import Prober
+
+_FEW_ROWS = 32  # for so few, writing the weights out takes several times as long as our kernel
+_SAMPLED_COLUMNS = 4
+_WRITERS = ("arithmetic", "units", "hip_decoder", "triton_decoder")
+
+
+class PackedOperands(GemmOperands):
+    problem: PackedProblem
+
+    def __init__(self, plan: Plan[Any], device: torch.device) -> None:
+        super().__init__(plan, device)
+        largest = 0.0
+        for number, part in self.problem.named_parts().items():
+            assert isinstance(part, PackedProblem)
+            columns = torch.arange(min(part.recipe.n, _SAMPLED_COLUMNS))
+            largest = max(largest, part.sampled_weights(self.tensors, number, [columns]).std(correction=0).item())
+            if (wide := self.tensors.get(f"b{number}")) is not None:
+                reference.widen(part.recipe, [self.tensors[x] for x in part.weight_names(number)], wide)
+        # The outputs get about unit variance, unless A would then be subnormal in fp16.
+        if 0 < largest < math.inf:
+            factor = min(max(1 / (largest * math.sqrt(self.problem.k.value)), 2**-10), 2**10)
+            a = self.tensors["a"]
+            a.as_strided([self.problem.tensors()["a"].span], [1]).mul_(factor)
+
+    def fill(self, name: str, memory: torch.Tensor, generator: torch.Generator) -> None:
+        for number, part in self.problem.named_parts().items():
+            assert isinstance(part, PackedProblem)
+            if name in (names := part.weight_names(number)):
+                place = names.index(name)
+                sampling.fill(part.recipe, place, memory[not part.aligned[place] :], generator)
+                return
+        super().fill(name, memory, generator)
+
+
+class PackedTask(GemmTask, problem_type=PackedProblem):
+    problem: PackedProblem
+    operands_type = PackedOperands
+
+    @property
+    def streams(self) -> bool:
+        return self.problem.m.value <= MOST_ROWS
+
+    @property
+    def _has_rivals(self) -> bool:
+        return self.problem.m.value > _FEW_ROWS and self.widening() is not None
+
+    @functools.cached_property
+    def shortlist(self) -> Shortlist:
+        """For a few rows, the HIP kernel comes first."""
+        triton, hip = found = super().shortlist
+        return Shortlist(hip, triton) if hip and self.problem.m.value <= _FEW_ROWS else found
+
+    def hip_configs(self) -> Sequence[GemmConfig]:
+        problem, chip = self.problem, self.target.chip
+        if not settings.can_launch_hip():
+            return ()
+        sizes = {"m": problem.m.value, "n": problem.columns, "k": problem.k.value}
+        dtype, ranked = problem.arithmetic(chip), list[Any]()
+        is_tiled = bool(chip.matrix_unit) and problem.torch_dtype.itemsize == 2 and not problem.siblings
+        if self.streams or (chip.backend == "hip" and not is_tiled):
+            along_k, fixed_m = problem.recipe.runs_along_k, not problem.m.dynamic
+            ranked += rank_streamed(self.target, **sizes, dtype=dtype, bits=problem.bits, along_k=along_k, fixed_m=fixed_m)
+        if is_tiled:
+            tiled = rank_tiled_hip_gemm(self.target, **sizes, dtype=dtype, layout=problem.layout[0] + "c")
+            ranked = ranked + tiled if problem.m.value <= _FEW_ROWS else tiled + ranked
+        parts: Any = problem.parts()
+        return [
+            config
+            for config in ranked
+            if problem.can_launch(config, chip)
+            if all(launches.unit_for(part, config, chip) for part in parts)
+        ]
+
+    def launches(self, config: GemmConfig) -> Sequence[Launch]:
+        if isinstance(config, StreamConfig | HipGemmConfig):
+            return launches.hip_launches_for(self.problem, config, self.target.chip)
+        return launches.triton_launches(self.problem, config, self.target.chip)
+
+    def widening(self) -> Launch | None:
+        """The launch that writes the weights out as "b"."""
+        is_hip = self.options.kernels == "hip" and settings.can_launch_hip()
+        in_hip = is_hip and self.runtime.hip_compiler_identity() and launches.hip_widening(self.problem)
+        if in_hip or not self.runtime.has_triton:
+            return in_hip or None
+        return launches.triton_widening(self.problem, self.target.chip)
+
+    def sources(self) -> list[str]:
+        """The recipe is part of the problem's name. These turn it into a kernel."""
+        headers = f'#include "{launches.ON_MATRIX_UNIT}"\n#include "{launches.TILED}"\n'
+        hip = [*map(templates.text, (launches.HIP_BODY, hip_decoder.TEMPLATE)), templates.with_headers(headers)]
+        return [dense_launches.source(self.problem, "packed"), _writers(), *hip]
+
+    def scratch_bytes(self, config: GemmConfig) -> int:
+        """Without writing a kernel, which takes a while."""
+        planes = dense_launches.outputs(self.problem, config).planes
+        return total_bytes(standalone.scratch([Launch(output="", scratch=planes)], self.problem.tensors()).values())
+
+    def rivals(self, prober: Prober) -> Rivals:
+        return super().rivals(prober) if self._has_rivals else Rivals()
+
+    def arena_tensors(self) -> dict[str, Tensor]:
+        """With the weights again as a library needs them."""
+        tensors = self.problem.tensors()
+        for number, part in self.problem.named_parts().items() if self._has_rivals else ():
+            tensors[f"b{number}"] = Tensor((part.k, part.n), part.b.strides, tensors["a"].dtype)
+        return tensors
+
+    def check_bytes(self) -> tuple[int, int]:
+        return super().check_bytes() if self._has_rivals else (0, 0)
+
+    def temporary_bytes(self) -> int:
+        chunk = min(reference.CHUNK_WEIGHTS, self.problem.k.value * self.problem.columns)
+        return super().temporary_bytes() + chunk * reference.BYTES_FOR_A_WEIGHT
+
+    @property
+    def workspace_bytes(self) -> int:
+        return super().workspace_bytes if self._has_rivals else 0
+
+
+@functools.cache
+def _writers() -> str:
+    return "".join(Path(__file__).with_name(f"{name}.py").read_text("utf-8") for name in _WRITERS)

@@ -1,0 +1,122 @@
+// A matmul of a few rows with packed weights. They go from memory straight to the lanes, once.
+//
+// The threads of a workgroup share out the units of BLOCK_N columns. A `Lanes` class says which
+// lane takes which, and multiplies: `VectorLanes` here, or `MatrixLanes` in matrix_lanes.h.
+
+#include "gemm/few_rows.h"
+#include "gemm/packed/decoding.h"
+
+namespace inductor_rocm {
+
+template <class A> DEVICE auto chunk_of(const A& a, typename A::Index row, int k) {
+  constexpr int WIDTH = A::ALONG_K ? A::WIDTH : 1;
+  using Offset = typename ByteOffset<typename A::Index>::type;
+  const auto* start = a.data + Offset(least(row, a.rows - 1) * a.row_stride + k * a.k_stride);
+  Vector<Vector<typename A::T, WIDTH>, CHUNK / WIDTH> pieces;
+#pragma unroll
+  for (int i = 0; i < CHUNK / WIDTH; ++i) pieces[i] = load<WIDTH>(start + i * WIDTH * a.k_stride);
+  return bit_cast<Vector<typename A::T, CHUNK>>(pieces);
+}
+
+// Each lane sums its numbers times A in fp32, and applies a zero and a scale once for each group.
+template <class Config, class A, class W> struct VectorLanes {
+  static constexpr int ROWS = Config::BLOCK_M, ACROSS = Config::LANES_N;
+  static constexpr int COLUMNS = Config::BLOCK_N / ACROSS;
+  static constexpr bool IN_STEP = false;  // a lane may leave the loop before the others
+
+  float sums[ROWS * COLUMNS] = {};
+
+  DEVICE static int across() { return thread_id() % ACROSS; }
+  DEVICE static int down() { return thread_id() / ACROSS; }
+
+  DEVICE void add(const A& a, typename A::Index first_m, const W& weights, const typename W::Unit* units, bool) {
+#pragma unroll
+    for (int group = 0; group < W::DEPTH; group += W::GROUP) {
+      float dots[ROWS * COLUMNS], totals[ROWS];
+#pragma unroll
+      for (int first = group; first < group + W::GROUP; first += CHUNK) {
+        Vector<typename A::T, CHUNK> chunks[ROWS];
+#pragma unroll
+        for (int m = 0; m < ROWS; ++m) chunks[m] = chunk_of(a, first_m + m, units[0].k + W::depth(first));
+#pragma unroll
+        for (int i = first; i < first + CHUNK; ++i) {
+#pragma unroll
+          for (int at = 0; at < ROWS * COLUMNS; ++at) {
+            const int m = at % ROWS, n = at / ROWS;
+            const float x = chunks[m][i - first];
+            const float number = weights.number(units[n / W::WIDTH], i, n % W::WIDTH);
+            dots[at] = i == group ? x * number : fma(x, number, dots[at]);
+            if (n == 0) totals[m] = i == group ? x : totals[m] + x;
+          }
+        }
+      }
+#pragma unroll
+      for (int at = 0; at < ROWS * COLUMNS; ++at) {
+        const int m = at % ROWS, n = at / ROWS, j = n % W::WIDTH;
+        const auto& unit = units[n / W::WIDTH];
+        float dot = dots[at] * W::GAIN, &sum = sums[m * COLUMNS + n];
+        const float zero = W::BIAS ? W::BIAS + weights.zero(unit, group, j) : weights.zero(unit, group, j);
+        if (W::HAS_ZERO || W::BIAS) dot = fma(-zero, totals[m], dot);
+        sum = W::HAS_SCALE ? fma(weights.scale(unit, group, j), dot, sum) : sum + dot;
+        if (W::HAS_OFFSET) sum = fma(weights.offset(unit, group, j), totals[m], sum);
+      }
+    }
+  }
+
+  // Call `keep(m, n, sum)` once in this wave for each element of the workgroup's tile.
+  template <class Keep> DEVICE void hand_over(const Keep& keep) {
+    sum_over_lanes<ACROSS, ROWS * COLUMNS>(sums, 0, [&](int i, float total) INLINED {
+      if (i < ROWS * COLUMNS) keep(i / COLUMNS, across() * COLUMNS + i % COLUMNS, total);
+    });
+  }
+};
+
+// Call `finish(m, n, sums)` with each WIDTH neighbours of one tile of `a @ weights`, summed over
+// the slice of K with that number. `Config` has BLOCK_M, BLOCK_N, LANES_N, WAVES, SPLIT_K, and
+// STAGES, which is 2 if units are fetched a step before their use.
+template <template <class, class, class> class Lanes_, class Config, int WIDTH, class A, class W, class Finish>
+DEVICE void streamed_matmul(
+    const A& a, const W& weights, typename A::Index first_m, int first_n, int slice,
+    float (&by_wave)[Config::WAVES][Config::BLOCK_M * Config::BLOCK_N], const Finish& finish) {
+  using Lanes = Lanes_<Config, A, W>;
+  constexpr int BLOCK_N = Config::BLOCK_N, THREADS = Config::WAVES * WAVE;
+  constexpr int COUNT = Lanes::COLUMNS / W::WIDTH, STEP = THREADS / Lanes::ACROSS;
+  constexpr int SHARE = (W::UNITS - 1) / Config::SPLIT_K + 1, STEPS = (SHARE - 1) / STEP + 1;
+  constexpr bool IS_EVEN = W::UNITS == Config::SPLIT_K * STEPS * STEP;
+
+  // Columns and units past the edge become copies of the last, so that loads need no guard.
+  const int own_n = first_n + Lanes::across() * Lanes::COLUMNS;
+  const int end = least((slice + 1) * SHARE, int(W::UNITS));
+  Vector<typename W::Unit, COUNT> units;
+  const auto fetch = [&](int number) INLINED {
+    const int k = W::first_k(IS_EVEN ? number : least(number, end - 1));
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) {
+      const int n = own_n + i * W::WIDTH;
+      units[i] = weights.fetch(k, W::COLUMNS % BLOCK_N ? least(n, W::COLUMNS - W::WIDTH) : n);
+    }
+  };
+
+  Lanes lanes;
+  const auto add = [&](const auto& arrived, int number) INLINED {
+    const bool is_inside = IS_EVEN || number < end;
+    if (Lanes::IN_STEP || is_inside) lanes.add(a, first_m, weights, arrived.lanes, is_inside);
+  };
+  int number = slice * SHARE + Lanes::down();
+  fetch(number);
+  weights.fill_tables(THREADS);
+#pragma unroll 1
+  for (int step = 0; step < STEPS; ++step, number += STEP) {
+    const auto arrived = units;
+    if (Config::STAGES == 2 && step + 1 < STEPS) fetch(number + STEP);
+    add(arrived, number);
+    if (Config::STAGES == 1 && step + 1 < STEPS) fetch(number + STEP);
+  }
+
+  lanes.hand_over([&](int m, int n, float sum) INLINED { by_wave[thread_id() / WAVE][m * BLOCK_N + n] = sum; });
+  finish_by_wave<BLOCK_N, WIDTH>(by_wave, [&](int m, int n, Vector<float, WIDTH> totals) INLINED {
+    if (m < a.rows - first_m && n < W::COLUMNS - first_n) finish(first_m + m, first_n + n, totals);
+  });
+}
+
+}  // namespace inductor_rocm
