@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from inductor_rocm.errors import InvalidValue
+from inductor_rocm.ops.gemm.packed.formats import FORMATS
+from inductor_rocm.ops.gemm.packed.problem import PackedProblem, widened
 from inductor_rocm.ops.gemm.problem import GemmProblem
+from inductor_rocm.tuning.dtypes import STORAGE
 from inductor_rocm.tuning.tensors import Dim, Operand, operand_strides
 
 _OUTPUTS = {"int8": "int32", "fp8": "bf16"}
@@ -47,3 +51,12 @@ def dense_problem(
         bias=vector if bias else None,
         out_dtype=_OUTPUTS.get(dtype),
     )
+
+
+def packed_problem(shape: Sequence[int], dtype: str, weights: str, bias: bool = False) -> PackedProblem:
+    """The problem of a linear layer of `m, n, k`, whose weights are in the format of that name."""
+    if len(shape) != 3:
+        raise InvalidValue("a batch of packed weights is not read as stored. Leave the batch out.")
+    dense, (_, n, k) = dense_problem(shape, dtype, "rc", bias), shape
+    recipe = FORMATS[weights].read(n, k, STORAGE["fp32" if dtype == "tf32" else dtype].torch).recipe
+    return PackedProblem.of(replace(dense, b=widened(recipe)), recipe, [True] * len(recipe.tensors))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import pickle
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -82,11 +82,9 @@ class PackedMatmul(Matmul):
         return tensors | dict(zip(stored_names(self.recipe, number), runs, strict=True))
 
     def problem(self) -> PackedProblem:
-        dense = super().problem()
         given = (ir.is_aligned(node, ALIGNMENT_BYTES) for node in self.stored)
-        aligned = tuple(self.recipe.with_tables(given, lambda _: True))
-        settings = {field.name: getattr(dense, field.name) for field in fields(dense)}
-        return PackedProblem(**settings, recipe=self.recipe, aligned=aligned)
+        aligned = self.recipe.with_tables(given, lambda _: True)
+        return PackedProblem.of(super().problem(), self.recipe, aligned)
 
 
 def read(

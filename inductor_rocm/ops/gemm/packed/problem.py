@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import string
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
@@ -39,6 +40,11 @@ class PackedProblem(GemmProblem):
 
     recipe: Recipe
     aligned: tuple[bool, ...]  # for each of the recipe's tensors
+
+    @classmethod
+    def of(cls, dense: GemmProblem, recipe: Recipe, aligned: Iterable[bool]) -> PackedProblem:
+        settings = {field.name: getattr(dense, field.name) for field in fields(dense)}
+        return cls(**settings, recipe=recipe, aligned=tuple(aligned))
 
     @property
     def torch_dtype(self) -> torch.dtype:
