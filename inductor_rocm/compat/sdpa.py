@@ -115,16 +115,26 @@ def overriding(override: Override) -> contextlib.AbstractContextManager[object]:
     return holding(_override, override)
 
 
-def with_plain_softmax() -> contextlib.AbstractContextManager[object]:
-    """Give NaN to a query that sees no key, as `softmax` does. This op would give it zeros."""
+def with_plain_softmax(*, checks_inputs: bool = False) -> contextlib.AbstractContextManager[object]:
+    """Give NaN to a query whose every score is -inf, as `softmax` does. This op would give zeros.
+
+    A mask may hide every key. With `checks_inputs`, an infinite query or key may be the cause too:
+    a score is finite only if both are, so no score has to be stored to find such a row.
+    """
     inner = _override.get() or SdpaCall.stock
 
     def override(call: SdpaCall) -> torch.Tensor:
-        out, mask = inner(call), call.attn_mask
-        if mask is None or is_empty(call.key):
+        out, mask, needs = inner(call), call.attn_mask, []
+        if mask is not None:
+            seen = mask if mask.dtype == torch.bool else mask != -math.inf
+            needs.append(seen.any(-1, keepdim=True))
+        if checks_inputs:
+            queries, keys = (x.isfinite().all(-1, keepdim=True) for x in (call.query, call.key))
+            needs += [queries, keys.any(-2, keepdim=True)]
+        if not needs or is_empty(call.key):
             return out
-        sees_a_key = (mask if mask.dtype == torch.bool else mask != -math.inf).any(-1, keepdim=True)
-        return out * torch.where(sees_a_key, 1.0, math.nan).to(out.dtype)
+        has_a_score = functools.reduce(torch.logical_and, needs)
+        return out * torch.where(has_a_score, 1.0, math.nan).to(out.dtype)
 
     return overriding(override)
 

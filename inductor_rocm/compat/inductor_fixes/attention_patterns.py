@@ -58,7 +58,8 @@ def _accept(known: _Known, entry: Any, match: Any) -> bool:
             _masks_alike(match) and _has_same_heads(known, match) and _is_the_pattern(known, match)
         ):
             return False
-        with contextlib.nullcontext() if zeroes_hidden_rows else sdpa.with_plain_softmax():
+        plain_softmax = functools.partial(sdpa.with_plain_softmax, checks_inputs=True)
+        with contextlib.nullcontext() if zeroes_hidden_rows else plain_softmax():
             if not entry.extra_check(match):
                 return False
     except (RuntimeError, IndexError, ZeroDivisionError):

@@ -133,3 +133,18 @@ def test_an_encoder_layer_under_autocast_has_eagers_dtype(arch, launches):
     x = randn(2, 3, 16, dtype=torch.float32)
     with torch.no_grad(), torch.autocast(DEVICE, torch.bfloat16), tiled():
         torch.testing.assert_close(ours(layer, arch)(x), layer(x), atol=5e-2, rtol=0)
+
+
+@on("gfx1101")
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_row_of_infinite_scores_is_nan(arch, trains, launches):
+    q, k, v = (x.abs() + 0.1 for x in randn(3, 1, 3, 20, 16))
+    q[0, 0, 5, 2] = -math.inf  # one query of the first head
+    k[0, 1, :, 7] = -math.inf  # every key of the second
+    k[0, 2, 1:, 7] = -math.inf  # the third keeps one key, and so its result
+    inputs = [x.requires_grad_(trains) for x in (q, k, v)]
+    with tiled():
+        result, expected = ours(plain, arch)(*inputs), plain(*inputs)
+    assert expected.isnan().all(-1).sum(-1).tolist() == [[1, 20, 0]]
+    torch.testing.assert_close(result, expected, atol=1e-2, rtol=0, equal_nan=True)
+    assert templates(launches) == ["attention"]
