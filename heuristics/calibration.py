@@ -5,9 +5,19 @@ docs/internals/heuristics.md has their sources.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeVar
 
 from inductor_rocm.heuristics.chips import Chip
+
+T = TypeVar("T")
+
+
+def _by_family(kind: type[T], families: Sequence[str], **rows: Sequence[float]) -> dict[str, T]:
+    """Read a table that has a column for each family, and a row for each field of `kind`."""
+    columns = (dict(zip(rows, column, strict=True)) for column in zip(*rows.values(), strict=True))
+    return {family: kind(**column) for family, column in zip(families, columns, strict=True)}
 
 
 @dataclass(frozen=True)
@@ -22,38 +32,18 @@ class Calibration:
     variant_penalty: float  # for each better config of the same tile
 
 
-_BY_FAMILY = {
-    "CDNA": Calibration(
-        latency=1040,
-        load_rate=14.5,
-        interference=0.33,
-        exposure=0.55,
-        burst=35,
-        overlap=4,
-        split_cost=4,
-        variant_penalty=1.4,
-    ),
-    "RDNA": Calibration(
-        latency=2100,
-        load_rate=36,
-        interference=0.41,
-        exposure=2,
-        burst=52,
-        overlap=4,
-        split_cost=4,
-        variant_penalty=1.4,
-    ),
-    "NVIDIA": Calibration(
-        latency=1040,
-        load_rate=99,
-        interference=0.04,
-        exposure=0.41,
-        burst=30,
-        overlap=2.8,
-        split_cost=1.2,
-        variant_penalty=1.05,
-    ),
-}
+_BY_FAMILY = _by_family(
+    Calibration,
+    ("CDNA", "RDNA", "NVIDIA"),
+    latency=(1040, 2100, 1040),
+    load_rate=(14.5, 36, 99),
+    interference=(0.33, 0.41, 0.04),
+    exposure=(0.55, 2, 0.41),
+    burst=(35, 52, 30),
+    overlap=(4, 4, 2.8),
+    split_cost=(4, 4, 1.2),
+    variant_penalty=(1.4, 1.4, 1.05),
+)
 
 
 @dataclass(frozen=True)
@@ -71,64 +61,25 @@ class AttentionCalibration:
     row_ops: float  # vector operations for each row in each step, however short
     spill_cost: float  # the slowdown, in multiples of the share of registers that is lacking
     lone_wave: float  # the factor on a step if a SIMD has no second wave to turn to
-    paired_waves: float = 1  # and if a pipelined workgroup has two on each, which take turns
+    paired_waves: float  # and if a pipelined workgroup has two on each, which take turns
 
 
-_ATTENTION_BY_FAMILY = {
-    "CDNA": AttentionCalibration(
-        latency=1200,
-        load_rate=12,
-        interference=0.75,
-        exposure=0.37,
-        barriers=940,
-        second_stage=0.53,
-        further_stage=0.71,
-        vector_share=1,
-        row_ops=490,
-        spill_cost=12,
-        lone_wave=1.6,
-        paired_waves=0.6,
-    ),
-    "CDNA2": AttentionCalibration(
-        latency=800,
-        load_rate=10,
-        interference=0.28,
-        exposure=0.27,
-        barriers=480,
-        second_stage=0.89,
-        further_stage=1,
-        vector_share=0.27,
-        row_ops=82,
-        spill_cost=20,
-        lone_wave=1.6,
-    ),
-    "RDNA": AttentionCalibration(
-        latency=720,
-        load_rate=10,
-        interference=0.37,
-        exposure=0.27,
-        barriers=500,
-        second_stage=0.95,
-        further_stage=1,
-        vector_share=0.46,
-        row_ops=390,
-        spill_cost=3.5,
-        lone_wave=1.6,
-    ),
-    "NVIDIA": AttentionCalibration(
-        latency=1400,
-        load_rate=88,
-        interference=0.13,
-        exposure=0.29,
-        barriers=73,
-        second_stage=0.35,
-        further_stage=0.16,
-        vector_share=0.82,
-        row_ops=44,
-        spill_cost=3,
-        lone_wave=1,
-    ),
-}
+_ATTENTION_BY_FAMILY = _by_family(
+    AttentionCalibration,
+    ("CDNA", "CDNA2", "RDNA", "NVIDIA"),
+    latency=(1200, 800, 720, 1400),
+    load_rate=(12, 10, 10, 88),
+    interference=(0.75, 0.28, 0.37, 0.13),
+    exposure=(0.37, 0.27, 0.27, 0.29),
+    barriers=(940, 480, 500, 73),
+    second_stage=(0.53, 0.89, 0.95, 0.35),
+    further_stage=(0.71, 1, 1, 0.16),
+    vector_share=(1, 0.27, 0.46, 0.82),
+    row_ops=(490, 82, 390, 44),
+    spill_cost=(12, 20, 3.5, 3),
+    lone_wave=(1.6, 1.6, 1.6, 1),
+    paired_waves=(0.6, 1, 1, 1),
+)
 
 
 @dataclass(frozen=True)
@@ -143,20 +94,17 @@ class RegisterCalibration:
     staging: float  # for each stage, the share of a step's loads that waits in registers
 
 
-_CDNA_REGISTERS = RegisterCalibration(
-    base=30, scores=1.8, parts=0.3, statistics=3.5, operands=0.65, staging=0.7
+# On CDNA3 each lane transposes its share of the values. On CDNA4 LDS does that as they are read.
+_REGISTERS_BY_FAMILY = _by_family(
+    RegisterCalibration,
+    ("CDNA", "CDNA3", "CDNA4", "RDNA", "NVIDIA"),
+    base=(30, 30, 30, 40, 42),
+    scores=(1.8, 1.8, 2.2, 1.3, 1.7),
+    parts=(0.3, 0.3, 0.3, 0.95, 0.3),
+    statistics=(3.5, 3.5, 3.5, 3.4, 2),
+    operands=(0.65, 0.9, 0.25, 0.32, 0.3),
+    staging=(0.7, 0.7, 0.7, 0.4, 0.5),
 )
-_REGISTERS_BY_FAMILY = {
-    "CDNA": _CDNA_REGISTERS,
-    "CDNA3": replace(_CDNA_REGISTERS, operands=0.9),  # each lane transposes its share of the values
-    "CDNA4": replace(_CDNA_REGISTERS, scores=2.2, operands=0.25),  # LDS does that as they are read
-    "RDNA": RegisterCalibration(
-        base=40, scores=1.3, parts=0.95, statistics=3.4, operands=0.32, staging=0.4
-    ),
-    "NVIDIA": RegisterCalibration(
-        base=42, scores=1.7, parts=0.3, statistics=2, operands=0.3, staging=0.5
-    ),
-}
 
 
 def calibration(chip: Chip) -> Calibration:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from inductor_rocm.heuristics.chips import Chip
+from inductor_rocm.support.quantities import power_of_two
 
 THREADS = 256
 LOAD_BYTES = 16  # the widest load of one lane
@@ -42,10 +43,10 @@ def bag_config(chip: Chip, *, width: int, itemsize: int, vector: int, length: fl
     """
     vectors = max(-(-width // vector), 1)
     most_chunks = min(LOAD_BYTES // (vector * itemsize), _MAX_CHUNKS)
-    lanes = min(_power_of_two(-(-vectors // most_chunks)), chip.wave_size)
+    lanes = min(power_of_two(-(-vectors // most_chunks)), chip.wave_size)
     # Joining the teams' parts takes about as long as a step, so each should have two steps' work.
     long = 2 * _ROWS_IN_FLIGHT * max(THREADS // lanes, 8)
-    depth = min(_power_of_two(round(length)), _ROWS_IN_FLIGHT)
+    depth = min(power_of_two(round(length)), _ROWS_IN_FLIGHT)
     return BagConfig(
         vector=vector,
         chunks=min(-(-vectors // lanes), most_chunks),
@@ -55,7 +56,3 @@ def bag_config(chip: Chip, *, width: int, itemsize: int, vector: int, length: fl
         shared_depth=_ROWS_IN_FLIGHT,
         long=long,
     )
-
-
-def _power_of_two(at_least: int) -> int:
-    return 1 << max(at_least - 1, 0).bit_length()

@@ -9,13 +9,14 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from inductor_rocm.heuristics.attention.problem import power_of_two
+from inductor_rocm.heuristics.attention.problem import AttentionShape
 from inductor_rocm.heuristics.attention.ranking import RankedAttention, attention_ranking
 from inductor_rocm.heuristics.config import AttentionConfig
 from inductor_rocm.heuristics.targets import Target
+from inductor_rocm.support.quantities import power_of_two
 
 FlexConfig = dict[str, Any]
 
@@ -28,16 +29,10 @@ _LIGHTER = 0.9  # a rung has at most this share of the registers of the one abov
 
 
 @dataclass(frozen=True, kw_only=True)
-class FlexProblem:
+class FlexProblem(AttentionShape):
     kernel: str  # "forward", "backward" or "decode"
-    batch: int
-    heads: int
     kv_heads: int
-    seqlen_q: int
-    seqlen_k: int
-    head_dim: int
     value_dim: int
-    dtype: str
     mask_block: tuple[int, int]  # the BlockMask's, in queries and keys
     pinned: Mapping[str, Any]  # the user's kernel options for this kernel
 
@@ -118,20 +113,12 @@ def _measured(target: Target, problem: FlexProblem) -> Iterator[_Offer]:
 
 
 def _offers(target: Target, problem: FlexProblem, triton: str | None) -> Iterator[_Offer]:
+    # These templates hold a head in one part.
+    head_dim, value_dim = power_of_two(problem.head_dim), power_of_two(problem.value_dim)
+
     def ranked(kernel: str) -> list[RankedAttention]:
-        return attention_ranking(
-            target,
-            batch=problem.batch,
-            heads=problem.heads,
-            kv_heads=problem.kv_heads,
-            seqlen_q=problem.seqlen_q,
-            seqlen_k=problem.seqlen_k,
-            head_dim=power_of_two(problem.head_dim),  # these templates hold a head in one part
-            value_dim=power_of_two(problem.value_dim),
-            dtype=problem.dtype,
-            kernel=kernel,
-            triton=triton,
-        )
+        call = replace(problem, kernel=kernel, head_dim=head_dim, value_dim=value_dim)
+        return attention_ranking(target, call, triton)
 
     if problem.kernel == "backward":
         for dkdv, dq in _pairs(ranked("dkdv"), ranked("dq")):

@@ -7,6 +7,7 @@ walks along the other sequence a *step* at a time. The rows are queries, except 
 from __future__ import annotations
 
 import operator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from inductor_rocm.errors import InvalidValue, suggest
@@ -14,11 +15,30 @@ from inductor_rocm.heuristics.chips import Chip
 from inductor_rocm.heuristics.config import ITEM_BYTES
 from inductor_rocm.heuristics.gemm.footprint import MATRIX_SIDE
 from inductor_rocm.heuristics.gemm.ranking import checked_size
+from inductor_rocm.support.quantities import power_of_two
 
 KERNELS = ("forward", "decode", "dq", "dkdv")
 DTYPES = ("fp16", "bf16", "fp32", "tf32")
 MASKS = ("bool", "additive")
 MAX_HEAD_DIM = 512
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    """One kernel of one call. `rank_attention` explains the fields."""
+
+    batch: int
+    heads: int
+    seqlen_q: int
+    seqlen_k: int
+    head_dim: int
+    dtype: str
+    causal: bool = False
+    kv_heads: int | None = None
+    value_dim: int | None = None
+    mask: str | None = None
+    dropout: bool = False
+    kernel: str = "forward"
 
 
 class KernelTraits(NamedTuple):
@@ -78,56 +98,36 @@ def head_parts(head_dim: int, fewest: int = 1) -> tuple[int, ...]:
     return (whole // 2,) * 2 if fewest > 1 and whole > MATRIX_SIDE else (whole,)
 
 
-def power_of_two(size: int) -> int:
-    """The least that holds `size`."""
-    return 1 << (size - 1).bit_length()
-
-
-def describe_kernel(
-    chip: Chip,
-    name: str,
-    dtype: str,
-    head_dim: int,
-    value_dim: int | None,
-    mask: str | None,
-    dropout: bool,
-) -> KernelTraits:
-    _choice("kernel", name, KERNELS)
-    _choice("dtype", dtype, DTYPES)
-    if mask is not None:
-        _choice("mask", mask, MASKS)
+def describe_kernel(chip: Chip, call: AttentionShape) -> KernelTraits:
+    _choice("kernel", call.kernel, KERNELS)
+    _choice("dtype", call.dtype, DTYPES)
+    if call.mask is not None:
+        _choice("mask", call.mask, MASKS)
+    value_dim = call.head_dim if call.value_dim is None else call.value_dim
     return KernelTraits(
-        name,
-        chip.arithmetic(dtype),
-        head_parts(head_dim),
-        head_parts(head_dim if value_dim is None else _head_size("value_dim", value_dim)),
-        {None: 0, "bool": 1, "additive": ITEM_BYTES[dtype]}[mask],
-        _flag("dropout", dropout),
+        call.kernel,
+        chip.arithmetic(call.dtype),
+        head_parts(call.head_dim),
+        head_parts(_head_size("value_dim", value_dim)),
+        {None: 0, "bool": 1, "additive": ITEM_BYTES[call.dtype]}[call.mask],
+        _flag("dropout", call.dropout),
     )
 
 
-def describe_extent(
-    name: str,
-    batch: int,
-    heads: int,
-    kv_heads: int | None,
-    seqlen_q: int,
-    seqlen_k: int,
-    causal: bool,
-) -> Extent:
-    batch, query_heads = checked_size("batch", batch), checked_size("heads", heads)
-    given = heads if kv_heads is None else kv_heads
+def describe_extent(call: AttentionShape) -> Extent:
+    batch, query_heads = checked_size("batch", call.batch), checked_size("heads", call.heads)
+    heads, given = call.heads, call.heads if call.kv_heads is None else call.kv_heads
     kv_heads = checked_size("kv_heads", given)
     if heads and (not given or heads % given):
         raise InvalidValue(
             f"heads must be a multiple of kv_heads, but they are {heads} and {given}"
         )
     group = max(query_heads // kv_heads, 1)
-    queries, keys = checked_size("seqlen_q", seqlen_q), checked_size("seqlen_k", seqlen_k)
-    causal = _flag("causal", causal)
-    if name == "decode":
+    queries, keys = checked_size("seqlen_q", call.seqlen_q), checked_size("seqlen_k", call.seqlen_k)
+    causal = _flag("causal", call.causal)
+    if call.kernel == "decode":
         return Extent(batch * kv_heads, queries * group, keys, 1, 1, False)
-    if name == "dkdv":
+    if call.kernel == "dkdv":
         return Extent(batch * kv_heads, keys, queries, group, 1, causal)
     return Extent(batch * query_heads, queries, keys, 1, group, causal)
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from inductor_rocm.heuristics.attention.cost import estimate, step_for
 from inductor_rocm.heuristics.attention.problem import (
+    AttentionShape,
     Extent,
     describe_extent,
     describe_kernel,
-    power_of_two,
 )
 from inductor_rocm.heuristics.attention.space import Shape, config_for, shapes
 from inductor_rocm.heuristics.config import AttentionConfig
@@ -18,6 +18,7 @@ from inductor_rocm.heuristics.gemm.cost import Estimate
 from inductor_rocm.heuristics.gemm.footprint import MATRIX_SIDE
 from inductor_rocm.heuristics.stages import triton_release
 from inductor_rocm.heuristics.targets import Target, find_target
+from inductor_rocm.support.quantities import power_of_two
 
 _MAX_SPLITS = 128  # the merge holds them all at once
 _FILLS = (1, 2, 4)  # workgroups on each processor
@@ -53,49 +54,21 @@ def rank_attention(
     "fp16", "bf16", "fp32" or "tf32", and `mask` is None, "bool" or "additive". `kv_heads` and
     `value_dim` default to `heads` and `head_dim`. `arch` and `triton` are as for `rank_gemm`.
     """
-    ranked = attention_ranking(
-        arch if isinstance(arch, Target) else find_target(arch),
-        batch=batch,
-        heads=heads,
-        seqlen_q=seqlen_q,
-        seqlen_k=seqlen_k,
-        head_dim=head_dim,
-        dtype=dtype,
-        causal=causal,
-        kv_heads=kv_heads,
-        value_dim=value_dim,
-        mask=mask,
-        dropout=dropout,
-        kernel=kernel,
-        triton=triton,
-    )
-    return [each.config for each in ranked]
+    target = arch if isinstance(arch, Target) else find_target(arch)
+    sizes = batch, heads, seqlen_q, seqlen_k, head_dim
+    call = AttentionShape(*sizes, dtype, causal, kv_heads, value_dim, mask, dropout, kernel)
+    return [each.config for each in attention_ranking(target, call, triton)]
 
 
 def attention_ranking(
-    target: Target,
-    *,
-    batch: int,
-    heads: int,
-    seqlen_q: int,
-    seqlen_k: int,
-    head_dim: int,
-    dtype: str,
-    causal: bool = False,
-    kv_heads: int | None = None,
-    value_dim: int | None = None,
-    mask: str | None = None,
-    dropout: bool = False,
-    kernel: str = "forward",
-    triton: str | None = None,
+    target: Target, call: AttentionShape, triton: str | None = None
 ) -> list[RankedAttention]:
     """`rank_attention`'s list, with what the model expects of each config."""
-    code = describe_kernel(target.chip, kernel, dtype, head_dim, value_dim, mask, dropout)
-    extent = describe_extent(kernel, batch, heads, kv_heads, seqlen_q, seqlen_k, causal)
+    code, extent = describe_kernel(target.chip, call), describe_extent(call)
     candidates = []
     for shape in shapes(target.chip, code, triton_release(triton)):
         step = step_for(target, code, shape)
-        for splits in _splits(target, extent, shape) if kernel == "decode" else (1,):
+        for splits in _splits(target, extent, shape) if call.kernel == "decode" else (1,):
             config = config_for(target, code, shape, splits)
             candidates.append(
                 RankedAttention(config, shape, estimate(target, code, extent, shape, step, splits))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from inductor_rocm.cli import arguments
 from inductor_rocm.errors import InvalidValue
+from inductor_rocm.heuristics.attention.problem import AttentionShape
 from inductor_rocm.heuristics.attention.ranking import attention_ranking
 from inductor_rocm.heuristics.gemm.cost import Estimate
 from inductor_rocm.heuristics.gemm.ranking import ranking
@@ -98,7 +99,7 @@ def attention_listing(target: Target, args: argparse.Namespace, triton: str) -> 
         mask = args.mask and Mask(stored, (False, False, True, True), ALIGNMENT_BYTES)
         return AttentionTask(replace(dense, mask=mask), runtime)
 
-    entries = [Entry(*each) for each in attention_ranking(target, **problem, triton=triton)]
+    ranked = attention_ranking(target, AttentionShape(**problem), triton)
     notes = [f"{kv_heads} KV heads"] * (kv_heads != heads) + ["causal"] * args.causal
     notes += [f"{args.mask} mask"] * bool(args.mask)
     return Listing(
@@ -107,7 +108,7 @@ def attention_listing(target: Target, args: argparse.Namespace, triton: str) -> 
         ),
         problem,
         attention_pipeline(target.chip, kernel, triton_release(triton)),
-        entries,
+        [Entry(*each) for each in ranked],
         task,
     )
 

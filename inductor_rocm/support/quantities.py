@@ -82,6 +82,11 @@ def parse_seconds(value: Any, *, needs_unit: bool = False) -> float:
     return number * _SECONDS.get(unit.lower(), 1)
 
 
+def power_of_two(size: int) -> int:
+    """The least that holds `size`."""
+    return 1 << max(size - 1, 0).bit_length()
+
+
 def _split(value: Any, how: str) -> tuple[float, str]:
     """Return a finite number that is not negative, and its unit if it has one."""
     if isinstance(value, str) and (found := _QUANTITY.fullmatch(unquoted(value))):

@@ -8,7 +8,7 @@ import pytest
 from inductor_rocm.cache.configs import decode_config, encode_config
 from inductor_rocm.errors import InvalidValue, UnknownArch
 from inductor_rocm.heuristics import head_parts, rank_attention
-from inductor_rocm.heuristics.attention.problem import DTYPES, KERNELS
+from inductor_rocm.heuristics.attention.problem import DTYPES, KERNELS, AttentionShape
 from inductor_rocm.heuristics.attention.ranking import attention_ranking
 from inductor_rocm.heuristics.chips import CHIPS
 from inductor_rocm.heuristics.nvidia import nvidia_device_target
@@ -82,7 +82,7 @@ def test_any_problem_gets_legal_configs(target):
             "dropout": rng.random() < 0.5,
             "triton": rng.choice(["3.6.0", None]),
         }
-        ranked = attention_ranking(target, kernel=kernel, **problem)
+        ranked = attention_ranking(target, AttentionShape(kernel=kernel, **problem))
         assert 0 < len(ranked) == len({each.config for each in ranked}), problem
         for config, shape, estimate in ranked:
             assert {config.block_m, config.block_n} <= {16, 32, 64, 128, 256}

@@ -13,6 +13,7 @@ from inductor_rocm.codegen.fuser.reductions import in_two_passes
 from inductor_rocm.codegen.fuser.sections import held_bytes, sections
 from inductor_rocm.heuristics.chips import MAX_WORKGROUP_THREADS
 from inductor_rocm.heuristics.targets import Target
+from inductor_rocm.support.quantities import power_of_two
 
 _THREADS = 256  # a wave for each SIMD of a CDNA compute unit, and two for each of an RDNA pair
 _BUSY_THREADS_PER_CU = 1024  # with this many, a compute unit hides the latency of memory
@@ -76,7 +77,7 @@ def _flat(program: Program, traffic: list[Access], target: Target) -> Flat:
     vectors = -(-size.hint // width)
     threads = _THREADS
     if size.is_constant:
-        threads = _clamp(_ceil_power(vectors), target.chip.wave_size, _THREADS)
+        threads = _clamp(power_of_two(vectors), target.chip.wave_size, _THREADS)
     wanted = VECTOR_BYTES // (width * _main_itemsize(traffic))
     spare = _floor_power(vectors // (target.cus * _BUSY_THREADS_PER_CU))
     return Flat(threads=threads, width=width, chunks=_clamp(min(wanted, spare), 1, _MOST_CHUNKS))
@@ -127,11 +128,11 @@ def _rows(
     fewest = 1 if size.is_constant else wave  # a dynamic row may turn out far longer
     if index or not size.is_multiple_of(width):  # a thread for each element of the two ends
         fewest = max(fewest, 2 * width)
-    parts = _clamp(_ceil_power(parts), fewest, MAX_WORKGROUP_THREADS)
+    parts = _clamp(power_of_two(parts), fewest, MAX_WORKGROUP_THREADS)
 
     threads = parts if parts > wave else _THREADS
     if parts <= wave and program.x_size.is_constant:
-        threads = _clamp(_ceil_power(parts * program.x_size.hint), wave, _THREADS)
+        threads = _clamp(power_of_two(parts * program.x_size.hint), wave, _THREADS)
     layout = Reduction(
         threads=threads,
         width=width,
@@ -178,12 +179,12 @@ def _is_worth_packing(program: Program, size: Value, width: int) -> bool:
 def _columns(program: Program, size: Value, traffic: list[Access], target: Target) -> Reduction:
     width = min(_width(program, traffic, "x", program.x_size), 8)  # each lane has its own state
     vectors = -(-program.x_size.hint // width)
-    fewest = min(_SEGMENT_BYTES // (width * _main_itemsize(traffic)), 32, _ceil_power(vectors))
-    to_fill = _ceil_power(target.cus * _BUSY_THREADS_PER_CU // vectors)
+    fewest = min(_SEGMENT_BYTES // (width * _main_itemsize(traffic)), 32, power_of_two(vectors))
+    to_fill = power_of_two(target.cus * _BUSY_THREADS_PER_CU // vectors)
     parts = min(to_fill, _floor_power(size.hint // 8), 2 * _THREADS // max(fewest, 1))
     wave = target.chip.wave_size
     across = _THREADS if parts == 1 else _clamp(_THREADS // parts, fewest, 32)
-    across = max(min(across, _ceil_power(vectors)), wave // parts)
+    across = max(min(across, power_of_two(vectors)), wave // parts)
     return Reduction(threads=across * parts, width=width, axis="x", parts=parts, chunks=None)
 
 
@@ -210,10 +211,6 @@ def _main_itemsize(traffic: list[Access]) -> int:
 
 def _clamp(number: int, least: int, most: int) -> int:
     return max(least, min(number, most))
-
-
-def _ceil_power(number: int) -> int:
-    return 1 << max(number - 1, 0).bit_length()
 
 
 def _floor_power(number: int) -> int:

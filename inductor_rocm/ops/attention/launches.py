@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from inductor_rocm.heuristics import AttentionConfig, head_parts
-from inductor_rocm.heuristics.attention.problem import power_of_two
 from inductor_rocm.heuristics.chips import Chip
 from inductor_rocm.ops.attention.dropout import drop_below, kept_scale
 from inductor_rocm.ops.attention.problem import AXES, AttentionProblem
+from inductor_rocm.support.quantities import power_of_two
 from inductor_rocm.templates import triton_source
 from inductor_rocm.tuning.launch import Arithmetic, Measure, Scratch, TritonLaunch, TritonTemplate
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from inductor_rocm.heuristics.config import ITEM_BYTES
 from inductor_rocm.heuristics.conv import ConvShape, is_direct
 from inductor_rocm.ops.conv.reference import Axis, reference
+from inductor_rocm.support.quantities import power_of_two
 from inductor_rocm.tuning import verify
 from inductor_rocm.tuning.problem import Expected, Problem, Tensors, Where
 from inductor_rocm.tuning.tensors import ALIGNMENT_BYTES, Dim, Tensor, index_bits
@@ -58,7 +59,7 @@ class ConvProblem(Problem):
     @property
     def bucket(self) -> int:
         """Problems whose pixels round up to the same power of two share their tuning."""
-        return 1 << (self.pixels - 1).bit_length()
+        return power_of_two(self.pixels)
 
     @property
     def phases(self) -> int:
