@@ -55,10 +55,10 @@ class _Choices:
             return False
         # A template's index width is settled before fusion, from its own operands. An epilogue
         # that reaches past 2^31 elements, as a store into a huge `cat` does, would overflow it.
-        if not _is_triton_template(first) or not _fits_int32(template):
+        if not _is_triton_template(first) or not are_small(template.used_buffer_names()):
             return True
         accesses = (each.read_writes for each in second.get_nodes())
-        return _fits_int32(second) and not any(map(computes_with_sizes, accesses))
+        return are_small(second.used_buffer_names()) and not any(map(computes_with_sizes, accesses))
 
     def can_fuse_vertical(self, scheduler: Any, first: Any, second: Any, score: int) -> bool:
         """Inductor asks this once the indices are known to match, and may ask it again."""
@@ -73,7 +73,3 @@ class _Choices:
             is_possible = scheduler.get_backend(before.device).can_fuse_vertical(first, second)
             self._verdicts[pair] = is_possible and self._may_fuse(before, after)
         return self._verdicts[pair]
-
-
-def _fits_int32(node: Any) -> bool:
-    return are_small(node.used_buffer_names())

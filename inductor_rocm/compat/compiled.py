@@ -16,7 +16,7 @@ from torch._inductor.virtualized import V
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from inductor_rocm.compat.graphs import left_reason
-from inductor_rocm.compat.ir import hint, library_reason
+from inductor_rocm.compat.ir import hint
 from inductor_rocm.compat.virtual import BuiltKernel
 
 _BY_DEFAULT = "mode='lite', or Inductor's fallback_by_default, leaves ops to ATen"
@@ -152,15 +152,10 @@ def _lifetimes(graph: Any) -> list[Lifetime]:
         Lifetime(_bytes(scheduler.name_to_buf[name].node), step, max(last_use.get(name, 0), step))
         for name, step in first_use.items()
     ] + [
-        Lifetime(_storage_bytes(storage), 0, last_use.get(name, 0), StorageWeakRef(storage))
+        Lifetime(hint(storage.nbytes()), 0, last_use.get(name, 0), StorageWeakRef(storage))
         for storage, name in saved.items()
         if not name.startswith("primals")
     ]
-
-
-def _storage_bytes(storage: torch.UntypedStorage) -> int:
-    size: Any = storage.nbytes()
-    return hint(size.node.expr) if isinstance(size, torch.SymInt) else size
 
 
 def _bytes(buffer: Any) -> int:
@@ -180,7 +175,7 @@ def library_calls(graph: Any) -> Iterator[tuple[str, str | None]]:
 
 
 def _reason(node: torch.fx.Node) -> str | None:
-    if reason := library_reason(node) or left_reason(node):
+    if reason := left_reason(node):
         return reason
     is_aten = getattr(node.target, "namespace", None) in ("aten", "prims")
     return _BY_DEFAULT if is_aten and should_fallback_by_default(node) else None

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
 
+import sympy
 import torch
 from torch._inductor import config, constant_folding, ir
 from torch._inductor.virtualized import V
@@ -17,14 +17,7 @@ OPS = (torch.ops.aten.convolution.default, torch.ops.aten._convolution.default)
 
 def fixed(numbers: Sequence[Expr]) -> list[int]:
     """Make the graph serve only the values that these were traced with."""
-    return [
-        number if isinstance(number, int) else V.graph.sizevars.guard_int(_expression(number))
-        for number in numbers
-    ]
-
-
-def _expression(number: Any) -> Expr:
-    return number.node.expr if isinstance(number, torch.SymInt) else number
+    return [V.graph.sizevars.guard_int(sympy.sympify(number)) for number in numbers]
 
 
 def laid_out(node: Node, order: Sequence[int], *, copy: bool = False) -> Node:

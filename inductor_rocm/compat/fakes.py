@@ -27,13 +27,8 @@ class _NotingFakeMode(fake_tensor.FakeTensorMode):
         self.eager_ops: list[str] = []
         self._is_noting = False
 
-    @contextlib.contextmanager
-    def noting(self, is_on: bool) -> Iterator[None]:
-        before, self._is_noting = self._is_noting, is_on
-        try:
-            yield
-        finally:
-            self._is_noting = before
+    def noting(self, is_on: bool) -> contextlib.AbstractContextManager[object]:
+        return mock.patch.object(self, "_is_noting", is_on)
 
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = tree_map_only(_holds_own_data, _without_subclass, (args, kwargs))

@@ -25,6 +25,10 @@ def graph_modules(module: GraphModule) -> list[GraphModule]:
     return [each for each in module.modules() if isinstance(each, GraphModule)]
 
 
+def all_nodes(module: GraphModule) -> list[Node]:
+    return [node for body in graph_modules(module) for node in body.graph.nodes]
+
+
 def straight_bodies(module: GraphModule) -> list[GraphModule]:
     """The graph and its checkpoints and regions, which are traced as it is. Branches are not."""
     bodies = [module]
@@ -68,13 +72,12 @@ def replace_output(output: Node, old: Node, new: Node) -> None:
 
 
 def uses_forward_ad(module: GraphModule) -> bool:
-    nodes = (node for body in graph_modules(module) for node in body.graph.nodes)
-    names = {getattr(node.target, "__name__", "") for node in nodes}
+    names = {getattr(node.target, "__name__", "") for node in all_nodes(module)}
     return "_enter_dual_level" in names or torch.autograd.forward_ad._current_level >= 0
 
 
 def leave_reason(node: Node, reason: str) -> None:
-    """Mark a node of Dynamo's graph. Each op that is traced from it gets the mark too."""
+    """Say why an op is left to ATen. Each op that is traced from the node gets the mark too."""
     node.meta["custom"] = {**node.meta.get("custom", {}), _REASON: reason}
 
 

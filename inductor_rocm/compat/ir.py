@@ -16,12 +16,20 @@ from torch._inductor.virtualized import V, ops
 from torch._ops import HigherOrderOperator
 from torch.utils._sympy.functions import FloorDiv, Max
 
+from inductor_rocm.compat.graphs import leave_reason
+
 Node = Any  # has get_size(), get_stride(), get_dtype() and get_device()
 Expr = Any  # an integer or a sympy expression
 Epilogue = Callable[..., Any]  # from one element of each operand to one of the result
 
 _UNKNOWN_SIZE = 1024  # stands in for a size that depends on data
-_LIBRARY_REASON = "inductor_rocm_library_reason"
+
+# These serve as they are.
+maximum: Callable[[Expr, Expr], Expr] = Max
+copy: Callable[[Node], Node] = ir.ExternKernel.copy_input
+broadcast: Callable[[Node, Sequence[Expr]], Node] = lowering.expand
+added: Callable[[Node, Node], Node] = lowering.add
+converted: Callable[[Node, torch.dtype], Node] = lowering.to_dtype
 
 
 def hint(size: Expr) -> int:
@@ -59,10 +67,6 @@ def product(sizes: Sequence[Expr]) -> Expr:
     return sympy.prod(sizes, start=sympy.S.One)
 
 
-def maximum(one: Expr, other: Expr) -> Expr:
-    return Max(one, other)
-
-
 def in_memory(node: Node) -> Node:
     """Return `node` as strided memory with a settled layout, copying only if it is not that yet."""
     node = ir.ExternKernel.realize_input(node)
@@ -78,10 +82,6 @@ def contiguous(node: Node) -> Node:
     return in_memory(ir.ExternKernel.require_contiguous(node))
 
 
-def copy(node: Node) -> Node:
-    return ir.ExternKernel.copy_input(node)
-
-
 def is_aligned(node: Node, alignment: int) -> bool:
     """Whether the compiler will know that an in-memory node's first element is so aligned."""
     # A part of a concatenation is a buffer of its own, whose layout does not show where it starts.
@@ -90,10 +90,6 @@ def is_aligned(node: Node, alignment: int) -> bool:
         return False
     offset = node.get_layout().offset * node.get_dtype().itemsize
     return node.get_name() not in V.graph.unaligned_buffers and is_multiple_of(offset, alignment)
-
-
-def broadcast(node: Node, size: Sequence[Expr]) -> Node:
-    return lowering.expand(node, size)
 
 
 def permuted(node: Node, axes: Sequence[int]) -> Node:
@@ -140,14 +136,6 @@ def zeros(size: Sequence[Expr], dtype: torch.dtype, device: torch.device) -> Nod
 
 def scaled(node: Node, factor: Node | Expr, dtype: torch.dtype) -> Node:
     return lowering.to_dtype(lowering.mul(node, factor), dtype)
-
-
-def added(one: Node, other: Node) -> Node:
-    return lowering.add(one, other)
-
-
-def converted(node: Node, dtype: torch.dtype) -> Node:
-    return lowering.to_dtype(node, dtype)
 
 
 def summed_products(a: Node, b: Node) -> Node:
@@ -262,12 +250,8 @@ def as_traced(node: torch.fx.Node) -> Node | Expr:
 
 def library_call(stock: Callable[[], Node], reason: str) -> Node:
     """Lower the current op as Inductor does without tuning, and keep `reason` for the report."""
-    V.graph.current_node.meta[_LIBRARY_REASON] = reason
+    leave_reason(V.graph.current_node, reason)
     with config.patch(
         max_autotune=False, max_autotune_gemm=False, max_autotune_gemm_backends="ATEN"
     ):
         return stock()
-
-
-def library_reason(node: torch.fx.Node) -> str | None:
-    return node.meta.get(_LIBRARY_REASON)

@@ -15,7 +15,7 @@ import traceback
 import types
 from collections.abc import Iterator, Mapping
 
-from inductor_rocm.errors import InductorRocmError, MissingSeam
+from inductor_rocm.errors import InductorRocmError, MissingSeam, causes
 from inductor_rocm.support import dependencies
 
 # Each owner's attributes. A test makes sure that every patch and every override is here.
@@ -132,12 +132,12 @@ def named() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        cause: BaseException | None = error
-        while cause is not None and not isinstance(cause, InductorRocmError):
+        for cause in causes(error):
+            if isinstance(cause, InductorRocmError):
+                break
             if need := _need(cause):
                 dependencies.require_torch()  # if it is absent or too old, that is the better error
                 raise lacking(need) from cause
-            cause = getattr(cause, "inner_exception", None) or cause.__context__
         raise
 
 

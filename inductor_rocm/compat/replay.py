@@ -16,7 +16,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from inductor_rocm.compat.graphs import graph_modules, is_plain_tensor, traced_value
+from inductor_rocm.compat.graphs import all_nodes, is_plain_tensor, traced_value
 
 
 def expression(number: int | torch.SymInt) -> sympy.Expr:
@@ -28,7 +28,7 @@ class Written:
 
     def __init__(self, module: GraphModule) -> None:
         self._storages: set[StorageWeakRef] = set()
-        for node in _nodes(module):
+        for node in all_nodes(module):
             for value in _tensors([node]):
                 if value.is_inference() or value._version:
                     self._storages.add(_storage(value))
@@ -45,7 +45,7 @@ def share_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
 
 def reshapes_in_place(module: GraphModule) -> bool:
     """After an op such as `t_`, a traced value no longer shows what its earlier users saw."""
-    return any(torch.Tag.inplace_view in op.tags for node in _nodes(module) for op in _ops(node))
+    return any(torch.Tag.inplace_view in op.tags for node in all_nodes(module) for op in _ops(node))
 
 
 def _may_write_unseen(node: Node) -> bool:
@@ -68,10 +68,6 @@ def _ops(node: Node) -> list[OpOverload]:
     return (
         [getattr(op, name) for name in op.overloads()] if isinstance(op, OpOverloadPacket) else []
     )
-
-
-def _nodes(module: GraphModule) -> list[Node]:
-    return [node for body in graph_modules(module) for node in body.graph.nodes]
 
 
 def _tensors(nodes: Sequence[Node]) -> list[torch.Tensor]:
@@ -103,7 +99,7 @@ def run(node: Node, value: Callable[[Node], Any]) -> tuple[Any, list[tuple[Any, 
             torch.inference_mode(False),
             traced.fake_mode,
             enable_python_dispatcher(),
-            _Recording() as recording,
+            Recording() as recording,
         ):
             result = function(*args, **kwargs)
     except Exception:  # such as for want of a value that Dynamo did not record
@@ -114,7 +110,9 @@ def run(node: Node, value: Callable[[Node], Any]) -> tuple[Any, list[tuple[Any, 
     return (result, recording.calls) if is_pure else (traced, [])
 
 
-class _Recording(TorchDispatchMode):
+class Recording(TorchDispatchMode):
+    """Notes the op, the arguments, the keywords and the result of each call."""
+
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[tuple[Any, ...]] = []

@@ -21,13 +21,10 @@ from torch._guards import detect_fake_mode
 from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._python_dispatch import (
-    TorchDispatchMode,
-    _disable_current_modes,
-    is_traceable_wrapper_subclass,
-)
+from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
 
 from inductor_rocm.compat.hooks import holding
+from inductor_rocm.compat.replay import Recording
 
 aten = torch.ops.aten
 
@@ -168,21 +165,11 @@ def autocast(x: Any) -> Any:
     return x
 
 
-class _Noting(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.fused = ""
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.fused = _FUSED.get(func, self.fused)
-        return func(*args, **(kwargs or {}))
-
-
 def run(call: SdpaCall) -> tuple[str, torch.Tensor]:
     """Return the fused kernel that PyTorch uses, or "" if none, and its output."""
-    with _Noting() as noting:
+    with Recording() as recording:
         output = call.stock()
-    return noting.fused, output
+    return next((_FUSED[op] for op, *_ in recording.calls if op in _FUSED), ""), output
 
 
 def dry_run(call: SdpaCall) -> tuple[str, torch.Tensor]:

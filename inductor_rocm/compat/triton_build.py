@@ -26,7 +26,29 @@ class TritonSpec:
 
     def build(self) -> Any:
         """Return Triton's compiled kernel. Its disk cache makes a second build, anywhere, quick."""
-        return _build(self)
+        import triton
+        from triton.backends.compiler import GPUTarget
+        from triton.compiler import ASTSource
+
+        from inductor_rocm.compat.triton_fixes.base import Origin
+        from inductor_rocm.compat.triton_fixes.front_end import corrected
+
+        function = _define(self.source)
+        if self.backend == "hip":
+            function = corrected(function, Origin(pins_products="PIN_RESULT" in self.source))
+        attributes: dict[tuple[int], list[list[Any]]] = {}
+        for index, name in enumerate(self.signature):
+            if name in self.aligned:
+                attributes.setdefault((index,), []).append(["tt.divisibility", 16])
+            if name in self.within_2gib:
+                attributes.setdefault((index,), []).append(["tt.pointer_range", 32])
+        arch = self.arch if self.backend == "hip" else int(self.arch.removeprefix("sm_"))
+        return triton.compile(
+            ASTSource(function, self.signature, {}, attributes),
+            target=GPUTarget(self.backend, arch, self.wave_size),
+            # As Inductor builds a template. From 3.10 on, Triton fuses no multiply-add unasked.
+            options={"enable_fp_fusion": True, **self.options, "sanitize_overflow": False},
+        )
 
     def resources(self) -> Resources:
         return resources(self.build())
@@ -50,32 +72,6 @@ def resources(binary: Any) -> Resources:
     )
     vgprs, spills = int(metadata["vgpr_count"]), int(metadata["vgpr_spill_count"])
     return Resources(binary.metadata.shared, vgprs, spills)
-
-
-def _build(spec: TritonSpec) -> Any:
-    import triton
-    from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource
-
-    from inductor_rocm.compat.triton_fixes.base import Origin
-    from inductor_rocm.compat.triton_fixes.front_end import corrected
-
-    function = _define(spec.source)
-    if spec.backend == "hip":
-        function = corrected(function, Origin(pins_products="PIN_RESULT" in spec.source))
-    attributes: dict[tuple[int], list[list[Any]]] = {}
-    for index, name in enumerate(spec.signature):
-        if name in spec.aligned:
-            attributes.setdefault((index,), []).append(["tt.divisibility", 16])
-        if name in spec.within_2gib:
-            attributes.setdefault((index,), []).append(["tt.pointer_range", 32])
-    arch = spec.arch if spec.backend == "hip" else int(spec.arch.removeprefix("sm_"))
-    return triton.compile(
-        ASTSource(function, spec.signature, {}, attributes),
-        target=GPUTarget(spec.backend, arch, spec.wave_size),
-        # As Inductor builds a template. From 3.10 on, Triton fuses no multiply-add unless asked.
-        options={"enable_fp_fusion": True, **spec.options, "sanitize_overflow": False},
-    )
 
 
 def _define(source: str) -> Any:

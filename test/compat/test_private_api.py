@@ -22,6 +22,7 @@ from inductor_rocm import compat, errors
 from inductor_rocm.codegen import inductor as glue
 from inductor_rocm.codegen.inductor import scheduling as hip_scheduling
 from inductor_rocm.compat import choices, private_api
+from inductor_rocm.compat.inductor_fixes.scope import FIXES
 from inductor_rocm.support import dependencies
 
 ARCH = None if ON_GPU else "gfx1100"
@@ -315,6 +316,7 @@ def test_every_patch_and_override_is_listed():
         ),
     ]
     found = [pair for module in modules for pair in patches(module)]
+    found += [(owner, name) for owner, name, *_ in FIXES if name != "__init__"]
     found += [pair for kind in kinds for pair in overrides(kind)]
     assert (PatternMatcherPass, "apply") in found
     assert (kinds[0], "codegen_node") in found

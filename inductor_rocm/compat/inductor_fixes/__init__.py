@@ -1,7 +1,7 @@
 """Correct the results that Inductor gets wrong, inside our compiles only.
 
-Each module has one kind of fault. It offers `LOWERINGS`, or an `install` whose hooks are put in
-once and pass straight through for any other compile.
+Each module has one kind of fault. It offers `LOWERINGS`, registers a fix with `corrects`, or has an
+`install` for a table of Inductor's. Fixes are put in once, and pass through for any other compile.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import functools
 from collections.abc import Iterator
 
 from inductor_rocm.compat import hooks
-from inductor_rocm.compat.inductor_fixes import (
+from inductor_rocm.compat.inductor_fixes import (  # noqa: F401  # importing registers the fixes
     arg_reductions,
     index_folding,
     integer_bounds,
@@ -26,7 +26,7 @@ from inductor_rocm.compat.inductor_fixes import (
     signed_division,
     unique,
 )
-from inductor_rocm.compat.inductor_fixes.scope import in_force
+from inductor_rocm.compat.inductor_fixes.scope import FIXES, corrected, in_force
 
 
 @contextlib.contextmanager
@@ -47,14 +47,9 @@ def while_lowering() -> Iterator[None]:
 
 @functools.cache
 def _install() -> None:
-    arg_reductions.install()
-    index_folding.install()
-    integer_bounds.install()
+    for owner, name, kind, fix in FIXES:
+        stock = getattr(owner, name)
+        function = corrected(stock.__func__ if kind is classmethod else stock, fix)
+        setattr(owner, name, kind(function) if kind else function)
     integer_decompositions.install()
-    needed_copies.install()
-    negation.install()
-    neutral_operands.install()
-    patterns.install()
-    shared_values.install()
-    signed_division.install()
     unique.install()

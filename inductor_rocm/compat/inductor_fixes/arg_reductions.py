@@ -10,18 +10,13 @@ import torch
 from torch._inductor.codegen.triton import TritonKernel, triton_compute_type
 from torch._inductor.ir import Reduction, View
 
-from inductor_rocm.compat.inductor_fixes.scope import corrected
+from inductor_rocm.compat.inductor_fixes.scope import corrects
 from inductor_rocm.compat.ir import Expr
 
 _POSITIONS = ("argmax", "argmin")
 
 
-def install() -> None:
-    TritonKernel.reduction = corrected(TritonKernel.reduction, _without_cast)  # type: ignore[method-assign]
-    create = corrected(vars(Reduction)["create"].__func__, _in_one_loop)
-    Reduction.create = classmethod(create)  # type: ignore[assignment, method-assign]
-
-
+@corrects(Reduction, "create", classmethod)
 def _in_one_loop(stock: Callable[..., Any], kind: type, *args: Any, **kwargs: Any) -> Any:
     """Inductor reorders a reduction's loops to suit the strides, and then counts in that order.
 
@@ -39,6 +34,7 @@ def _in_one_loop(stock: Callable[..., Any], kind: type, *args: Any, **kwargs: An
     return stock(kind, *args, **kwargs)
 
 
+@corrects(TritonKernel, "reduction")
 def _without_cast(
     stock: Callable[..., Any],
     kernel: Any,

@@ -20,7 +20,7 @@ from torch._inductor.virtualized import ops
 from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
 from inductor_rocm.compat.inductor_fixes.index_ranges import fits
-from inductor_rocm.compat.inductor_fixes.scope import corrected
+from inductor_rocm.compat.inductor_fixes.scope import corrects
 from inductor_rocm.compat.ir import Expr
 
 _LEAVES = ("constant", "index_expr", "identity")
@@ -30,10 +30,7 @@ _NARROW_INTEGERS = (torch.int8, torch.uint8, torch.int16)
 _WIDE_INTEGERS = (torch.int16, torch.int32, torch.int64)  # the others fit in a 16-bit float
 
 
-def install() -> None:
-    IndexPropagation.__init__ = corrected(IndexPropagation.__init__, _become_exact)  # type: ignore[method-assign]
-
-
+@corrects(IndexPropagation, "__init__")
 def _become_exact(stock: Callable[..., None], handler: Any, inner: Any, *ranges: Any) -> None:
     stock(handler, inner, *ranges)
     handler.__class__, handler.extents = _ExactPropagation, ChainMap(*ranges)

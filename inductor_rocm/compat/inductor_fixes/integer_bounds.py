@@ -12,15 +12,10 @@ from typing import Any
 from torch._inductor.bounds import ValueRangeAnalysis
 from torch.utils._sympy.value_ranges import ValueRanges
 
-from inductor_rocm.compat.inductor_fixes.scope import corrected
+from inductor_rocm.compat.inductor_fixes.scope import corrects
 
 
-def install() -> None:
-    truncdiv = corrected(ValueRangeAnalysis.truncdiv, _quotient)
-    ValueRangeAnalysis.truncdiv = staticmethod(truncdiv)  # type: ignore[method-assign]
-    ValueRangeAnalysis._default = corrected(ValueRangeAnalysis._default, _unknown)  # type: ignore[method-assign]
-
-
+@corrects(ValueRangeAnalysis, "truncdiv", staticmethod)
 def _quotient(stock: Callable[..., Any], a: Any, b: Any) -> ValueRanges[Any]:
     """Truncating gives the floor, or one more for a negative quotient."""
     a, b = ValueRanges.wrap(a), ValueRanges.wrap(b)
@@ -30,6 +25,7 @@ def _quotient(stock: Callable[..., Any], a: Any, b: Any) -> ValueRanges[Any]:
     return ValueRanges(floor.lower, floor.upper + 1 if floor.upper < 0 else floor.upper)
 
 
+@corrects(ValueRangeAnalysis, "_default")
 def _unknown(stock: Callable[..., Any], analysis: Any, name: str, args: Any, kwargs: Any) -> Any:
     if name == "remainder":
         is_integer = all(ValueRanges.wrap(arg).is_int for arg in args)

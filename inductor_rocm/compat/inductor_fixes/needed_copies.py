@@ -13,15 +13,12 @@ from torch._inductor.fx_passes import post_grad
 from torch._inductor.fx_utils import get_node_storage
 from torch.fx import Graph, Node
 
-from inductor_rocm.compat.inductor_fixes.scope import corrected
+from inductor_rocm.compat.inductor_fixes.scope import corrects
 
 aten = torch.ops.aten
 
 
-def install() -> None:
-    post_grad.remove_noop_ops = corrected(post_grad.remove_noop_ops, _keeping_needed_copies)
-
-
+@corrects(post_grad, "remove_noop_ops")
 def _keeping_needed_copies(stock: Callable[[Graph], None], graph: Graph) -> None:
     """Inductor knows a copy by its op, so the needed ones have another for the while."""
     needed = {node: node.target for node in _needed_copies(graph)}

@@ -7,13 +7,10 @@ from typing import Any
 
 from torch._inductor.codegen.triton import TritonOverrides
 
-from inductor_rocm.compat.inductor_fixes.scope import corrected
+from inductor_rocm.compat.inductor_fixes.scope import corrects
 
 
-def install() -> None:
-    TritonOverrides.neg = staticmethod(corrected(TritonOverrides.neg, _negated))  # type: ignore[method-assign]
-
-
+@corrects(TritonOverrides, "neg", staticmethod)
 def _negated(stock: Callable[[Any], str], x: Any) -> str:
     """The compiler makes a negation of this again."""
     is_float = getattr(getattr(x, "dtype", None), "is_floating_point", False)

@@ -13,7 +13,7 @@ import torch
 from torch._inductor.fx_passes import joint_graph
 from torch.fx import GraphModule, Node
 
-from inductor_rocm.compat.inductor_fixes.scope import corrected
+from inductor_rocm.compat.inductor_fixes.scope import corrects
 
 aten = torch.ops.aten
 
@@ -26,10 +26,7 @@ _NEUTRAL = {
 }
 
 
-def install() -> None:
-    joint_graph.remove_no_ops = corrected(joint_graph.remove_no_ops, _as_copies)
-
-
+@corrects(joint_graph, "remove_no_ops")
 def _as_copies(stock: Callable[..., None], module: GraphModule, *uniform: Container[Node]) -> None:
     """`uniform` has the tensors that are full of zeros, and then those full of ones."""
     graph = module.graph

@@ -14,7 +14,7 @@ from torch._inductor import pattern_matcher
 
 from inductor_rocm.compat import graphs
 from inductor_rocm.compat.inductor_fixes import attention_patterns
-from inductor_rocm.compat.inductor_fixes.scope import corrected
+from inductor_rocm.compat.inductor_fixes.scope import corrects
 
 # A pattern ignores any keyword that it does not name, which is right only for these values.
 _DEFAULTS = {"alpha": 1, "beta": 1, "value": 1, "rounding_mode": None}
@@ -42,16 +42,9 @@ _CONDITIONS: Mapping[str, Callable[..., bool]] = {
 }
 
 
-def install() -> None:
-    apply = corrected(pattern_matcher.PatternMatcherPass.apply, _apply_vetted)
-    pattern_matcher.PatternMatcherPass.apply = apply  # type: ignore[method-assign]
-
-
+@corrects(pattern_matcher.PatternMatcherPass, "apply")
 def _apply_vetted(stock: Callable[..., int], matcher: Any, graph: Any) -> int:
-    return stock(_vetted_copy(matcher), graph)
-
-
-def _vetted_copy(matcher: Any) -> Any:
+    """Apply a copy of the pass, in which each pattern also has our checks."""
     attention = attention_patterns.checks()
 
     def accept(entry: Any, match: Any) -> bool:
@@ -68,7 +61,7 @@ def _vetted_copy(matcher: Any) -> Any:
             dataclasses.replace(each, extra_check=functools.partial(accept, each))
             for each in entries
         ]
-    return matcher
+    return stock(matcher, graph)
 
 
 def _drops_a_keyword(match: Any) -> bool:

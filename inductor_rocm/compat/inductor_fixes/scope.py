@@ -5,9 +5,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar
+
+Fix = TypeVar("Fix", bound=Callable[..., Any])
 
 in_force: ContextVar[bool] = ContextVar("inductor_fixes", default=False)
+FIXES: list[tuple[Any, str, type | None, Callable[..., Any]]] = []
 
 
 def corrected(stock: Callable[..., Any], fix: Callable[..., Any]) -> Callable[..., Any]:
@@ -18,3 +21,13 @@ def corrected(stock: Callable[..., Any], fix: Callable[..., Any]) -> Callable[..
         return fix(stock, *args, **kwargs) if in_force.get() else stock(*args, **kwargs)
 
     return dispatch
+
+
+def corrects(owner: Any, name: str, kind: type | None = None) -> Callable[[Fix], Fix]:
+    """Register the fix for a function. `kind` is `staticmethod` or `classmethod`, if it is one."""
+
+    def register(fix: Fix) -> Fix:
+        FIXES.append((owner, name, kind, fix))
+        return fix
+
+    return register

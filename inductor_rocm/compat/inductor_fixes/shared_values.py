@@ -14,7 +14,7 @@ from torch._inductor import ir
 from torch._inductor.ops_handler import OpCounterCSE
 from torch._inductor.virtualized import V
 
-from inductor_rocm.compat.inductor_fixes.scope import corrected
+from inductor_rocm.compat.inductor_fixes.scope import corrects
 
 _MOST_STEPS = 256
 _FEWEST_OPS = 8  # fewer distinct ops cannot take so many steps
@@ -28,10 +28,7 @@ class _StepCounter(OpCounterCSE):
         return super()._update_count(value)
 
 
-def install() -> None:
-    ir.Loops.has_large_inner_fn = corrected(ir.Loops.has_large_inner_fn, _is_large)  # type: ignore[method-assign]
-
-
+@corrects(ir.Loops, "has_large_inner_fn")
 def _is_large(stock: Callable[..., bool], loops: Any, *args: Any, **kwargs: Any) -> bool:
     if (
         is_large := stock(loops, *args, **kwargs)

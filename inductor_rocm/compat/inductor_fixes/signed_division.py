@@ -15,13 +15,7 @@ from torch._inductor.codegen.triton import TritonOverrides
 from torch._inductor.virtualized import ops
 
 from inductor_rocm.compat.hooks import holding
-from inductor_rocm.compat.inductor_fixes.scope import corrected, in_force
-
-
-def install() -> None:
-    TritonOverrides.truncdiv = staticmethod(corrected(TritonOverrides.truncdiv, _truncating))  # type: ignore[method-assign]
-    TritonOverrides.mod = staticmethod(corrected(TritonOverrides.mod, _truncating))  # type: ignore[method-assign]
-    TritonOverrides.floordiv = staticmethod(corrected(TritonOverrides.floordiv, _flooring))  # type: ignore[method-assign]
+from inductor_rocm.compat.inductor_fixes.scope import corrects, in_force
 
 
 def _may_be_negative(x: Any) -> bool:
@@ -30,12 +24,15 @@ def _may_be_negative(x: Any) -> bool:
     return is_signed and bool(x.bounds.is_bool or x.bounds.lower < 0)
 
 
+@corrects(TritonOverrides, "truncdiv", staticmethod)
+@corrects(TritonOverrides, "mod", staticmethod)
 def _truncating(stock: Callable[..., Any], dividend: Any, divisor: Any) -> Any:
     if _may_be_negative(dividend):
         dividend = f"(({dividend} & -2) | ({dividend} & 1))"
     return stock(dividend, divisor)
 
 
+@corrects(TritonOverrides, "floordiv", staticmethod)
 def _flooring(stock: Callable[..., Any], dividend: Any, divisor: Any) -> Any:
     """torch 2.11 writes one line with Triton's division. Later ones emit ops that avoid signs."""
     if _may_be_negative(divisor):

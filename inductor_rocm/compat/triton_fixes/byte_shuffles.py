@@ -7,12 +7,10 @@ end, so we look at what was built: if it permutes bytes, we build it again with 
 
 from __future__ import annotations
 
-import functools
 import itertools
 import re
+from collections.abc import Callable
 from typing import Any
-
-from triton.backends.amd.compiler import HIPBackend
 
 from inductor_rocm.compat.triton_fixes.base import parsed_module
 
@@ -26,26 +24,12 @@ _CHANGE = re.compile(
 )
 
 
-def watch(module: Any, release: tuple[int, int]) -> None:
-    """Check this module of Triton's, and no other, when it is lowered to LLVM."""
-    if release < _FIXED_IN:
-        _install()
-        module.widens_byte_shuffles = True
-
-
-@functools.cache
-def _install() -> None:
-    stock = HIPBackend.make_llir
-
-    @functools.wraps(stock)
-    def make_llir(module: Any, metadata: dict[str, Any], options: Any) -> str:
-        before = str(module) if getattr(module, "widens_byte_shuffles", False) else ""
-        llvm = stock(module, metadata, options)
-        if _PERMUTE not in llvm or not _CHANGE.search(before):
-            return llvm
-        return stock(parsed_module(_widened(before), module.context, ".ttgir"), metadata, options)
-
-    HIPBackend.make_llir = staticmethod(make_llir)
+def make_llir(stock: Callable[..., str], module: Any, *args: Any) -> str:
+    before = str(module) if module.our_build.release < _FIXED_IN else ""
+    llvm = stock(module, *args)
+    if _PERMUTE not in llvm or not _CHANGE.search(before):
+        return llvm
+    return stock(parsed_module(_widened(before), module.context, ".ttgir"), *args)
 
 
 def _widened(text: str) -> str:

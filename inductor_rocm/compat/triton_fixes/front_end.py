@@ -9,11 +9,13 @@ from __future__ import annotations
 
 import functools
 import hashlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import triton
 import triton.language as tl
+from triton.backends.amd.compiler import HIPBackend
 from triton.compiler.code_generator import CodeGenerator
 from triton.runtime.jit import JITFunction
 
@@ -71,6 +73,16 @@ def _source_digest() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
+def _corrected_stage(stock: Callable[..., Any], fix: Callable[..., Any]) -> Any:
+    """A stage of the back end that gives the modules of our kernels, and no others, to `fix`."""
+
+    @functools.wraps(stock)
+    def stage(module: Any, *args: Any) -> Any:
+        return fix(stock, module, *args) if hasattr(module, "our_build") else stock(module, *args)
+
+    return staticmethod(stage)
+
+
 def _install() -> None:
     """Triton makes one generator for a kernel, and one for each function that it calls."""
     stock = CodeGenerator.__init__
@@ -83,12 +95,13 @@ def _install() -> None:
             chip := chip_of(self.builder.options.arch)
         ):
             shared[_BUILD] = Build(chip, triton_release(triton.__version__), function.origin)
-            byte_shuffles.watch(self.module, shared[_BUILD].release)
-            wide_offsets.watch(self.module)
+            self.module.our_build = shared[_BUILD]
         if shared and _BUILD in shared:
             self.__class__, self.semantic = _Generator, _Semantic(self, shared[_BUILD])
 
     CodeGenerator.__init__ = __init__
+    HIPBackend.make_ttgir = _corrected_stage(HIPBackend.make_ttgir, wide_offsets.make_ttgir)
+    HIPBackend.make_llir = _corrected_stage(HIPBackend.make_llir, byte_shuffles.make_llir)
 
 
 _install()

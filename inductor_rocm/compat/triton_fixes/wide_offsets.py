@@ -7,12 +7,11 @@ such an offset, we build again without buffer loads.
 
 from __future__ import annotations
 
-import functools
 import re
+from collections.abc import Callable
 from typing import Any
 
 from triton import knobs
-from triton.backends.amd.compiler import HIPBackend
 
 from inductor_rocm.compat.triton_fixes.base import parsed_module
 
@@ -22,28 +21,15 @@ _MOVED = re.compile(r"(%\S+) = tt\.addptr (%[^,]+),")
 _SMALL = re.compile(r"(%\S+): !tt\.ptr<\w+> {[^}]*tt\.pointer_range = 32")
 
 
-def watch(module: Any) -> None:
-    """Check this module of Triton's, and no other, when it gets its layouts."""
-    _install()
-    module.keeps_wide_offsets = True
-
-
-@functools.cache
-def _install() -> None:
-    stock = HIPBackend.make_ttgir
-
-    @functools.wraps(stock)
-    def make_ttgir(module: Any, metadata: dict[str, Any], options: Any) -> Any:
-        before = str(module) if getattr(module, "keeps_wide_offsets", False) else ""
-        built = stock(module, metadata, options)
-        if "xi64>" not in before or not _cuts_an_offset(str(built)):
-            return built
-        again = parsed_module(before, module.context, ".ttir")
-        with knobs.amd.scope():
-            knobs.amd.use_buffer_ops = False
-            return stock(again, metadata, options)
-
-    HIPBackend.make_ttgir = staticmethod(make_ttgir)
+def make_ttgir(stock: Callable[..., Any], module: Any, *args: Any) -> Any:
+    before = str(module)
+    built = stock(module, *args)
+    if "xi64>" not in before or not _cuts_an_offset(str(built)):
+        return built
+    again = parsed_module(before, module.context, ".ttir")
+    with knobs.amd.scope():
+        knobs.amd.use_buffer_ops = False
+        return stock(again, *args)
 
 
 def _cuts_an_offset(text: str) -> bool:

@@ -143,7 +143,7 @@ def test_a_triton_that_has_dropped_the_chip(tmp_path, monkeypatch):
         raise RuntimeError("PassManager::run failed")  # as Triton 3.9 does for RDNA2
 
     monkeypatch.setattr(answers, "_zero_on", lambda index: (None, on_card("gfx1030")))
-    monkeypatch.setattr(triton_build, "_build", build)
+    monkeypatch.setattr(triton_build.TritonSpec, "build", build)
     monkeypatch.setattr(triton_support, "compiler_knows", lambda arch, wave_size: False)
     with pytest.raises(UnknownArch) as caught:
         answers.triton_kernel(0)
