@@ -141,9 +141,6 @@ class Ops:
             operand, torch.float32 if isinstance(operand, float) else integer
         )
 
-    def _like(self, value: Value, number: float) -> Value:
-        return self._graph.constant(number, value.dtype)
-
     def _op_constant(self, value: float, dtype: torch.dtype) -> Value:
         return self._graph.constant(value, compute_type(dtype))
 
@@ -167,7 +164,7 @@ class Ops:
         return self("truediv", *self._all_as(torch.float64, self._alike(a, b)))
 
     def _op_relu(self, x: Value) -> Value:
-        zero = self._like(x, 0)
+        zero = self._graph.constant(0, x.dtype)
         return self("where", self("lt", x, zero), zero, x)
 
     def _op_where(self, condition: Operand, a: Operand, b: Operand) -> Value:

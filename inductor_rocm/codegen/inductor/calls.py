@@ -13,12 +13,11 @@ from typing import Any
 import sympy
 import torch
 from torch._inductor import ir, metrics
-from torch._inductor.codegen.wrapper import pexpr
 from torch._inductor.utils import convert_shape_to_inductor
 from torch._inductor.virtualized import V
 
 from inductor_rocm.codegen.fuser.fuser import define, definition_key
-from inductor_rocm.codegen.inductor.indexing import plain_size
+from inductor_rocm.codegen.inductor.indexing import in_python, plain_size
 from inductor_rocm.compat.ir import Expr, Node, is_aligned
 from inductor_rocm.runtime.base import Runtime
 from inductor_rocm.runtime.hip.source import KernelSource
@@ -122,9 +121,9 @@ class _HipCall(ir.ExternKernel):
         outputs = [_place(getattr(node.layout, "view", node)) for node in self.get_outputs()]
         for launch in self._write(inputs, outputs):
             arguments = [
-                each if isinstance(each, str) else _python(each) for each in launch.arguments
+                each if isinstance(each, str) else in_python(each) for each in launch.arguments
             ]
-            grid = f"({_python(launch.groups)}, 1, 1)"
+            grid = f"({in_python(launch.groups)}, 1, 1)"
             name = self._define(launch.source, wrapper)
             wrapper.generate_kernel_call(name, [grid, *arguments], device=self.get_device())
             metrics.generated_kernel_count += 1
@@ -169,7 +168,3 @@ def _place(node: Any) -> Placed:
         stride=[plain(stride) for stride in layout.stride],
         offset=plain(layout.offset),
     )
-
-
-def _python(number: Expr) -> str:
-    return pexpr(sympy.sympify(plain(number)))

@@ -238,3 +238,7 @@ def plain_size(expr: Any) -> Expr:
     """One spelling for sizes that are equal."""
     sizevars = V.graph.sizevars
     return sizevars.simplify(sizevars.remove_precomputed_replacements(sympy.sympify(expr)))
+
+
+def in_python(size: Expr) -> str:
+    return pexpr(plain_size(size))

@@ -56,7 +56,7 @@ def fusing_with(
 
 
 def _leave_to_aten_what_triton_cannot_build(module: torch.fx.GraphModule, fuser: Fuser) -> None:
-    for node in (node for body in graphs.graph_modules(module) for node in body.graph.nodes):
+    for node in graphs.all_nodes(module):
         values = tree_leaves([each.meta.get("val") for each in (node, *node.all_input_nodes)])
         tensors = list(filter(torch.is_tensor, values))
         has_fp8 = any(x.is_floating_point() and x.itemsize == 1 for x in tensors)
@@ -132,7 +132,8 @@ class _HipScheduling:
         nodes = [template, *epilogue]
         local = self._local_buffers(nodes)
         source, arguments = render(nodes, local)
-        name = V.graph.wrapper_code.src_to_kernel.get(key := self._key(source, nodes))
+        key = definition_key(source, self._runtime(nodes))
+        name = V.graph.wrapper_code.src_to_kernel.get(key)
         new = None if name else source
         self._emit(_BuiltGroup(nodes, local, {}, key, name or _name("tem", nodes), new, arguments))
         self._scheduler.free_buffers()
@@ -191,15 +192,12 @@ class _HipScheduling:
             n for n in _outputs(nodes) if n in V.graph.removed_buffers or is_local(n, operations)
         }
 
-    def _key(self, source: KernelSource, nodes: Sequence[Any]) -> str:
-        return definition_key(source, self._runtime(nodes))
-
     def _prepare(self, nodes: Sequence[Any], names: dict[str, str]) -> _BuiltGroup:
         local = self._local_buffers(nodes)
         overwrites = _overwrites(nodes, local)
         program = trace(nodes, local, {old: new for new, old in overwrites.items()})
         generated = generate(program, self._runtime(nodes).target)
-        key, source = self._key(generated.source, nodes), None
+        key, source = definition_key(generated.source, self._runtime(nodes)), None
         if key not in names:
             names[key] = _name(generated.category, nodes)
             source = generated.named(names[key])

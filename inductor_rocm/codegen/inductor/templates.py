@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 from torch._inductor import ir
-from torch._inductor.codegen.wrapper import pexpr
 from torch._inductor.utils import get_free_symbols
 from torch._inductor.virtualized import V
 
-from inductor_rocm.codegen.inductor.indexing import plain_size
+from inductor_rocm.codegen.inductor.indexing import in_python, plain_size
 from inductor_rocm.codegen.inductor.tracing import trace
 from inductor_rocm.codegen.template import HipTemplate, with_epilogue
 from inductor_rocm.compat.ir import Expr, Node
@@ -69,16 +68,12 @@ def render(nodes: Sequence[Any], local: Set[str]) -> tuple[KernelSource, list[st
     dtypes = {name: operand.get_dtype() for name, operand in operands.items()}
     names, epilogue = list(instance.scalars), trace(nodes, local, {})
     source, fused = with_epilogue(template, dtypes, names, instance.get_dtype(), epilogue)
-    grid = "({}, {}, {})".format(*map(_python, instance.grid))
-    scalars = map(_python, instance.scalars.values())
+    grid = "({}, {}, {})".format(*map(in_python, instance.grid))
+    scalars = map(in_python, instance.scalars.values())
     return source, [grid, *map(_pointer, operands.values()), *fused, *scalars]
 
 
 def _pointer(operand: Node) -> str:
     name = V.graph.scheduler.mutation_real_name.get(operand.get_name(), operand.get_name())
-    offset = _python(operand.get_layout().offset)
+    offset = in_python(operand.get_layout().offset)
     return name if offset == "0" else f"reinterpret_tensor({name}, (1,), (1,), {offset})"
-
-
-def _python(size: Expr) -> str:
-    return pexpr(plain_size(size))

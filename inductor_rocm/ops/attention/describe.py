@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -56,10 +56,7 @@ class View(NamedTuple):
 
 
 def describe(
-    q: View,
-    k: View,
-    v: View,
-    mask: View | None,
+    inputs: Iterable[View],
     *,
     causal: bool,
     dropout: float,
@@ -67,10 +64,14 @@ def describe(
     trains: bool,
     mask_gradient: bool = False,
 ) -> tuple[AttentionProblem, ...]:
-    """Return the forward kernel's problem, and in training those of "dq" and "dkdv"."""
+    """Return the forward kernel's problem, and in training those of "dq" and "dkdv".
+
+    The `inputs` are the query, the key, the value and any mask.
+    """
+    q, k, v, *masks = inputs
     batch, heads, queries, head_dim = q.shape
     dtype, described = NAMES[q.dtype], None
-    if mask is not None:
+    for mask in masks:
         varies = tuple(stride != Dim(0) for stride in mask.strides)
         described = Mask(NAMES[mask.dtype], varies, mask.alignment, mask_gradient)
     return AttentionProblem(

@@ -28,7 +28,7 @@ def attention_lowerings(selector: Selector) -> dict[Any, hooks.Lowering]:
     """Return the lowerings for one graph."""
 
     def lowering(method: Callable[..., Any], _stock: object, *args: Any) -> Any:
-        return method(_AttentionCall(selector, *args[:9]), *args[9:])
+        return method(_AttentionCall(selector, args[:9]), *args[9:])
 
     own = torch.ops.inductor_rocm
     return {
@@ -41,33 +41,16 @@ def attention_lowerings(selector: Selector) -> dict[Any, hooks.Lowering]:
 class _AttentionCall:
     """The arguments that both ops start with."""
 
-    def __init__(
-        self,
-        selector: Selector,
-        q: ir.Node,
-        k: ir.Node,
-        v: ir.Node,
-        mask: ir.Node | None,
-        seed: ir.Node | None,
-        causal: bool,
-        scale: float,
-        dropout: float,
-        rival: str,
-    ) -> None:
+    def __init__(self, selector: Selector, arguments: Sequence[Any]) -> None:
+        q, k, v, mask, seed, causal, scale, dropout, rival = arguments
         self._selector, self._device, self._dtype = selector, q.get_device(), q.get_dtype()
         self._inputs = {name: _with_dense_rows(x) for name, x in zip("qkv", (q, k, v), strict=True)}
         self._rows, self._keys = list(q.get_size()[:3]), k.get_size()[2]
         self._mask = None if mask is None else _with_unit_stride(mask)
         self._numbers: dict[str, Any] = {"scale": scale, "dropout": dropout}
+        views = [View.of_node(x) for x in (*self._inputs.values(), self._mask) if x is not None]
         self._describe = functools.partial(
-            describe,
-            View.of_node(self._inputs["q"]),
-            View.of_node(self._inputs["k"]),
-            View.of_node(self._inputs["v"]),
-            None if mask is None else View.of_node(self._mask),
-            causal=causal,
-            dropout=dropout,
-            rival=sdpa.FusedKernel.named(rival),
+            describe, views, causal=causal, dropout=dropout, rival=sdpa.FusedKernel.named(rival)
         )
         self._inputs |= {} if mask is None else {"mask": self._at_scores(self._mask)}
         self._inputs |= {} if seed is None else {"seed": ir.in_memory(seed)}

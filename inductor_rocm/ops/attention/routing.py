@@ -25,7 +25,7 @@ from inductor_rocm.ops.attention.task import AttentionTask
 from inductor_rocm.ops.op import Op
 from inductor_rocm.runtime.base import Runtime
 from inductor_rocm.tuning.dtypes import FLOATS, NAMES
-from inductor_rocm.tuning.selection import LibraryChoice, Selector
+from inductor_rocm.tuning.selection import LibraryChoice, Selector, whole_seconds
 
 log = logging.getLogger(__name__)
 
@@ -65,10 +65,7 @@ class Router:
             torch.is_grad_enabled() and x is not None and x.requires_grad for x in (q, k, v, mask)
         ]
         problems = describe(
-            View.of_tensor(q),
-            View.of_tensor(k),
-            View.of_tensor(v),
-            None if mask is None else View.of_tensor(mask),
+            [View.of_tensor(x) for x in (q, k, v, mask) if x is not None],
             causal=call.is_causal,
             dropout=call.dropout_p,
             rival=rival,
@@ -148,11 +145,8 @@ class Router:
             return None
         ours = theirs = 0.0
         for problem, entry in zip(problems, entries, strict=True):
-            trials = [entry.best, entry.library] if problem.rival else [entry.best]
-            times = [
-                trial.seconds / entry.work_fraction for trial in trials if trial and trial.seconds
-            ]
-            if len(times) < len(trials):
+            times = whole_seconds(entry)[: 2 if problem.rival else 1]
+            if math.inf in times:
                 why = entry.reason or "none of our candidates passed"
                 return f"{replace(problem, rival=None)} was not timed, as {why}"
             ours, theirs = ours + times[0], theirs + sum(times[1:])

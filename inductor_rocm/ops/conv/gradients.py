@@ -54,27 +54,20 @@ def gradients(
     wanted: Sequence[bool],
 ) -> list[torch.Tensor | None]:
     """Those of the input, the weight and the bias, as `aten.convolution_backward` gives them."""
+
+    def of_input() -> torch.Tensor:
+        """The opposite convolution, padded enough for any size of image, and cut to this one."""
+        _, stride, padding, dilation, _ = zip(*axes, strict=True)
+        extra = [0 if transposed else step - 1 for step in stride]
+        geometry = stride, padding, dilation, not transposed, extra, groups
+        return _cut(torch.convolution(upstream, weight, None, *geometry), x.shape[2:])
+
     fine, coarse = (upstream, x) if transposed else (x, upstream)
     return [
-        _of_input(upstream, x, weight, axes, transposed, groups) if wanted[0] else None,
+        of_input() if wanted[0] else None,
         _of_weight(fine, coarse, axes, groups).reshape(weight.shape) if wanted[1] else None,
         upstream.sum([0, *range(2, upstream.dim())]) if wanted[2] else None,
     ]
-
-
-def _of_input(
-    upstream: torch.Tensor,
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    axes: Sequence[Axis],
-    transposed: bool,
-    groups: int,
-) -> torch.Tensor:
-    """The opposite convolution, padded enough for any size of image, and then cut to this one."""
-    _, stride, padding, dilation, _ = zip(*axes, strict=True)
-    extra = [0 if transposed else step - 1 for step in stride]
-    geometry = stride, padding, dilation, not transposed, extra, groups
-    return _cut(torch.convolution(upstream, weight, None, *geometry), x.shape[2:])
 
 
 def _of_weight(

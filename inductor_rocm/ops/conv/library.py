@@ -26,10 +26,8 @@ def why_ruled_out(options: Options) -> str | None:
 
 def works(selector: Selector, dtype: str, device: torch.device, *, backward: bool = False) -> bool:
     """Whether a probe has found so, whichever convolutions the options allow."""
-    runtime, ask = (
-        selector.runtime(device),
-        functools.partial(conv_rivals, dtype, backward=backward),
-    )
+    runtime = selector.runtime(device)
+    ask = functools.partial(conv_rivals, dtype, backward=backward)
     return runtime is None or bool(selector.tuner.probed(ask, runtime).names)
 
 

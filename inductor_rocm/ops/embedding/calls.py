@@ -22,7 +22,7 @@ from inductor_rocm.compat.graphs import traced_value
 from inductor_rocm.errors import BuildFailed, HipFallbackWarning, MissingDependency
 from inductor_rocm.ops.embedding import custom_ops
 from inductor_rocm.ops.embedding.tables import ELEMENT_TYPES, INDEX_TYPES, build_a_sample
-from inductor_rocm.runtime.base import RuntimeOf
+from inductor_rocm.tuning.selection import Selector
 
 log = logging.getLogger(__name__)
 
@@ -31,13 +31,10 @@ _TENSORS = ("weight", "input", "offsets", "per_sample_weights")
 
 
 def take_embedding_bags(
-    module: GraphModule,
-    runtime: RuntimeOf,
-    kernels: str,
-    patches: Mapping[str, Any],
+    module: GraphModule, selector: Selector, patches: Mapping[str, Any]
 ) -> None:
     """Change `module` in place. A call that is left to ATen is marked with the reason."""
-    why_no_kernel = functools.cache(functools.partial(_why_no_kernel, runtime, kernels, patches))
+    why_no_kernel = functools.cache(functools.partial(_why_no_kernel, selector, patches))
     taken = []
     for body in graphs.graph_modules(module):
         nodes = body.graph.find_nodes(op="call_function", target=F.embedding_bag)
@@ -79,22 +76,18 @@ def _why_not_our_op(call: Mapping[str, Any], result: torch.Tensor) -> str | None
 
 
 def _why_no_kernel(
-    runtime: RuntimeOf,
-    kernels: str,
-    patches: Mapping[str, Any],
-    device: torch.device,
-    dtype: torch.dtype,
+    selector: Selector, patches: Mapping[str, Any], device: torch.device, dtype: torch.dtype
 ) -> str | None:
-    if (found := runtime(device)) is None:
+    if (runtime := selector.runtime(device)) is None:
         return f"the table is on {device}"
     if dtype not in ELEMENT_TYPES:
         return f"the embedding bag template does not take {dtype}"
-    if kernels == "triton":
+    if selector.options.kernels == "triton":
         return "kernels='triton', and the embedding bag template is written in HIP"
     if not graphs.launches_hip(patches):
         return "Inductor's options rule out HIP kernels"
     try:
-        build_a_sample(found)
+        build_a_sample(runtime)
     except (BuildFailed, MissingDependency) as error:
         message = f"embedding bags are left to ATen, because {error}"
         warnings.warn(message, HipFallbackWarning, stacklevel=1)

@@ -17,6 +17,21 @@ aten = torch.ops.aten
 NO_PADDING = -1
 NO_AXIS = -1
 
+# The first two have the fields of a `Bag`, and the third the arguments of ATen's dense gradient.
+_ONE_TABLE = (
+    "(Tensor weight, Tensor indices, Tensor? offsets, Tensor? scales, SymInt mode, SymInt padding, "
+    "bool has_last_offset, bool scale_grad_by_freq, bool sparse) "
+    "-> (Tensor, Tensor, Tensor, Tensor)"
+)
+_MANY_TABLES = (
+    "(Tensor[] weights, Tensor[] indices, Tensor?[] offsets, Tensor?[] scales, SymInt[] modes, "
+    "SymInt[] paddings, bool[] have_last_offset, bool[] save, SymInt[] unit_axes) -> Tensor[]"
+)
+_GRADIENT = (
+    "(Tensor gradient, Tensor indices, Tensor owners, Tensor sizes, Tensor winners, SymInt rows, "
+    "bool scale_grad_by_freq, SymInt mode, Tensor? scales, SymInt padding) -> Tensor"
+)
+
 
 class Mode(enum.IntEnum):
     """As ATen numbers them."""
@@ -82,36 +97,13 @@ def _as_asked(bag: Bag, outputs: list[Tensor]) -> list[Tensor]:
     return [pooled, *saved] if bag.saves else [pooled]
 
 
-@torch.library.custom_op("inductor_rocm::embedding_bag", mutates_args=())
-def _embedding_bag(
-    weight: Tensor,
-    indices: Tensor,
-    offsets: Tensor | None,
-    scales: Tensor | None,
-    mode: int,
-    padding: int,
-    has_last_offset: bool,
-    scale_grad_by_freq: bool,
-    sparse: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    bag = Bag(weight, indices, offsets, scales, mode, padding, has_last_offset)
-    pooled, owners, sizes, winners = _by_aten(bag)
-    return pooled, owners, sizes, winners
+@torch.library.custom_op("inductor_rocm::embedding_bag", mutates_args=(), schema=_ONE_TABLE)
+def _embedding_bag(*arguments: Any) -> tuple[Tensor, ...]:
+    return tuple(_by_aten(read_call(arguments)))
 
 
-@torch.library.custom_op("inductor_rocm::embedding_bags", mutates_args=())
-def _embedding_bags(
-    weights: Sequence[Tensor],
-    indices: Sequence[Tensor],
-    offsets: Sequence[Tensor | None],
-    scales: Sequence[Tensor | None],
-    modes: Sequence[int],
-    paddings: Sequence[int],
-    have_last_offset: Sequence[bool],
-    save: Sequence[bool],
-    unit_axes: Sequence[int],
-) -> list[Tensor]:
-    columns = weights, indices, offsets, scales, modes, paddings, have_last_offset, save, unit_axes
+@torch.library.custom_op("inductor_rocm::embedding_bags", mutates_args=(), schema=_MANY_TABLES)
+def _embedding_bags(*columns: Sequence[Any]) -> list[Tensor]:
     return [output for bag in bags_of(columns) for output in _as_asked(bag, _by_aten(bag))]
 
 
@@ -130,27 +122,10 @@ def read_call(arguments: Sequence[Any]) -> Bag:
     return Bag(*arguments[:-2])
 
 
-@torch.library.custom_op("inductor_rocm::embedding_bag_backward", mutates_args=())
-def _gradient_to_be_sparse(
-    gradient: Tensor,
-    indices: Tensor,
-    owners: Tensor,
-    sizes: Tensor,
-    winners: Tensor,
-    rows: int,
-    scale_grad_by_freq: bool,
-    mode: int,
-    scales: Tensor | None,
-    padding: int,
-) -> Tensor:
+@torch.library.custom_op("inductor_rocm::embedding_bag_backward", mutates_args=(), schema=_GRADIENT)
+def _gradient_to_be_sparse(*arguments: Any) -> Tensor:
     """ATen's dense gradient, under a name by which `sparse.py` finds it once it has been traced."""
-    tensors = gradient, indices, owners, sizes, winners
-    return dense_gradient(*tensors, rows, scale_grad_by_freq, mode, scales, padding)
-
-
-@_gradient_to_be_sparse.register_fake
-def _trace_gradient(gradient: Tensor, *arguments: Any) -> Tensor:
-    return dense_gradient(gradient, *arguments)
+    return dense_gradient(*arguments)
 
 
 def _remember(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
@@ -191,3 +166,5 @@ embedding_bags = torch.ops.inductor_rocm.embedding_bags.default
 gradient_to_be_sparse = torch.ops.inductor_rocm.embedding_bag_backward.default
 dense_gradient = aten._embedding_bag_dense_backward.default
 scales_gradient = aten._embedding_bag_per_sample_weights_backward.default
+
+_gradient_to_be_sparse.register_fake(dense_gradient)

@@ -12,7 +12,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from inductor_rocm.codegen.inductor.calls import PlacedLaunch
 from inductor_rocm.heuristics.embedding import THREADS, BagConfig
+from inductor_rocm.runtime.hip.source import KernelSource
 from inductor_rocm.templates import parsed, text
 
 NAME = "embedding_bag"
@@ -45,16 +47,7 @@ class Table:
     fields: Mapping[str, Address | Number]  # those of the header's `Table`
 
 
-@dataclass(frozen=True, kw_only=True)
-class BagLaunch:
-    text: str
-    parameters: dict[str, str]
-    arguments: list[str | Number]  # a buffer's name or a number, for each parameter
-    groups: Number
-    tables: int
-
-
-def launches(tables: Sequence[Table]) -> list[BagLaunch]:
+def launches(tables: Sequence[Table]) -> list[PlacedLaunch]:
     """One launch, unless the tables' pointers and sizes are too many for one kernel's arguments."""
     launch = _launch(tables)
     if len(launch.arguments) <= MAX_SLOTS:
@@ -64,7 +57,7 @@ def launches(tables: Sequence[Table]) -> list[BagLaunch]:
     return [part for at in range(0, len(tables), size) for part in launches(tables[at : at + size])]
 
 
-def _launch(tables: Sequence[Table]) -> BagLaunch:
+def _launch(tables: Sequence[Table]) -> PlacedLaunch:
     by_kind: dict[Kind, list[Table]] = {}
     for table in tables:
         by_kind.setdefault(table.kind, []).append(table)
@@ -77,13 +70,16 @@ def _launch(tables: Sequence[Table]) -> BagLaunch:
         constants=columns.constants,
         arguments=columns.declarations,
     )
-    return BagLaunch(
-        text=source + "\n",
+    kernel = KernelSource(
+        name=f"hip_{NAME}",
         parameters=columns.parameters,
-        arguments=columns.arguments,
-        groups=sum(table.kind.groups for table in tables),
-        tables=len(tables),
+        is_packed=True,
+        threads=THREADS,
+        text=source + "\n",
+        template=NAME,
+        config={"tables": len(tables)},
     )
+    return PlacedLaunch(kernel, sum(table.kind.groups for table in tables), columns.arguments)
 
 
 def _describe(number: int, tables: Sequence[Table], columns: _Columns) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from inductor_rocm.codegen.inductor.calls import Output, Placed, PlacedLaunch, hip_call
 from inductor_rocm.compat import ir
-from inductor_rocm.ops.embedding import custom_ops, tables
+from inductor_rocm.ops.embedding import custom_ops, kernel, tables
 from inductor_rocm.runtime.base import RuntimeOf
 
 
@@ -29,7 +29,7 @@ def lower(runtime_of: RuntimeOf, _stock: object, *columns: Sequence[Any]) -> lis
             outputs = list(itertools.islice(next_result, 4 if bag.saves else 1))
             in_memory = custom_ops.Bag._make([*tensors, *bag[len(tensors) :]])
             described.append(tables.describe(in_memory, outputs, runtime))
-        return tables.launches(described)
+        return kernel.launches(described)
 
     node = ir.current_fx_node()
     apart = {reader.args[1] for reader in node.users if _needs_its_own_memory(reader)}

@@ -31,7 +31,7 @@ class EmbeddingBag(Op):
     def tracing(
         self, module: GraphModule, selector: Selector, inductor_options: Mapping[str, Any]
     ) -> contextlib.AbstractContextManager[object]:
-        take_embedding_bags(module, selector.runtime, self.options.kernels, inductor_options)
+        take_embedding_bags(module, selector, inductor_options)
         return contextlib.nullcontext()
 
     def prepare(self, module: GraphModule, selector: Selector) -> None:

@@ -9,13 +9,12 @@ from typing import Any
 
 import torch
 
-from inductor_rocm.codegen.inductor.calls import Placed, PlacedLaunch, plain
+from inductor_rocm.codegen.inductor.calls import Placed, plain
 from inductor_rocm.compat import ir
-from inductor_rocm.heuristics.embedding import LOAD_BYTES, THREADS, bag_config
+from inductor_rocm.heuristics.embedding import LOAD_BYTES, bag_config
 from inductor_rocm.ops.embedding import custom_ops
 from inductor_rocm.ops.embedding import kernel as template
 from inductor_rocm.runtime.base import Runtime
-from inductor_rocm.runtime.hip.source import KernelSource
 
 ELEMENT_TYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 INDEX_TYPES = {torch.int32: "i32", torch.int64: "i64"}
@@ -89,40 +88,13 @@ def describe(bag: custom_ops.Bag, outputs: Sequence[Placed], runtime: Runtime) -
     return template.Table(kind, fields)
 
 
-def launches(tables: Sequence[template.Table]) -> list[PlacedLaunch]:
-    return [
-        PlacedLaunch(
-            KernelSource(
-                name=f"hip_{template.NAME}",
-                parameters=launch.parameters,
-                is_packed=True,
-                threads=THREADS,
-                text=launch.text,
-                template=template.NAME,
-                config={"tables": launch.tables},
-            ),
-            launch.groups,
-            launch.arguments,
-        )
-        for launch in template.launches(tables)
-    ]
-
-
 def build_a_sample(runtime: Runtime) -> None:
     """Raise `MissingDependency` or `BuildFailed` while ATen can still take the work."""
     matrix = Placed("matrix", True, torch.float32, (4, 4), (4, 1), 0)
     indices = Placed("indices", True, torch.int64, (4,), (1,), 0)
-    bag = custom_ops.Bag(
-        matrix,
-        indices,
-        indices,
-        None,
-        custom_ops.Mode.SUM,
-        custom_ops.NO_PADDING,
-        False,
-        saves=False,
-    )
-    (launch,) = launches([describe(bag, [matrix], runtime)])
+    settings = custom_ops.Mode.SUM, custom_ops.NO_PADDING, False
+    bag = custom_ops.Bag(matrix, indices, indices, None, *settings, saves=False)
+    (launch,) = template.launches([describe(bag, [matrix], runtime)])
     runtime.hip_spec(runtime.target.arch, launch.source).build()
 
 

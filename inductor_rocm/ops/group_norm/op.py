@@ -13,7 +13,6 @@ import torch
 
 from inductor_rocm.compat import hooks, ir
 from inductor_rocm.compat.conv import chains_channels_last
-from inductor_rocm.heuristics.targets import Target
 from inductor_rocm.ops.epilogues import CASTS, RESHAPES, is_elementwise
 from inductor_rocm.ops.op import Op
 from inductor_rocm.tuning.selection import Selector
@@ -28,34 +27,28 @@ _LEAST_PIXELS = 1024  # with fewer, one kernel takes a whole group, and a second
 
 class GroupNorm(Op):
     def lowerings(self, selector: Selector) -> dict[Any, hooks.Lowering]:
-        return _lowerings(selector.target)
+        """Return the lowerings for one graph. They see the ops that group norm is decomposed into."""
+        steps: set[torch.fx.Node] = set()  # that may apply the statistics to the image
 
+        def var_mean(stock: Callable[..., Any], x: ir.Node, *args: Any, **kwargs: Any) -> Any:
+            is_group_norm = args == ([_CHANNELS, _PIXELS],) and kwargs == _AS_GROUP_NORM_ASKS
+            if not (is_group_norm and selector.target(x.get_device()) and _suits(x)):
+                return stock(x, *args, **kwargs)
+            for user in ir.current_fx_node().all_input_nodes[0].users:
+                steps.update([user, *user.users])  # `x - mean`, and its product with 1 / deviation
+            variances, means = stock(x, [_PIXELS], **kwargs)
+            between, mean = stock(means, [_CHANNELS], **kwargs)
+            within = hooks.stock_lowering(aten.mean.dim)(variances, [_CHANNELS], True)
+            return ir.in_memory(ir.added(within, between)), ir.in_memory(mean)
 
-def _lowerings(
-    target: Callable[[torch.device], Target | None],
-) -> dict[Any, hooks.Lowering]:
-    """Return the lowerings for one graph. They see the ops that group norm is decomposed into."""
-    steps: set[torch.fx.Node] = set()  # that may apply the statistics to the image
+        def apply(stock: Callable[..., ir.Node], x: Any, statistic: Any, **kwargs: Any) -> ir.Node:
+            """With a copy of the statistic for each channel, neighbours load it as one vector."""
+            if ir.current_fx_node() in steps and _is_by_group(statistic, x):
+                by_channel = ir.broadcast(statistic, [*x.get_size()[:_PIXELS], 1])
+                statistic = ir.contiguous(ir.copy(by_channel))
+            return stock(x, statistic, **kwargs)
 
-    def var_mean(stock: Callable[..., Any], x: ir.Node, *args: Any, **kwargs: Any) -> Any:
-        is_group_norm = args == ([_CHANNELS, _PIXELS],) and kwargs == _AS_GROUP_NORM_ASKS
-        if not (is_group_norm and target(x.get_device()) and _suits(x)):
-            return stock(x, *args, **kwargs)
-        for user in ir.current_fx_node().all_input_nodes[0].users:
-            steps.update([user, *user.users])  # `x - mean`, and its product with 1 / deviation
-        variances, means = stock(x, [_PIXELS], **kwargs)
-        between, mean = stock(means, [_CHANNELS], **kwargs)
-        within = hooks.stock_lowering(aten.mean.dim)(variances, [_CHANNELS], True)
-        return ir.in_memory(ir.added(within, between)), ir.in_memory(mean)
-
-    def apply(stock: Callable[..., ir.Node], x: Any, statistic: Any, **kwargs: Any) -> ir.Node:
-        """With a copy of the statistic for each channel, neighbours load it as one vector."""
-        if ir.current_fx_node() in steps and _is_by_group(statistic, x):
-            by_channel = ir.broadcast(statistic, [*x.get_size()[:_PIXELS], 1])
-            statistic = ir.contiguous(ir.copy(by_channel))
-        return stock(x, statistic, **kwargs)
-
-    return {aten.var_mean.correction: var_mean, aten.sub.Tensor: apply, aten.mul.Tensor: apply}
+        return {aten.var_mean.correction: var_mean, aten.sub.Tensor: apply, aten.mul.Tensor: apply}
 
 
 def _is_by_group(statistic: Any, x: Any) -> bool:
