@@ -6,6 +6,7 @@
 
 from __future__ import annotations
 
+import importlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,16 +20,11 @@ if TYPE_CHECKING:
     from inductor_rocm.tools.explain.model import Report
 
 __all__ = ["Report", "explain"]
+_MODULES = {"Report": ".tools.explain.model", "explain": ".tools.explain.explain"}
 
 
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that the heuristics and the command line start without torch.
-    if name == "explain":
-        from inductor_rocm.tools.explain.explain import explain
-
-        return explain
-    if name == "Report":
-        from inductor_rocm.tools.explain.model import Report
-
-        return Report
+    if name in _MODULES:
+        return getattr(importlib.import_module(_MODULES[name], __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -27,10 +27,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     for marker in _MARKERS:
         config.addinivalue_line("markers", marker)
-    if (arch := config.getoption("rocm_arch")) is not None:
+    if config.getoption("rocm_arch") is not None:
         from inductor_rocm.testing.pytest_run import DivertedRun
 
-        config.pluginmanager.register(DivertedRun(arch))
+        config.pluginmanager.register(DivertedRun(config))
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 from dataclasses import dataclass
-from importlib import metadata
 
 from inductor_rocm.cache.entry import Entry, Key, Status
 from inductor_rocm.cache.errors import AmbiguousId, NoSuchEntry
 from inductor_rocm.cache.store import Store
 from inductor_rocm.errors import MissingDependency
+from inductor_rocm.support.dependencies import distribution_version
 
 # ROCm's PyTorch, and nightly builds, bring Triton under other names.
 _TRITON_DISTRIBUTIONS = ("triton", "triton-rocm", "pytorch-triton-rocm", "pytorch-triton")
@@ -25,18 +24,13 @@ class Software:
 
     @classmethod
     def installed(cls) -> Software:
-        try:
-            torch = metadata.version("torch")
-        except metadata.PackageNotFoundError:
+        if (torch := distribution_version("torch")) is None:
             raise MissingDependency(
                 "torch is not installed here, so there is no telling which entries are stale. Run "
                 "this command in the environment that compiles your models."
-            ) from None
-        tritons = set()
-        for name in _TRITON_DISTRIBUTIONS:
-            with contextlib.suppress(metadata.PackageNotFoundError):
-                tritons.add(_release(metadata.version(name)))
-        return cls(torch, frozenset(tritons))
+            )
+        tritons = filter(None, map(distribution_version, _TRITON_DISTRIBUTIONS))
+        return cls(torch, frozenset(map(_release, tritons)))
 
     def can_use(self, key: Key) -> bool:
         # A Triton that we cannot find gets the benefit of the doubt.

@@ -6,6 +6,7 @@ import importlib
 import re
 import warnings
 from collections.abc import Mapping
+from importlib import metadata
 
 from inductor_rocm.errors import MissingDependency, UntestedVersionWarning
 
@@ -21,7 +22,7 @@ _warned: set[str] = set()
 
 def is_tested(name: str, version: str) -> bool:
     """`name` is "torch" or "triton", and `version` is as they give it: "2.14.1+rocm7.2"."""
-    return _release(version) in map(_release, TESTED[name])
+    return parse_version(version) in map(parse_version, TESTED[name])
 
 
 def installed_version(name: str) -> str | None:
@@ -32,6 +33,18 @@ def installed_version(name: str) -> str | None:
         if error.name != name:
             raise
         return None
+
+
+def distribution_version(name: str) -> str | None:
+    """Ask pip's records, which imports nothing."""
+    try:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def parse_version(text: str | None) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", text or "")[:2]))
 
 
 def require_torch() -> None:
@@ -52,7 +65,7 @@ def _require(name: str, fix: str) -> None:
     need = f"inductor_rocm needs {name} {oldest} or later"
     if (version := installed_version(name)) is None:
         raise MissingDependency(f"{need}, and it is not installed. {fix}")
-    if _release(version) < _release(oldest):
+    if parse_version(version) < parse_version(oldest):
         raise MissingDependency(f"{need}, and found {version}. {fix}")
     # Python's own filter forgets whenever anyone changes the filters, as every compile does.
     if not is_tested(name, version) and name not in _warned:
@@ -63,7 +76,3 @@ def _require(name: str, fix: str) -> None:
             UntestedVersionWarning,
             stacklevel=3,
         )
-
-
-def _release(version: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", version)[:2]))

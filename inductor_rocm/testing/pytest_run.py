@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -23,10 +22,7 @@ _FROM_WORKER = "inductor_rocm"
 
 def chosen_chip(config: pytest.Config) -> Target | None:
     """The chip that `--rocm-arch` names, if it names one."""
-    return _chip(config.getoption("rocm_arch"))
-
-
-def _chip(arch: str | None) -> Target | None:
+    arch = config.getoption("rocm_arch")
     if arch is None or arch.strip().lower() == _NATIVE:
         return None
     try:
@@ -69,8 +65,8 @@ class DivertedRun:
 
     _diversion: Diversion
 
-    def __init__(self, arch: str) -> None:
-        self._chip = _chip(arch)
+    def __init__(self, config: pytest.Config) -> None:
+        self._chip = chosen_chip(config)
         self._tally = Tally()
         self._launches_before = 0
 
@@ -79,12 +75,15 @@ class DivertedRun:
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         stack = contextlib.ExitStack()
         session.config.add_cleanup(stack.close)
-        with _as_usage_error(), private_api.named():
-            require_torch()
-            from inductor_rocm.testing.diversion import Diversion
+        try:
+            with private_api.named():
+                require_torch()
+                from inductor_rocm.testing.diversion import Diversion
 
-            self._diversion = Diversion(self._chip, self._tally)
-            stack.enter_context(self._diversion.in_force())
+                self._diversion = Diversion(self._chip, self._tally)
+                stack.enter_context(self._diversion.in_force())
+        except InductorRocmError as error:
+            raise pytest.UsageError(f"--rocm-arch: {error}") from None
 
     def pytest_report_header(self) -> str:
         return f"inductor_rocm: compiling for {self._diversion.destination}"
@@ -116,11 +115,3 @@ class DivertedRun:
             terminalreporter.section("inductor_rocm")
             for line in self._tally.lines():
                 terminalreporter.line(line, yellow=not self._tally.launches)
-
-
-@contextlib.contextmanager
-def _as_usage_error() -> Iterator[None]:
-    try:
-        yield
-    except InductorRocmError as error:
-        raise pytest.UsageError(f"--rocm-arch: {error}") from None

@@ -15,6 +15,7 @@ from inductor_rocm.heuristics.targets import Target
 from inductor_rocm.options import parse_size
 from inductor_rocm.runtime import memory
 from inductor_rocm.runtime.devices import device_target
+from inductor_rocm.support.dependencies import parse_version
 from inductor_rocm.support.tables import format_bytes
 from inductor_rocm.tuning.vendor import support
 from inductor_rocm.tuning.vendor.health import health
@@ -51,21 +52,15 @@ class Machine:
             return None
         return f"{self.target.arch} is only emulated" if self.target else "PyTorch sees none"
 
-    def _lacks_fp8(self) -> str | None:
-        return self._lacks(lambda target: target.chip.fp8_family)
-
-    def _lacks_matrix_cores(self) -> str | None:
-        return self._lacks(lambda target: target.chip.matrix_dtypes)
-
-    def _lacks(self, has: Callable[[Target], object]) -> str | None:
+    def _lacks(self, field: str) -> str | None:
         if self.target is None:
             return self._no_target()
-        return None if has(self.target) else f"{self.target.arch} has none"
+        return None if getattr(self.target.chip, field) else f"{self.target.arch} has none"
 
     def _lacks_hipblaslt(self) -> str | None:
         if self.target is None:
             return self._no_target()
-        rocm = support.parse_version(torch.version.hip)
+        rocm = parse_version(torch.version.hip)
         if obstacle := support.obstacle("hipblaslt", self.target.chip, "fp16", rocm):
             return obstacle
         if self.gpu is None:
@@ -105,8 +100,8 @@ class Machine:
 _Capability = tuple[str, Callable[[Machine], str | None]]
 _CAPABILITIES: Mapping[str, _Capability] = {
     "gpu": ("a GPU", Machine._lacks_gpu),
-    "fp8": ("fp8 instructions", Machine._lacks_fp8),
-    "matrix_cores": ("matrix cores", Machine._lacks_matrix_cores),
+    "fp8": ("fp8 instructions", lambda machine: machine._lacks("fp8_family")),
+    "matrix_cores": ("matrix cores", lambda machine: machine._lacks("matrix_dtypes")),
     "hipblaslt": ("hipBLASLt", Machine._lacks_hipblaslt),
 }
 

@@ -177,8 +177,16 @@ class Job:
             else:
                 launches[entrant] = launch
 
+        def try_to_enter(entrant: Entrant) -> None:
+            try:
+                enter(entrant)
+            except Exception as error:
+                if memory.is_out_of_memory(error):
+                    raise
+                self._record(entrant, Outcome.FAILED, detail=f"{type(error).__name__}: {error}")
+
         for library in self._libraries:
-            self._survives(library, functools.partial(enter, library))
+            try_to_enter(library)
         if self._best:
             if (incumbent := self._load(self._best, operands)) is None:
                 return
@@ -188,7 +196,7 @@ class Job:
                 self._reason = _OUT_OF_TIME
                 self._record(config, Outcome.NOT_TIMED, detail=_OUT_OF_TIME)
             else:
-                self._survives(config, functools.partial(enter, config))
+                try_to_enter(config)
         if launches:
             self._timed = operands.problem
             stopwatch = self._runtime.stopwatch(operands.flush)
@@ -210,16 +218,6 @@ class Job:
             if config != self._best:
                 self._record(config, Outcome.NOT_TIMED, detail=self._reason)
             return None
-
-    def _survives(self, entrant: Entrant, attempt: Callable[[], object]) -> bool:
-        try:
-            attempt()
-        except Exception as error:
-            if memory.is_out_of_memory(error):
-                raise
-            self._record(entrant, Outcome.FAILED, detail=f"{type(error).__name__}: {error}")
-            return False
-        return True
 
     def _least_seconds(self, timed: Problem) -> float:
         """A time that no right kernel can beat: that of the arithmetic, or of the stores."""

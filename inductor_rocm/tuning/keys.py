@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-import importlib.metadata
 from typing import Any
 
 import torch
 
 from inductor_rocm.cache.entry import Key
 from inductor_rocm.compat import triton_build
+from inductor_rocm.support.dependencies import distribution_version
 from inductor_rocm.support.fingerprint import codegen_environment, digest
 from inductor_rocm.tuning.task import Task
 
@@ -32,7 +32,4 @@ def cache_key(task: Task[Any, Any]) -> Key:
 @functools.cache
 def _torch_version() -> str:
     """As `inductor-rocm cache prune` reads it, which does not import torch."""
-    try:
-        return importlib.metadata.version("torch")
-    except importlib.metadata.PackageNotFoundError:
-        return str(torch.__version__)
+    return distribution_version("torch") or str(torch.__version__)

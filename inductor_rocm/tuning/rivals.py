@@ -24,6 +24,3 @@ class Rivals:
     def unprobed(cls, why: str) -> Rivals:
         """No library, since one that has not been probed may abort the process."""
         return cls(note=f"the libraries were not probed, as {why}", is_provisional=True)
-
-    def title(self, name: str | None) -> str:
-        return self.titles[name]

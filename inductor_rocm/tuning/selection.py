@@ -126,7 +126,7 @@ def _with_library(entry: Entry, rivals: Rivals, surcharge: float) -> Config | Li
 
 def _library_choice(rivals: Rivals, name: str | None, why: str) -> LibraryChoice:
     note = f" ({rivals.note})" if rivals.note else ""
-    return LibraryChoice(f"{rivals.title(name)}{note}: {why}", name)
+    return LibraryChoice(f"{rivals.titles[name]}{note}: {why}", name)
 
 
 def _why_library(entry: Entry, rivals: Rivals) -> str:
@@ -134,7 +134,7 @@ def _why_library(entry: Entry, rivals: Rivals) -> str:
     library, best = entry.library, entry.best
     others = [trial for trial in (*entry.libraries, best) if trial and trial is not library]
     times = [
-        f"{trial.seconds * 1e6:.1f} us for {trial.config or rivals.title(trial.library)}"
+        f"{trial.seconds * 1e6:.1f} us for {trial.config or rivals.titles[trial.library]}"
         for trial in others
         if trial.seconds
     ]

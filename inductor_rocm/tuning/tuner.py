@@ -7,6 +7,8 @@ import dataclasses
 import logging
 import math
 import os
+import shutil
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -22,7 +24,6 @@ from inductor_rocm.tuning.builder import Builder
 from inductor_rocm.tuning.job import Job
 from inductor_rocm.tuning.keys import cache_key
 from inductor_rocm.tuning.problem import Problem
-from inductor_rocm.tuning.progress import Progress
 from inductor_rocm.tuning.rivals import Rivals
 from inductor_rocm.tuning.task import AnyTask
 from inductor_rocm.tuning.vendor import call, health
@@ -32,6 +33,7 @@ log = logging.getLogger(__name__)
 
 _LOCK_PATIENCE_SECONDS = 600.0  # after this we take the lock's holder to be stuck, and tune too
 _LOCK_GRACE_SECONDS = 2.0  # another rank with the same time budget is about to write its result
+_ERASE_LINE = "\r\x1b[K"
 
 
 class Tuner:
@@ -152,15 +154,18 @@ class Tuner:
 
         # Any probe runs now: while the candidates build, and before their memory is taken.
         libraries = {key: self.rivals(task).names for key, task in batch.items()}
-        with Progress(len(jobs)) as progress:
+        try:
             for may_widen in (self._options.tune == "full", False):
                 for key, job in list(jobs.items()):
-                    progress.show(len(batch) - len(jobs), job.problem)
+                    done = len(batch) - len(jobs)
+                    _show(f"inductor_rocm: tuned {done} of {len(batch)}, now {job.problem}")
                     job.measure(libraries[key])
                     if may_widen:
                         job.widen()
                     if not job.waiting:
                         self._keep(jobs.pop(key).entry(key, _distributed_run()), earlier[key])
+        finally:
+            _show("")
 
     def _keep(self, entry: Entry, earlier: Entry | None) -> None:
         if entry.reason:
@@ -172,6 +177,13 @@ class Tuner:
             entry = dataclasses.replace(earlier, trials=(*earlier.trials, *faults), run=entry.run)
         self._results[entry.key] = entry
         self._store.put(entry)
+
+
+def _show(progress: str) -> None:
+    """One line on a terminal, which replaces the last, and silence anywhere else."""
+    if sys.stderr and sys.stderr.isatty():
+        width = shutil.get_terminal_size().columns - 1
+        print(_ERASE_LINE + progress[:width], end="", file=sys.stderr, flush=True)
 
 
 def _distributed_run() -> str:

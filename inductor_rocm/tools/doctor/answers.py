@@ -14,6 +14,7 @@ import warnings
 from typing import TYPE_CHECKING, Any
 
 from inductor_rocm.runtime.processes import replying
+from inductor_rocm.support.dependencies import parse_version
 from inductor_rocm.tools.doctor.driver import pci_address
 
 if TYPE_CHECKING:
@@ -157,7 +158,7 @@ def blas(index: int, dtype: str) -> list[dict[str, Any]]:
 
     out, runtime = _zero_on(index)
     target = runtime.target
-    rocm, preferred = support.parse_version(torch.version.hip), call.preferred()
+    rocm, preferred = parse_version(torch.version.hip), call.preferred()
     absent = {name: support.obstacle(name, target.chip, dtype, rocm) for name in LIBRARIES}
     if not absent["hipblaslt"] and not call.accepts("hipblaslt"):
         absent["hipblaslt"] = "PyTorch does not support it on every visible GPU"

@@ -20,6 +20,7 @@ from inductor_rocm.cache.errors import CacheIOError
 from inductor_rocm.cache.store import Store
 from inductor_rocm.errors import InductorRocmError
 from inductor_rocm.options import ENV_PREFIX, Options, is_valid, parse_options
+from inductor_rocm.support.dependencies import distribution_version
 from inductor_rocm.support.environment import FLAG, public_value
 from inductor_rocm.support.quantities import unquoted
 
@@ -74,10 +75,10 @@ class Host:
 def read_host() -> Host:
     compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")  # as Triton
     return Host(
-        package=_version("inductor-rocm"),
+        package=distribution_version("inductor-rocm"),
         python=platform.python_version(),
         system=_system(),
-        tritons={name: version for name in _TRITONS if (version := _version(name))},
+        tritons={name: version for name in _TRITONS if (version := distribution_version(name))},
         triton_pin=_triton_pin(),
         c_compiler=compiler,
         c_fault=_build_extension(compiler) if compiler else "neither gcc nor clang is on PATH",
@@ -109,13 +110,6 @@ def _variables() -> dict[str, str]:
         for name, value in sorted(os.environ.items())
         if name in _OPTIONS or _values_of(name)
     }
-
-
-def _version(distribution: str) -> str | None:
-    try:
-        return metadata.version(distribution)
-    except metadata.PackageNotFoundError:
-        return None
 
 
 def _triton_pin() -> str | None:

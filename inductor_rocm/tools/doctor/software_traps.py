@@ -7,12 +7,11 @@ from collections.abc import Iterator
 
 from inductor_rocm.cache.store import MOVE_IT
 from inductor_rocm.options import parse_arch
-from inductor_rocm.support.dependencies import TESTED, is_tested
+from inductor_rocm.support.dependencies import TESTED, is_tested, parse_version
 from inductor_rocm.support.quantities import unquoted
 from inductor_rocm.tools.doctor.facts import Facts
 from inductor_rocm.tools.doctor.finding import GET_ROCM_TORCH, Finding
 from inductor_rocm.tools.doctor.host import INDUCTOR_CACHE
-from inductor_rocm.tuning.vendor.support import parse_version
 
 
 def torch_itself(facts: Facts) -> Iterator[Finding]:

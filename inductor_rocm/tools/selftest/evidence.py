@@ -6,7 +6,7 @@ import contextlib
 import functools
 import re
 import types
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
 from inductor_rocm.compat.compiled import CompiledGraph
@@ -80,19 +80,14 @@ class Evidence:
         for op, reason in (call for graph in self.graphs for call in graph.library_calls):
             if op != _SEEDS:
                 return f"{op} was left to PyTorch" + (f": {reason}" if reason else "")
-        return _lacks(check, demands, self.kernels())
-
-
-def _lacks(
-    check: Check, demands: Mapping[str, Demand], kernels: Sequence[dict[str, Any]]
-) -> str | None:
-    for kernel in kernels:
-        if check.needs_hip and kernel["language"] != "hip":
-            return f"{kernel['name']} is written in Triton, and not in HIP"
-    for source in check.sources:
-        if not any(source in kernel["sources"] for kernel in kernels):
-            return f"no kernel from {source} was launched"
-    for words, is_met in demands.items():
-        if not any(is_met(kernel["config"]) for kernel in kernels):
-            return f"no kernel was launched that {words}"
-    return None
+        kernels = self.kernels()
+        for kernel in kernels:
+            if check.needs_hip and kernel["language"] != "hip":
+                return f"{kernel['name']} is written in Triton, and not in HIP"
+        for source in check.sources:
+            if not any(source in kernel["sources"] for kernel in kernels):
+                return f"no kernel from {source} was launched"
+        for words, is_met in demands.items():
+            if not any(is_met(kernel["config"]) for kernel in kernels):
+                return f"no kernel was launched that {words}"
+        return None
