@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 from inductor_rocm.heuristics.attention.problem import AttentionShape
 from inductor_rocm.heuristics.attention.ranking import RankedAttention, attention_ranking
-from inductor_rocm.heuristics.config import AttentionConfig
 from inductor_rocm.heuristics.targets import Target
 from inductor_rocm.support.quantities import power_of_two
 
@@ -138,16 +137,11 @@ def _pairs(
     dkdv: list[RankedAttention], dq: list[RankedAttention]
 ) -> list[tuple[RankedAttention, RankedAttention]]:
     """The backward template is both of our kernels in one, so they share their waves and stages."""
-
-    def launch(config: AttentionConfig) -> tuple[int, int]:
-        return config.num_warps, config.num_stages
-
-    partners = defaultdict(list)
-    for each in dq:
-        partners[launch(each.config)].append(each)
-    pairs = itertools.chain.from_iterable(
-        itertools.product([each], partners[launch(each.config)]) for each in dkdv
-    )
+    pairs = [
+        (a, b)
+        for a, b in itertools.product(dkdv, dq)
+        if (a.config.num_warps, a.config.num_stages) == (b.config.num_warps, b.config.num_stages)
+    ]
     return sorted(pairs, key=lambda pair: sum(each.estimate.clocks for each in pair))
 
 

@@ -174,9 +174,8 @@ def _limits(size_hints: dict[str, int], config: Any, meta: dict[str, Any], wave:
     for name, least in meta.get("tma_min_block_sizes", {}).items():
         floors[name] = max(floors.get(name, 1), least)
     uncut = [size for axis, size in size_hints.items() if f"{axis.upper()}BLOCK" not in blocks]
-    rows = (
-        1 if "RSPLIT_SIZE" in meta else size_hints["x"]
-    )  # a mixed-order reduction's grid is small
+    # A mixed-order reduction's grid is small.
+    rows = 1 if "RSPLIT_SIZE" in meta else size_hints["x"]
     return Limits(wave_size=wave, rows=rows, whole=math.prod(uncut), floors=floors)
 
 
@@ -201,10 +200,8 @@ def decorators(memory_budget: int | None) -> types.SimpleNamespace:
 
 def _template(*, triton_meta: Any, **kwargs: Any) -> Any:
     """FlexAttention names its compiler options where torch 2.11 reads them, and 2.14 does not."""
-    device, constants = (
-        triton_meta["device"],
-        kwargs.get("inductor_meta", {}).get("config_args", {}),
-    )
+    device = triton_meta["device"]
+    constants = kwargs.get("inductor_meta", {}).get("config_args", {})
     if is_amd(device) and "SPARSE_KV_BLOCK_SIZE" in constants and (chip := chip_of(device.cc)):
         options = {name: triton_meta[name] for name in _COMPILER_OPTIONS if name in triton_meta}
         if options.get("kpack", 1) > chip.max_kpack:  # as in Inductor's default configs

@@ -56,9 +56,8 @@ def is_plain_tensor(value: Any) -> bool:
 def retarget(node: Node, function: Callable[..., Any]) -> None:
     """Make a node of Dynamo's graph call one of our functions, and leave the graph cacheable."""
     node.target = function
-    node.meta.update(
-        is_wrapped=True, user_cache_hash=function.__name__
-    )  # our tag covers the source
+    # Our tag covers the function's source.
+    node.meta.update(is_wrapped=True, user_cache_hash=function.__name__)
 
 
 def replace_output(output: Node, old: Node, new: Node) -> None:

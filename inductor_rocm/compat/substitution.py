@@ -17,10 +17,8 @@ def substitute(node: Node, function: Callable[..., Any], operands: list[Node]) -
         fresh = [value.detach() for value in values]  # one tensor may be given twice
         traced = fwd_only(function, fresh, run_functional_passes=False).graph
     traced.eliminate_dead_code()
-    graph, inputs = (
-        node.graph,
-        dict(zip(traced.find_nodes(op="placeholder"), operands, strict=True)),
-    )
+    graph = node.graph
+    inputs = dict(zip(traced.find_nodes(op="placeholder"), operands, strict=True))
     with graph.inserting_before(node):
         results: Any = graph.graph_copy(traced, inputs)
     for item in list(node.users):

@@ -6,7 +6,6 @@ with a copy of each one that the kernel overwrites. That is when memory is fulle
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import logging
 import statistics
@@ -23,10 +22,7 @@ log = logging.getLogger(__name__)
 
 _ROUNDS = 7
 
-
-def within_budget(memory_budget: int | None) -> contextlib.AbstractContextManager[object]:
-    """Mark the kernels that are generated in this block."""
-    return first_launch.marking(memory_budget)
+within_budget = first_launch.marking  # for the kernels that are generated in its block
 
 
 def _time(trial: first_launch.FirstLaunch) -> float | None:

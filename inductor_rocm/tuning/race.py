@@ -33,12 +33,8 @@ def race(
         for key, seconds in stopwatch.round({key: launches[key] for key in running}).items():
             samples[key].append(seconds)
         fastest = {key: min(samples[key]) for key in running}
-        leaders = {
-            key: min(
-                fastest[rival] for rival in running if (rival in libraries) == (key in libraries)
-            )
-            for key in running
-        }
+        sides = {key: key in libraries for key in running}
+        leaders = {key: min(fastest[k] for k in running if sides[k] == sides[key]) for key in sides}
         leader = min(fastest.values())
         if out_of_time() or (done >= _MIN_ROUNDS and done * leader >= _ENOUGH_SECONDS):
             break

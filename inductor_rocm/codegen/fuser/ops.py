@@ -133,13 +133,11 @@ class Ops:
             return operand
         if not isinstance(operand, int | float):
             raise Unsupported(f"the fuser cannot compute with a {type(operand).__name__}")
-        is_small = isinstance(operand, int) and abs(operand) < 2**31
-        integer = (
-            torch.bool if isinstance(operand, bool) else torch.int32 if is_small else torch.int64
-        )
-        return self._graph.constant(
-            operand, torch.float32 if isinstance(operand, float) else integer
-        )
+        if isinstance(operand, bool | float):
+            dtype = torch.bool if isinstance(operand, bool) else torch.float32
+        else:
+            dtype = torch.int32 if abs(operand) < 2**31 else torch.int64
+        return self._graph.constant(operand, dtype)
 
     def _op_constant(self, value: float, dtype: torch.dtype) -> Value:
         return self._graph.constant(value, compute_type(dtype))

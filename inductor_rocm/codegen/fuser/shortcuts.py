@@ -16,12 +16,8 @@ def with_shortcuts(program: Program) -> Program:
             return program.graph.make(Op.CALL, value.dtype, *value.args, detail="quick_exp")
         if value.op is Op.INFIX and value.detail == "+":
             for erf, one in (value.args, value.args[::-1]):
-                if (
-                    erf.op is Op.CALL
-                    and erf.detail == "erf"
-                    and one.is_constant
-                    and one.detail == 1
-                ):
+                is_erf = erf.op is Op.CALL and erf.detail == "erf"
+                if is_erf and one.is_constant and one.detail == 1:
                     return program.graph.make(Op.CALL, erf.dtype, *erf.args, detail="one_plus_erf")
         return None
 

@@ -148,10 +148,8 @@ class SectionWriter:
 
     def _store(self, store: Store) -> None:
         is_vector = self._lanes.is_vector_store(store)
-        index, value = (
-            self._text(store.index, in_lane=not is_vector),
-            self._text(store.value, in_lane=True),
-        )
+        index = self._text(store.index, in_lane=not is_vector)
+        value = self._text(store.value, in_lane=True)
         guard = f"if ({self._text(store.mask, in_lane=not is_vector)}) " if store.mask else ""
         address = self._address(store.buffer, index)
         if is_vector:

@@ -192,10 +192,8 @@ class Indexer:
         """Make one variable of two that are contiguous in this buffer, which saves a division."""
         for a, b in itertools.permutations([s for s in coefficients if s in self._digits], 2):
             inner, outer = self._digits[a], self._digits[b]
-            adjoin = (
-                inner.axis == outer.axis
-                and plain_size(inner.divisor * inner.length) == outer.divisor
-            )
+            end = plain_size(inner.divisor * inner.length)
+            adjoin = inner.axis == outer.axis and end == outer.divisor
             if adjoin and plain_size(coefficients[a] * inner.length) == plain_size(coefficients[b]):
                 joined = self._symbol(inner._replace(length=inner.length * outer.length))
                 coefficients[joined] = coefficients.get(joined, 0) + coefficients.pop(a)

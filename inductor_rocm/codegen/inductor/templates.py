@@ -28,21 +28,17 @@ def template_call(
 ) -> Node:
     """Add one instance of a template to the graph. `operands` are in memory, and only read."""
     layout = ir.FixedLayout(next(iter(operands.values())).get_device(), dtype, list(size))
-    return ir.TensorBox.create(_Instance(template, operands, scalars, grid, layout))
+    instance = _Instance(layout, list(operands.values()), None)
+    instance.template, instance.scalars, instance.grid = template, scalars, grid
+    instance.operands = dict(zip(operands, instance.inputs, strict=True))
+    return ir.TensorBox.create(instance)
 
 
 class _Instance(ir.TemplateBuffer):
-    def __init__(
-        self,
-        template: HipTemplate,
-        operands: Mapping[str, Node],
-        scalars: Mapping[str, Expr],
-        grid: Sequence[Expr],
-        layout: Any,
-    ) -> None:
-        super().__init__(layout, list(operands.values()), None)
-        self.template, self.scalars, self.grid = template, scalars, grid
-        self.operands: dict[str, Node] = dict(zip(operands, self.inputs, strict=True))
+    template: HipTemplate
+    operands: Mapping[str, Node]
+    scalars: Mapping[str, Expr]
+    grid: Sequence[Expr]
 
     def get_allowed_prologue_inps(self) -> Any:
         return set()

@@ -30,9 +30,8 @@ class _StepCounter(OpCounterCSE):
 
 @corrects(ir.Loops, "has_large_inner_fn")
 def _is_large(stock: Callable[..., bool], loops: Any, *args: Any, **kwargs: Any) -> bool:
-    if (
-        is_large := stock(loops, *args, **kwargs)
-    ) or loops.inner_fn_opcount().num_ops < _FEWEST_OPS:
+    is_large = stock(loops, *args, **kwargs)
+    if is_large or loops.inner_fn_opcount().num_ops < _FEWEST_OPS:
         return is_large
     counter = _StepCounter(V.MockHandler())
     with V.set_ops_handler(counter), mock.patch.object(ir.FlexibleLayout, "allow_indexing", True):

@@ -7,6 +7,7 @@ that the lowering asks the tuner the same question as the routing did.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,62 +17,48 @@ from inductor_rocm.compat import sdpa
 from inductor_rocm.ops.attention import chunks
 
 _TAGS = (torch.Tag.flexible_layout,)
+_define = functools.partial(torch.library.custom_op, mutates_args=(), tags=_TAGS)
+_INPUTS = (  # that both ops start with
+    "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? seed, "
+    "bool causal, float scale, float dropout, str rival"
+)
+_FORWARD = f"({_INPUTS}, SymInt stat_planes, SymInt[] axes) -> (Tensor, Tensor)"
+_BACKWARD = (
+    f"({_INPUTS}, Tensor out, Tensor stats, Tensor dout, bool mask_gradient) "
+    "-> (Tensor, Tensor, Tensor, Tensor)"
+)
 _NOT_LOWERED = (
     "inductor_rocm's attention op was called without being compiled. Leave out the Inductor "
     "options that make ops fall back to eager, or use the stock backend."
 )
 
 
-@torch.library.custom_op("inductor_rocm::attention", mutates_args=(), tags=_TAGS)
-def attention(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    mask: torch.Tensor | None,
-    seed: torch.Tensor | None,
-    causal: bool,
-    scale: float,
-    dropout: float,
-    rival: str,
-    stat_planes: int,
-    axes: Sequence[int],
-) -> tuple[torch.Tensor, torch.Tensor]:
+@_define("inductor_rocm::attention", schema=_FORWARD)
+def attention(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the output, and what the backward pass needs of each query's softmax.
 
     This body runs only where Inductor folds a frozen model's constants.
     """
+    q, k, v, mask, _, causal, scale, dropout, _, stat_planes, _ = arguments
     if stat_planes or dropout:
         raise NotImplementedError(_NOT_LOWERED)
-    out, stats = _outputs(q, k, v, mask, seed, causal, scale, dropout, rival, stat_planes, axes)
+    out, stats = _outputs(*arguments)
     return out.copy_(sdpa.stock(q, k, v, mask, 0.0, causal, scale=scale, enable_gqa=True)), stats
 
 
-@torch.library.custom_op("inductor_rocm::attention_backward", mutates_args=(), tags=_TAGS)
-def attention_backward(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    mask: torch.Tensor | None,
-    seed: torch.Tensor | None,
-    causal: bool,
-    scale: float,
-    dropout: float,
-    rival: str,
-    out: torch.Tensor,
-    stats: torch.Tensor,
-    dout: torch.Tensor,
-    mask_gradient: bool,
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
+@_define("inductor_rocm::attention_backward", schema=_BACKWARD)
+def attention_backward(*arguments: Any) -> tuple[torch.Tensor, ...]:
     """Return the gradients of `q`, `k`, `v` and `mask`. The last is empty unless asked for.
 
     This body runs where compiled autograd hands the backward pass to another backend.
     """
+    q, k, v, mask, seed, causal, scale, dropout, *_, dout, mask_gradient = arguments
     settings = chunks.Settings(causal, scale, dropout, mask_gradient, "r")
-    dq, dk, dv, dmask = results = _gradients(q, k, v, mask, mask_gradient)
+    results = _gradients(*arguments)
     gradients = chunks.in_chunks((q, k, v, mask, seed), settings, dout)
     for result, gradient in zip(results, gradients, strict=False):
         result.copy_(gradient)
-    return dq, dk, dv, dmask
+    return results
 
 
 def memory_order(tensor: torch.Tensor) -> list[int]:

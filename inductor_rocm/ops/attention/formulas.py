@@ -164,9 +164,9 @@ def _at(formula: Formula, indices: Mapping[int, Formula]) -> Formula:
 Read = Callable[[Any], Formula]
 
 
-def _constant(read: Read, result: torch.Tensor, value: Any) -> Formula | None:
-    is_whole = _dtype(value) in (torch.bool, result.dtype)
-    return read(value) if is_whole else None
+def _constant(read: Read, result: torch.Tensor, *args: Any) -> Formula | None:
+    is_whole = _dtype(args[-1]) in (torch.bool, result.dtype)
+    return read(args[-1]) if is_whole else None
 
 
 def _arange(read: Read, result: torch.Tensor, *bounds: Any) -> Formula | None:
@@ -249,9 +249,7 @@ _RULES = _table(
     {
         "ones new_ones ones_like": lambda *_: _ONE,
         "zeros new_zeros zeros_like": lambda *_: _ZERO,
-        "full new_full full_like scalar_tensor": lambda read, result, *args: _constant(
-            read, result, args[-1]
-        ),
+        "full new_full full_like scalar_tensor": _constant,
         "arange": _arange,
         "_to_copy": _converted,
         "expand": lambda read, _, x, *size: read(x),

@@ -75,9 +75,8 @@ class AttentionProblem(Problem):
             return plain, replace(forward, kernel="dq"), replace(plain, kernel="dkdv", rival=None)
         is_short = queries.value <= min(_MOST_DECODED_QUERIES, _MOST_DECODED_ROWS // self.group)
         if is_short and not self.causal and not self.dropout:
-            return (
-                replace(self, kernel="decode", keys=_at_least(self.keys, _LEAST_DYNAMIC_CACHE)),
-            )
+            keys = _at_least(self.keys, _LEAST_DYNAMIC_CACHE)
+            return (replace(self, kernel="decode", keys=keys),)
         return (forward,)
 
     @property
@@ -145,9 +144,8 @@ class AttentionProblem(Problem):
     def flops(self) -> int:
         queries, keys = self.queries.value, self.keys.value
         diagonal = min(queries, keys)
-        pairs = (
-            queries * diagonal - diagonal * (diagonal - 1) // 2 if self.causal else queries * keys
-        )
+        triangle = queries * diagonal - diagonal * (diagonal - 1) // 2
+        pairs = triangle if self.causal else queries * keys
         wide = {"dq": (2, 1), "dkdv": (2, 2)}.get(self.kernel, (1, 1))
         per_pair = 2 * (wide[0] * self.head_dim + wide[1] * self.value_dim)
         return self.batch.value * self.heads.value * pairs * per_pair
@@ -156,12 +154,9 @@ class AttentionProblem(Problem):
         """The kernel's tensors, by name."""
         by_query = (self.batch, self.heads, self.queries)
         by_key = (self.batch, self.kv_heads, self.keys)
-        q, k = (
-            Tensor.dense((*rows, Dim(self.head_dim)), self.stored) for rows in (by_query, by_key)
-        )
-        out, v = (
-            Tensor.dense((*rows, Dim(self.value_dim)), self.stored) for rows in (by_query, by_key)
-        )
+        widths = Dim(self.head_dim), Dim(self.value_dim)
+        q, out = (Tensor.dense((*by_query, width), self.stored) for width in widths)
+        k, v = (Tensor.dense((*by_key, width), self.stored) for width in widths)
         tensors = {"q": q, "k": k, "v": v} | ({} if self.kernel == "dkdv" else {"result": out})
         if self.is_backward:
             tensors |= {"dout": out, "delta": Tensor.dense(by_query, "fp32")}

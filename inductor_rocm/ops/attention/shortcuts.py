@@ -113,10 +113,8 @@ class _Repeat:
     @property
     def passes_gradients_on(self) -> bool:
         """It does not if it was made under `no_grad`."""
-        return (
-            not traced_value(self.source).requires_grad
-            or traced_value(self.node).grad_fn is not None
-        )
+        source, repeated = traced_value(self.source), traced_value(self.node)
+        return not source.requires_grad or repeated.grad_fn is not None
 
     def undo(self, used: Node, written: replay.Written) -> None:
         """`used` is what attention is given: the repeat, perhaps transposed or made contiguous."""

@@ -118,12 +118,9 @@ class ConvProblem(Problem):
 
     def tensors(self) -> dict[str, Tensor]:
         dtype, orders = "fp32" if self.dtype == "tf32" else self.dtype, self.memory_orders()
-        channels = (
-            (self.in_channels, self.group_out)
-            if self.transposed
-            else (self.out_channels, self.group_in)
-        )
-        weight = tuple(map(Dim, (*channels, *(axis.kernel for axis in self.axes))))
+        outer = self.in_channels if self.transposed else self.out_channels
+        inner = self.group_out if self.transposed else self.group_in
+        weight = tuple(map(Dim, (outer, inner, *(axis.kernel for axis in self.axes))))
         out = (self.batch, Dim(self.out_channels), *self.out_image)
         tensors = {
             "x": Tensor.dense((self.batch, Dim(self.in_channels), *self.image), dtype, orders["x"]),

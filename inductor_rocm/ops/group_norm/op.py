@@ -27,7 +27,7 @@ _LEAST_PIXELS = 1024  # with fewer, one kernel takes a whole group, and a second
 
 class GroupNorm(Op):
     def lowerings(self, selector: Selector) -> dict[Any, hooks.Lowering]:
-        """Return the lowerings for one graph. They see the ops that group norm is decomposed into."""
+        """They see the ops that group norm is decomposed into."""
         steps: set[torch.fx.Node] = set()  # that may apply the statistics to the image
 
         def var_mean(stock: Callable[..., Any], x: ir.Node, *args: Any, **kwargs: Any) -> Any:

@@ -176,11 +176,6 @@ def blas(index: int, dtype: str) -> list[dict[str, Any]]:
     ]
 
 
-def summary(error: Exception) -> str:
-    cause = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {cause}"
-
-
 def serve() -> None:
     with replying() as reply:
         for line in sys.stdin:
@@ -188,7 +183,8 @@ def serve() -> None:
             try:
                 reply({"answer": globals()[question["name"]](*question["arguments"])})
             except Exception as error:
-                reply({"error": summary(error)})
+                cause = str(error).strip().partition("\n")[0]
+                reply({"error": f"{type(error).__name__}: {cause}"})
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from inductor_rocm.compat import private_api
@@ -73,8 +73,7 @@ def explain(
     try:
         with (
             tracing.leaving_no_trace(),
-            _gpu_autocast_on_cpu(),
-            _new_tensors_on_cpu(),
+            _on_cpu(),
             fakes.running(),
             torch.set_grad_enabled(backward),
         ):
@@ -97,21 +96,17 @@ def explain(
     return build_report(target, backend.executed, fakes.nbytes, fakes.mode.eager_ops)
 
 
-def _gpu_autocast_on_cpu() -> contextlib.AbstractContextManager[object]:
-    """The model is traced with CPU tensors, which the GPU's autocast would pass over."""
+@contextlib.contextmanager
+def _on_cpu() -> Iterator[None]:
+    """The model is traced with CPU tensors, whichever device the caller has set up."""
     import torch
 
-    if not torch.is_autocast_enabled("cuda"):
-        return contextlib.nullcontext()
-    return torch.autocast("cpu", torch.get_autocast_dtype("cuda"))
-
-
-def _new_tensors_on_cpu() -> contextlib.AbstractContextManager[object]:
-    """The call may be inside `with torch.device("meta")`, or follow `torch.set_default_device`."""
-    import torch
-
-    is_cpu = torch.get_default_device().type == "cpu"
-    return contextlib.nullcontext() if is_cpu else torch.device("cpu")
+    with contextlib.ExitStack() as stack:
+        if torch.is_autocast_enabled("cuda"):  # which would pass over them
+            stack.enter_context(torch.autocast("cpu", torch.get_autocast_dtype("cuda")))
+        if torch.get_default_device().type != "cpu":  # as inside `with torch.device("meta")`
+            stack.enter_context(torch.device("cpu"))
+        yield
 
 
 def _amd_target(devices: set[torch.device]) -> Target:

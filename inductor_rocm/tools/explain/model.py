@@ -65,18 +65,7 @@ class Report:
 
     def __str__(self) -> str:
         header = ("kernel", "template", "config", "VGPRs", "spills", "LDS", "waves/SIMD")
-        rows = [
-            (
-                _short(k.name),
-                k.template,
-                _brief(k.config),
-                k.vgprs,
-                k.spills,
-                k.lds_bytes,
-                k.waves_per_simd,
-            )
-            for k in self.kernels
-        ]
+        rows = list(map(_row, self.kernels))
         calls = [
             (call.op, count, call.reason) for call, count in Counter(self.library_calls).items()
         ]
@@ -101,6 +90,11 @@ class Report:
         return (
             f"{peak}, which {verdict} the {format_bytes(self.memory_bytes)} of the {self.product}."
         )
+
+
+def _row(kernel: KernelReport) -> tuple[object, ...]:
+    figures = kernel.vgprs, kernel.spills, kernel.lds_bytes, kernel.waves_per_simd
+    return _short(kernel.name), kernel.template, _brief(kernel.config), *figures
 
 
 def _short(name: str) -> str:
