@@ -17,13 +17,11 @@ from inductor_rocm.compat.inductor_fixes import (  # noqa: F401  # importing reg
     integer_bounds,
     integer_decompositions,
     needed_copies,
-    negation,
-    neutral_operands,
     patterns,
     pooling,
     reductions,
     shared_values,
-    signed_division,
+    signs,
     unique,
 )
 from inductor_rocm.compat.inductor_fixes.scope import FIXES, corrected, in_force
