@@ -7,14 +7,11 @@ import copy
 import dataclasses
 import json
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from inductor_rocm.heuristics.targets import Target, find_target
-from inductor_rocm.options import Options, parse_options
+from inductor_rocm.heuristics.targets import find_target
+from inductor_rocm.options import parse_options
 from inductor_rocm.support.dependencies import require_torch
-
-if TYPE_CHECKING:
-    import torch
 
 _DEFAULT_ARCH = "gfx1100"
 
@@ -38,12 +35,15 @@ def run(args: argparse.Namespace) -> int:
 
     from inductor_rocm.backend import compile_with
     from inductor_rocm.compat.compiled import CompiledGraph
+    from inductor_rocm.runtime.gpu import GpuRuntime
     from inductor_rocm.testing.accuracy import accuracy
     from inductor_rocm.testing.models import TransformerBlock
     from inductor_rocm.tools.explain.build import build_report
 
-    device, target = _choose_device(options)
-    emulated = device.type == "cpu"
+    seeks_gpu = options.arch is None and torch.cuda.is_available()
+    gpu = GpuRuntime.of(torch.device("cuda")) if seeks_gpu else None
+    target = gpu.target if gpu else options.arch or find_target(_DEFAULT_ARCH)
+    device, emulated = gpu.device if gpu else "cpu", gpu is None
     if emulated:
         options = dataclasses.replace(options, arch=target)
     where = f"emulated for {target.arch}" if emulated else f"run on the {target.product}"
@@ -70,15 +70,3 @@ def run(args: argparse.Namespace) -> int:
         verdict = "matches" if check.ok else "DOES NOT MATCH"
         print(f"{report}\n\nThe output, {where}, {verdict} eager: {check}.")
     return 0 if check.ok else 1
-
-
-def _choose_device(options: Options) -> tuple[torch.device, Target]:
-    import torch
-
-    from inductor_rocm.runtime.devices import device_target
-
-    if options.arch is None and torch.cuda.is_available():
-        gpu = torch.device("cuda", torch.cuda.current_device())
-        if target := device_target(gpu):
-            return gpu, target
-    return torch.device("cpu"), options.arch or find_target(_DEFAULT_ARCH)

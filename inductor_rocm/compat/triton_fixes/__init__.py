@@ -8,14 +8,11 @@ workers use them too, so this module must not import torch.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
 
 
-@contextlib.contextmanager
-def while_lowering() -> Iterator[None]:
+def while_lowering() -> contextlib.AbstractContextManager[None]:
     """In force while one graph is lowered and its code is generated."""
     from inductor_rocm.compat import hooks
     from inductor_rocm.compat.triton_fixes.fp8_pairs import LOWERINGS
 
-    with hooks.lowerings_in_force(LOWERINGS):
-        yield
+    return hooks.lowerings_in_force(LOWERINGS)
