@@ -82,7 +82,8 @@ def test_any_problem_gets_legal_configs(target):
             "dropout": rng.random() < 0.5,
             "triton": rng.choice(["3.6.0", None]),
         }
-        ranked = attention_ranking(target, AttentionShape(kernel=kernel, **problem))
+        call = {name: value for name, value in problem.items() if name != "triton"}
+        ranked = attention_ranking(target, AttentionShape(kernel=kernel, **call), problem["triton"])
         assert 0 < len(ranked) == len({each.config for each in ranked}), problem
         for config, shape, estimate in ranked:
             assert {config.block_m, config.block_n} <= {16, 32, 64, 128, 256}

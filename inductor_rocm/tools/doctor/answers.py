@@ -176,6 +176,11 @@ def blas(index: int, dtype: str) -> list[dict[str, Any]]:
     ]
 
 
+def summary(error: Exception) -> str:
+    cause = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {cause}"
+
+
 def serve() -> None:
     with replying() as reply:
         for line in sys.stdin:
@@ -183,8 +188,7 @@ def serve() -> None:
             try:
                 reply({"answer": globals()[question["name"]](*question["arguments"])})
             except Exception as error:
-                cause = str(error).strip().partition("\n")[0]
-                reply({"error": f"{type(error).__name__}: {cause}"})
+                reply({"error": summary(error)})
 
 
 if __name__ == "__main__":
