@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from inductor_rocm.cache import exports
+from inductor_rocm.cache.destinations import Destination
 from inductor_rocm.cache.entry import Entry, Key, Outcome
 from inductor_rocm.cache.errors import (
     CacheIOError,
@@ -19,7 +20,6 @@ from inductor_rocm.cache.errors import (
     NewerFormat,
     WouldOverwrite,
 )
-from inductor_rocm.cache.files import Destination
 from inductor_rocm.cache.private import concealed_key
 from inductor_rocm.cache.store import MOVE_IT, Store
 from inductor_rocm.errors import InvalidValue

@@ -8,7 +8,7 @@ import json
 import sys
 from typing import Any
 
-from inductor_rocm.cli.arguments import MODEL_HELP, add_option_argument, load_model
+from inductor_rocm.cli.models import MODEL_HELP, add_option_argument, load_model
 from inductor_rocm.options import parse_options
 from inductor_rocm.support.dependencies import require_torch
 from inductor_rocm.tools.explain.explain import explain

@@ -16,7 +16,8 @@ from inductor_rocm.runtime.processes import unwinding_on_termination
 from inductor_rocm.support.quantities import parse_seconds
 from inductor_rocm.tools.doctor.diagnosis import Diagnosis
 from inductor_rocm.tools.doctor.facts import Facts, Gpu, gather
-from inductor_rocm.tools.selftest.report import Report, ReportFile
+from inductor_rocm.tools.selftest.report import Report
+from inductor_rocm.tools.selftest.report_file import ReportFile
 from inductor_rocm.tools.selftest.results import Result
 from inductor_rocm.tools.selftest.runner import Runner
 

@@ -11,6 +11,7 @@ from typing import Any
 from inductor_rocm.cache import render, schema
 from inductor_rocm.cache.entry import Entry
 from inductor_rocm.cli import arguments
+from inductor_rocm.cli.models import MODEL_HELP, add_option_argument, load_model
 from inductor_rocm.errors import InvalidValue
 from inductor_rocm.heuristics.config import ITEM_BYTES, LAYOUTS
 from inductor_rocm.options import parse_options
@@ -26,7 +27,7 @@ def register(commands: Any) -> None:
         "subjects",
         nargs="+",
         metavar="SHAPE|FILE.py:FUNCTION",
-        help=f"MxNxK or BATCHxMxNxK; or {arguments.MODEL_HELP}, on the GPU",
+        help=f"MxNxK or BATCHxMxNxK; or {MODEL_HELP}, on the GPU",
     )
     shapes = parser.add_argument_group("for shapes")
     shapes.add_argument(
@@ -43,7 +44,7 @@ def register(commands: Any) -> None:
     parser.add_argument("--backward", action="store_true", help="tune a model's training step")
     parser.add_argument("--quick", action="store_true", help="tune='quick'; the default is 'full'")
     parser.add_argument("--json", action="store_true", help="print JSON")
-    arguments.add_option_argument(parser)
+    add_option_argument(parser)
     parser.set_defaults(run=run)
 
 
@@ -62,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
     entries = tuning.problems(problems)
     with contextlib.redirect_stdout(sys.stderr):
         for name in (subject for subject in args.subjects if ":" in subject):
-            entries += tuning.model(*arguments.load_model(name), backward=args.backward)
+            entries += tuning.model(*load_model(name), backward=args.backward)
     _print(entries, as_json=args.json)
     return 0 if all(entry.best for entry in entries) else 1
 

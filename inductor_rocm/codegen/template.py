@@ -8,17 +8,9 @@ from dataclasses import dataclass
 import torch
 
 from inductor_rocm.codegen.fuser.code import Code, Names
+from inductor_rocm.codegen.fuser.dtypes import cpp_type, parameter_type
 from inductor_rocm.codegen.fuser.generate import headers, kernel_text
-from inductor_rocm.codegen.fuser.ir import (
-    Buffer,
-    Graph,
-    Op,
-    Program,
-    Scalar,
-    Store,
-    cpp_type,
-    parameter_type,
-)
+from inductor_rocm.codegen.fuser.ir import Buffer, Graph, Op, Program, Scalar, Store
 from inductor_rocm.codegen.fuser.lanes import VECTOR_BYTES, Lanes
 from inductor_rocm.codegen.fuser.sections import sections
 from inductor_rocm.codegen.fuser.statements import SectionWriter

@@ -11,7 +11,6 @@ from torch._dynamo import pgo, symbolic_convert
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.source import TensorProperty, TensorPropertySource
 from torch._inductor import config
-from torch._inductor.pattern_matcher import fwd_only
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
@@ -133,24 +132,3 @@ class _DirectSize(TensorPropertySource):
         codegen.load_method("size")
         codegen.append_output(codegen.create_load_const(self.idx))
         codegen.call_method(1)
-
-
-def substitute(node: Node, function: Callable[..., Any], operands: list[Node]) -> None:
-    """Replace an op of the functional graph with the ops of a Python function.
-
-    `node` has several results. `function` gives each that is used, from the `operands`.
-    """
-    values = [operand.meta["val"] for operand in operands]
-    with values[0].fake_mode, torch._C._DisableAutocast():
-        fresh = [value.detach() for value in values]  # one tensor may be given twice
-        traced = fwd_only(function, fresh, run_functional_passes=False).graph
-    traced.eliminate_dead_code()
-    graph = node.graph
-    inputs = dict(zip(traced.find_nodes(op="placeholder"), operands, strict=True))
-    with graph.inserting_before(node):
-        results: Any = graph.graph_copy(traced, inputs)
-    for item in list(node.users):
-        if item.users:
-            item.replace_all_uses_with(results[item.args[1]])
-        graph.erase_node(item)
-    graph.erase_node(node)

@@ -12,8 +12,8 @@ import cache_writer
 from cache_helpers import child_environment, filled, make_entry, make_key
 
 from inductor_rocm.cache import upkeep
+from inductor_rocm.cache.selection import Selection
 from inductor_rocm.cache.store import Store
-from inductor_rocm.cache.upkeep import Selection
 
 EACH = 40
 

@@ -7,7 +7,8 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 
-from inductor_rocm.codegen.fuser.ir import Buffer, Op, Program, Value, cpp_type, parameter_type
+from inductor_rocm.codegen.fuser.dtypes import cpp_type, parameter_type
+from inductor_rocm.codegen.fuser.ir import Buffer, Op, Program, Value
 
 
 class Code:

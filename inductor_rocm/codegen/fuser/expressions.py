@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from inductor_rocm.codegen.fuser.ir import Op, Value, cpp_type
+from inductor_rocm.codegen.fuser.dtypes import cpp_type
+from inductor_rocm.codegen.fuser.ir import Op, Value
 
 _ATOM, _PREFIX, _PRODUCT, _SUM, _COMPARISON, _LOGIC, _SELECT = range(7)
 _LEVELS = {

@@ -6,14 +6,12 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
-
 from inductor_rocm.codegen.fuser.code import Code, Names
-from inductor_rocm.codegen.fuser.ir import Op, Program, Value
+from inductor_rocm.codegen.fuser.ir import Op, Program
 from inductor_rocm.codegen.fuser.layouts import Layout, Reduction, choose_layout
-from inductor_rocm.codegen.fuser.loops import PointwiseWriter
-from inductor_rocm.codegen.fuser.ops import is_softmax_term
 from inductor_rocm.codegen.fuser.passes import ReductionWriter
+from inductor_rocm.codegen.fuser.pointwise import PointwiseWriter
+from inductor_rocm.codegen.fuser.shortcuts import with_shortcuts
 from inductor_rocm.heuristics.chips import MAX_WORKGROUP_THREADS
 from inductor_rocm.heuristics.targets import Target
 from inductor_rocm.runtime.hip.source import KernelSource
@@ -34,7 +32,7 @@ class Generated:
 
 def generate(program: Program, target: Target) -> Generated:
     program, layout = choose_layout(program, target)
-    program = _with_shortcuts(program)
+    program = with_shortcuts(program)
     names, body = Names(program), Code()
     if isinstance(layout, Reduction):
         workgroups = ReductionWriter(program, layout, names, body).write()
@@ -89,22 +87,3 @@ def headers(program: Program) -> list[str]:
         "atomic.h": any(store.is_atomic for store in program.stores),
     }
     return [header for header, is_wanted in wanted.items() if is_wanted]
-
-
-def _with_shortcuts(program: Program) -> Program:
-    """Cheaper functions for kernels whose results have 16 bits, which would wait for arithmetic."""
-
-    def shortcut(value: Value) -> Value | None:
-        if value.dtype is not torch.float32:
-            return None
-        if is_softmax_term(value):
-            return program.graph.make(Op.CALL, value.dtype, *value.args, detail="quick_exp")
-        if value.op is Op.INFIX and value.detail == "+":
-            for erf, one in (value.args, value.args[::-1]):
-                is_erf = erf.op is Op.CALL and erf.detail == "erf"
-                if is_erf and one.is_constant and one.detail == 1:
-                    return program.graph.make(Op.CALL, erf.dtype, *erf.args, detail="one_plus_erf")
-        return None
-
-    results = {store.buffer.dtype for store in program.stores}
-    return program.rewritten(shortcut) if results <= {torch.float16, torch.bfloat16} else program

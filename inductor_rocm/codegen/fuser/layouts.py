@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from inductor_rocm.codegen.fuser.accesses import Access, accesses
 from inductor_rocm.codegen.fuser.ir import Op, Program, Value
-from inductor_rocm.codegen.fuser.lanes import VECTOR_BYTES, Lanes, peeled
+from inductor_rocm.codegen.fuser.lanes import VECTOR_BYTES, Lanes
+from inductor_rocm.codegen.fuser.peeling import peeled
 from inductor_rocm.codegen.fuser.reductions import in_two_passes
 from inductor_rocm.codegen.fuser.sections import held_bytes, sections
 from inductor_rocm.heuristics.chips import MAX_WORKGROUP_THREADS

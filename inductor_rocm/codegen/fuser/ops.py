@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from inductor_rocm.codegen.fuser.ir import Graph, Op, Unsupported, Value, common_type, compute_type
+from inductor_rocm.codegen.fuser.dtypes import common_type, compute_type
+from inductor_rocm.codegen.fuser.ir import Graph, Op, Unsupported, Value
 
 Operand = Value | float
 

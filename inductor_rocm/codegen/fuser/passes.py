@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import ChainMap
 
 from inductor_rocm.codegen.fuser.code import Code, Names
-from inductor_rocm.codegen.fuser.ir import Program, Value, cpp_type
+from inductor_rocm.codegen.fuser.dtypes import cpp_type
+from inductor_rocm.codegen.fuser.ir import Program, Value
 from inductor_rocm.codegen.fuser.lanes import Lanes
 from inductor_rocm.codegen.fuser.layouts import Reduction
 from inductor_rocm.codegen.fuser.loops import BodyWriter, ceil_div, in_python, scaled

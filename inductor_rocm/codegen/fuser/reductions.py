@@ -7,17 +7,8 @@ from collections.abc import Sequence
 
 import torch
 
-from inductor_rocm.codegen.fuser.ir import (
-    Graph,
-    Op,
-    Program,
-    Unsupported,
-    Value,
-    common_type,
-    compute_type,
-    cpp_type,
-    in_order,
-)
+from inductor_rocm.codegen.fuser.dtypes import common_type, compute_type, cpp_type
+from inductor_rocm.codegen.fuser.ir import Graph, Op, Program, Unsupported, Value, in_order
 from inductor_rocm.codegen.fuser.ops import Ops
 
 # The state for floats, for integers and for booleans.

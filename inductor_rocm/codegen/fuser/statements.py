@@ -7,8 +7,9 @@ from collections.abc import Mapping
 
 from inductor_rocm.codegen.fuser import expressions
 from inductor_rocm.codegen.fuser.code import Code, Names
+from inductor_rocm.codegen.fuser.dtypes import cpp_type
 from inductor_rocm.codegen.fuser.expressions import Text, call, infix
-from inductor_rocm.codegen.fuser.ir import Buffer, Op, Store, Value, cpp_type
+from inductor_rocm.codegen.fuser.ir import Buffer, Op, Store, Value
 from inductor_rocm.codegen.fuser.lanes import Lanes
 from inductor_rocm.codegen.fuser.sections import Section
 

@@ -14,7 +14,8 @@ from torch._inductor.codegen.wrapper import pexpr
 from torch._inductor.virtualized import V
 from torch.utils._sympy.functions import FloorDiv, Identity, ModularIndexing
 
-from inductor_rocm.codegen.fuser.ir import Graph, Op, Scalar, Unsupported, Value, common_type
+from inductor_rocm.codegen.fuser.dtypes import common_type
+from inductor_rocm.codegen.fuser.ir import Graph, Op, Scalar, Unsupported, Value
 from inductor_rocm.codegen.fuser.ops import Ops
 from inductor_rocm.compat.ir import Expr, hint, is_multiple_of
 

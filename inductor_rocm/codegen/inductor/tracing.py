@@ -17,6 +17,7 @@ from torch._inductor.utils import generate_assert
 from torch._inductor.virtualized import V
 
 from inductor_rocm.codegen.fuser import reductions
+from inductor_rocm.codegen.fuser.dtypes import compute_type
 from inductor_rocm.codegen.fuser.ir import (
     Buffer,
     Graph,
@@ -26,7 +27,6 @@ from inductor_rocm.codegen.fuser.ir import (
     Store,
     Unsupported,
     Value,
-    compute_type,
 )
 from inductor_rocm.codegen.fuser.ops import Ops
 from inductor_rocm.codegen.inductor.indexing import Indexer

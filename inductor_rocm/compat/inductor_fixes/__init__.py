@@ -17,11 +17,13 @@ from inductor_rocm.compat.inductor_fixes import (  # noqa: F401  # importing reg
     integer_bounds,
     integer_decompositions,
     needed_copies,
+    negation,
+    neutral_operands,
     patterns,
     pooling,
     reductions,
     shared_values,
-    signs,
+    signed_division,
     unique,
 )
 from inductor_rocm.compat.inductor_fixes.scope import FIXES, corrected, in_force

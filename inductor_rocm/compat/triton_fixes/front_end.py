@@ -20,10 +20,11 @@ from triton.compiler.code_generator import CodeGenerator
 from triton.runtime.jit import JITFunction
 
 from inductor_rocm.compat.triton_fixes import byte_shuffles, wide_offsets
+from inductor_rocm.compat.triton_fixes.atomics import SignedAtomics
 from inductor_rocm.compat.triton_fixes.base import Build, Origin
 from inductor_rocm.compat.triton_fixes.fp8 import Fp8Conversions, Fp8Operands, Fp8Products, in_fp32
-from inductor_rocm.compat.triton_fixes.pinning import PinnedProducts, SignedAtomics
 from inductor_rocm.compat.triton_fixes.reductions import HELPERS, widened_reduce, widened_select_one
+from inductor_rocm.compat.triton_fixes.wmma import PinnedProducts
 from inductor_rocm.heuristics.chips import chip_of
 from inductor_rocm.heuristics.stages import triton_release
 

@@ -10,7 +10,8 @@ import torch
 from torch.fx import GraphModule
 
 from inductor_rocm.compat import graphs, settings
-from inductor_rocm.ops.conv.problem import Axis
+from inductor_rocm.compat.substitution import substitute
+from inductor_rocm.ops.conv.reference import Axis
 from inductor_rocm.tuning.dtypes import FLOATS, NAMES
 
 _OP = torch.ops.aten.convolution_backward.default
@@ -38,7 +39,7 @@ def spare_the_library(
             ]
             axes = list(map(Axis, map(int, weight.shape[2:]), *numbers))
             geometry = {"axes": axes, "transposed": transposed, "groups": groups, "wanted": wanted}
-            graphs.substitute(node, functools.partial(gradients, **geometry), operands)
+            substitute(node, functools.partial(gradients, **geometry), operands)
             body.recompile()
 
 

@@ -1,4 +1,4 @@
-"""A convolution's part in a compile, and what `inductor-rocm selftest` runs of it."""
+"""A convolution's part in a compile."""
 
 from __future__ import annotations
 
@@ -10,19 +10,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch.fx import GraphModule
 
 from inductor_rocm.compat import conv as compat
 from inductor_rocm.compat.hooks import Lowering
 from inductor_rocm.errors import IgnoredOptionWarning
-from inductor_rocm.ops.check import Case, Check, in_triton, randn, sized
-from inductor_rocm.ops.conv import library, lowering
+from inductor_rocm.ops.check import Check
+from inductor_rocm.ops.conv import checks, library, lowering
 from inductor_rocm.ops.conv.gradients import spare_the_library
 from inductor_rocm.ops.op import Op
-from inductor_rocm.runtime.base import Runtime
 from inductor_rocm.tuning.selection import Selector
-from inductor_rocm.tuning.verify import tolerance
 
 # ATen ops that may call MIOpen in a forward pass.
 _CALLS_MIOPEN = re.compile(r"aten\.(?!.*(backward|attention))_?(convolution|miopen_|cudnn_)")
@@ -66,24 +63,4 @@ class Conv(Op):
 
     @staticmethod
     def checks() -> Mapping[str, Check]:
-        return CHECKS
-
-
-def _layer(runtime: Runtime, *, depthwise: bool = False, transposed: bool = False) -> Case:
-    batch, channels, side = sized(runtime, (4, 128, 56), (1, 16, 11))
-    groups = channels if depthwise else 1
-    sizes = (batch, channels, side, side), (channels, channels // groups, 3, 3)
-    x, weight = (randn(*size).contiguous(memory_format=torch.channels_last) for size in sizes)
-    convolve = functools.partial(F.conv_transpose2d, stride=2) if transposed else F.conv2d
-    return Case(
-        lambda x, weight, bias: convolve(x, weight, bias, padding=1, groups=groups).relu(),
-        [x, weight, randn(channels)],
-        tolerance("fp16", weight[0].numel()),
-    )
-
-
-CHECKS = {
-    "conv/dense": in_triton(_layer, "conv"),
-    "conv/depthwise": in_triton(_layer, "conv", depthwise=True),
-    "conv/transposed": in_triton(_layer, "conv", transposed=True),
-}
+        return checks.CHECKS

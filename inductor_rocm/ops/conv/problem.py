@@ -5,82 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
-
-import torch
 
 from inductor_rocm.heuristics.config import ITEM_BYTES
 from inductor_rocm.heuristics.conv import ConvShape, is_direct
+from inductor_rocm.ops.conv.reference import Axis, reference
 from inductor_rocm.support.quantities import power_of_two
 from inductor_rocm.tuning import verify
 from inductor_rocm.tuning.problem import Expected, Problem, Tensors, Where
 from inductor_rocm.tuning.tensors import ALIGNMENT_BYTES, Dim, Tensor, index_bits
-from inductor_rocm.tuning.verify import gather, sum_of_products
 
 _LEAST_PACKED_CHANNELS = 8  # of a group; fewer would not make a wide load
-
-
-class Axis(NamedTuple):
-    """How the kernel moves along one axis of the image."""
-
-    kernel: int
-    stride: int = 1
-    padding: int = 0
-    dilation: int = 1
-    output_padding: int = 0
-
-    @property
-    def tap_period(self) -> int:
-        """In a transposed convolution, only every so many taps reach one output pixel."""
-        return self.stride // math.gcd(self.stride, self.dilation)
-
-    def output_size(self, size: int, transposed: bool) -> int:
-        overhang = self.dilation * (self.kernel - 1) - 2 * self.padding
-        if transposed:
-            return (size - 1) * self.stride + overhang + self.output_padding + 1
-        return (size - overhang - 1) // self.stride + 1
-
-    def sources(self, pixels: torch.Tensor, size: int, transposed: bool) -> torch.Tensor:
-        """For each output pixel and each tap, the input pixel that it reads, or -1 for none."""
-        shifts = torch.arange(self.kernel, device="cpu") * self.dilation - self.padding
-        places = pixels[:, None] * self.stride + shifts
-        if transposed:
-            places = pixels[:, None] - shifts
-            places = (places // self.stride).where(places % self.stride == 0, -1)
-        return places.where((places >= 0) & (places < size), -1)
-
-
-def reference(
-    tensors: Tensors, where: Where, axes: Sequence[Axis], groups: int, transposed: bool
-) -> Expected:
-    """Some elements of a convolution's output, in plain PyTorch and float64 on the host."""
-    (images, channels, *pixels), x, w = where, tensors["x"], tensors["w"]
-    group_in, group_out, rank = x.size(1) // groups, tensors["out"].size(1) // groups, len(axes)
-    used, group = (channels // group_out).unique(return_inverse=True)
-    inputs = (used[:, None] * group_in + torch.arange(group_in, device="cpu")).flatten()
-    sources = [
-        axis.sources(at, size, transposed)
-        for axis, at, size in zip(axes, pixels, x.shape[2:], strict=True)
-    ]
-    windows = gather(x, [images, inputs, *(each.flatten() for each in sources)])
-    for at, each in enumerate(sources):
-        windows.movedim(2 + at, -1)[..., each.flatten() < 0] = 0
-    # [image, group, channel, pixel, tap, pixel, tap...] to [image, group, pixel..., term]
-    windows = windows.reshape(
-        len(images), len(used), group_in, *(n for s in sources for n in s.shape)
-    )
-    windows = windows.permute(0, 1, *range(3, 3 + 2 * rank, 2), *range(2, 3 + 2 * rank, 2))
-    if transposed:
-        weights = gather(w, [inputs, channels % group_out]).unflatten(0, (len(used), group_in))
-        weights = weights[group, :, torch.arange(len(channels), device="cpu")]
-    else:
-        weights = gather(w, [channels])
-
-    def convolve(windows: torch.Tensor, weights: torch.Tensor, *bias: torch.Tensor) -> torch.Tensor:
-        return sum(bias, torch.einsum("bc...t,ct->bc...", windows[:, group], weights))
-
-    bias = [gather(tensors["bias"], where)] if "bias" in tensors else []
-    return sum_of_products(convolve, windows.flatten(2 + rank), weights.flatten(1), *bias)
 
 
 @dataclass(frozen=True, kw_only=True)

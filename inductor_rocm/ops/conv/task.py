@@ -2,69 +2,26 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-
-import torch
 
 from inductor_rocm.compat import conv as compat
 from inductor_rocm.compat import triton_build
 from inductor_rocm.heuristics.conv import ConvConfig, rank_conv
 from inductor_rocm.ops.conv import launches, library
+from inductor_rocm.ops.conv.operands import ConvOperands
 from inductor_rocm.ops.conv.problem import ConvProblem
-from inductor_rocm.tuning import verify
 from inductor_rocm.tuning.launch import MAX_GRID_THREADS, Launch, as_inductor_builds
-from inductor_rocm.tuning.operands import Operands, randomise
-from inductor_rocm.tuning.problem import Tensors
 from inductor_rocm.tuning.rivals import Rivals
 from inductor_rocm.tuning.task import Task
-from inductor_rocm.tuning.tensors import Dim, inverse
+from inductor_rocm.tuning.tensors import Dim
 from inductor_rocm.tuning.vendor.prober import Prober
 
-_WINOGRAD_ERROR = 4  # times a plain sum's; the library may transform its operands, and round them
 _FILLING_PIXELS = 2**15  # from here on any GPU is full, and the best config hardly changes
 _MOST_PIXELS = 2**32
 _NEARBY_FACTOR = 4
 _SAMPLED_WINDOWS = 64  # of the input and of the weights, which the reference copies to the host
-
-
-class ConvOperands(Operands[ConvProblem]):
-    """A convolution's tensors while it is tuned, and the library's call."""
-
-    checks_library = False  # it writes an output of its own, which must then agree with ours
-
-    def fill(self, name: str, memory: torch.Tensor, generator: torch.Generator) -> None:
-        """The output gets about unit variance."""
-        small = math.sqrt(3 * self.problem.phases / self.problem.terms)
-        bound = {"x": math.sqrt(3), "w": small, "bias": 1}[name]
-        randomise(memory, -bound, bound, generator)
-
-    def library(self, name: str | None = None) -> Tensors:
-        """Without the bias, which Inductor adds in a kernel of its own."""
-        problem, (x, weight) = self.problem, self._library_operands
-        _, stride, padding, dilation, output_padding = zip(*problem.axes, strict=True)
-        geometry = stride, padding, dilation, problem.transposed, output_padding
-        return {"out": torch.convolution(x, weight, None, *geometry, problem.groups)}
-
-    def differs_from_library(self, name: str | None) -> str | None:
-        """The library is never given a slice: MIOpen would search again for each new shape."""
-        problem, expected = self.problem, self.library()["out"]
-        if problem.bias:
-            expected += self.tensors["bias"]
-        size = verify.largest(expected)
-        dtype = "tf32" if problem.dtype == "fp32" and compat.library_may_round() else problem.dtype
-        allowed = _WINOGRAD_ERROR * verify.tolerance(dtype, problem.terms)
-        return verify.judge([(verify.largest(expected.sub_(self.tensors["out"])), size)], allowed)
-
-    @functools.cached_property
-    def _library_operands(self) -> list[torch.Tensor]:
-        """Inductor gives the library both in the output's format."""
-        order = self.problem.memory_orders()["out"]
-        ordered = (self.tensors[name].permute(order).contiguous() for name in "xw")
-        # A view gives axes of length 1 their usual strides, from which PyTorch reads the format.
-        return [each.view(-1).view(each.shape).permute(inverse(order)) for each in ordered]
 
 
 class ConvTask(Task[ConvProblem, ConvConfig]):

@@ -14,15 +14,13 @@ from inductor_rocm.errors import KernelDoesNotFit
 from inductor_rocm.heuristics.attention.problem import MAX_HEAD_DIM
 from inductor_rocm.heuristics.flex import FlexProblem, flex_configs
 from inductor_rocm.heuristics.targets import Target
-from inductor_rocm.ops.attention.checks import allowed_error, attend, qkv
-from inductor_rocm.ops.check import Case, Check, Skip, in_triton
+from inductor_rocm.ops.check import Check
+from inductor_rocm.ops.flex.checks import CHECKS
 from inductor_rocm.ops.op import Op
-from inductor_rocm.runtime.base import Runtime
 from inductor_rocm.tuning.selection import Selector
 
 _DTYPES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
 _GROWN_CACHE = 8192  # keys; a length that varies is first seen while the cache is short
-_MASK_BLOCK = 128  # in `selftest`
 
 
 class FlexAttention(Op):
@@ -94,51 +92,3 @@ def _first_fit(target: Target, builds: Sequence[Callable[[], triton_build.Resour
             "smaller head or a 16-bit dtype."
         )
     return min(spills, key=spills.__getitem__)
-
-
-def _case(runtime: Runtime, kernel: str) -> Case:
-    """What `inductor-rocm selftest` runs of FlexAttention."""
-    if runtime.device.type == "cpu":
-        raise Skip("Inductor writes no Triton for it on CPU tensors")
-    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
-
-    causal = kernel != "decode"
-    heads, kv_heads, queries, keys = (16, 16, 1024, 1024) if causal else (8, 2, 1, 16384)
-    inputs = qkv(heads, kv_heads, queries, keys, 64, "fp16")
-    sees = (lambda b, h, m, n: m >= n) if causal else (lambda b, h, m, n: n >= 0)
-    mask = create_block_mask(sees, None, None, queries, keys, "cpu", BLOCK_SIZE=_MASK_BLOCK)
-    problem = FlexProblem(
-        kernel=kernel,
-        batch=1,
-        heads=heads,
-        kv_heads=kv_heads,
-        seqlen_q=queries,
-        seqlen_k=keys,
-        head_dim=64,
-        value_dim=64,
-        dtype="fp16",
-        mask_block=(_MASK_BLOCK, _MASK_BLOCK),
-        pinned={},
-    )
-    offered = [
-        {name.lower(): value for name, value in config.items() if name.isupper()}
-        for config in flex_configs(runtime.target, problem, triton_build.version())
-    ]
-
-    def fused(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, _: object) -> torch.Tensor:
-        return attend(q, k, v, causal=causal)
-
-    return Case(
-        lambda q, k, v, mask: flex_attention(q, k, v, block_mask=mask, enable_gqa=True),
-        [*inputs, mask],
-        allowed_error("fp16", inputs),
-        {"has one of our configs": lambda ran: any(c.items() <= ran.items() for c in offered)},
-        reference=fused,
-        library=fused,
-        trains=kernel == "backward",
-    )
-
-
-CHECKS = {
-    f"flex/{name}": in_triton(_case, kernel=name) for name in ("forward", "decode", "backward")
-}

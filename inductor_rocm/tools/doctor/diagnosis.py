@@ -9,7 +9,8 @@ from typing import Any
 
 from inductor_rocm.support.tables import format_bytes, format_table
 from inductor_rocm.tools.doctor import gpu_traps, software_traps
-from inductor_rocm.tools.doctor.facts import Facts, Finding, Gpu
+from inductor_rocm.tools.doctor.facts import Facts, Gpu
+from inductor_rocm.tools.doctor.finding import Finding
 
 _WIDTH = 100
 # A cause comes before its effects.

@@ -1,11 +1,11 @@
-"""All that the doctor knows of a machine, how it is gathered, and what may be found in it."""
+"""All that the doctor knows of a machine, and how it is gathered."""
 
 from __future__ import annotations
 
 import contextlib
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from inductor_rocm.errors import MissingDependency
 from inductor_rocm.runtime.hip.clang import find_clang
@@ -19,7 +19,6 @@ _COMMAND = python_command(answers.__name__)
 _DTYPES = ("fp16", "bf16", "fp32")
 _ANSWER_TIMEOUT_SECONDS = 120.0  # importing torch from a network drive can take a minute
 _PROBE_TIMEOUT_SECONDS = 400.0  # longer than the BLAS probe's own limits allow it
-GET_ROCM_TORCH = "install PyTorch for ROCm as https://pytorch.org/get-started/locally/ describes"
 
 
 @dataclass(kw_only=True)
@@ -202,13 +201,3 @@ def _has_clang() -> bool:
     except MissingDependency:
         return False
     return True
-
-
-@dataclass(frozen=True)
-class Finding:
-    """Something that is wrong with a machine, and how to put it right."""
-
-    trap: str  # docs/guide/troubleshooting.md lists them
-    severity: Literal["error", "warning"]  # an error keeps compiled code from running, or right
-    problem: str
-    fix: str

@@ -9,7 +9,8 @@ from inductor_rocm.errors import UnknownArch
 from inductor_rocm.heuristics.chips import CHIPS
 from inductor_rocm.support.dependencies import parse_version
 from inductor_rocm.tools.doctor.driver import KFD, Node, arch_name
-from inductor_rocm.tools.doctor.facts import GET_ROCM_TORCH, Facts, Finding, Gpu
+from inductor_rocm.tools.doctor.facts import Facts, Gpu
+from inductor_rocm.tools.doctor.finding import GET_ROCM_TORCH, Finding
 from inductor_rocm.tools.doctor.host import OVERRIDE, VISIBILITY
 from inductor_rocm.tuning.vendor.support import lists_hipblaslt
 

@@ -9,7 +9,8 @@ from inductor_rocm.cache.store import MOVE_IT
 from inductor_rocm.options import parse_arch
 from inductor_rocm.support.dependencies import TESTED, is_tested, parse_version
 from inductor_rocm.support.quantities import unquoted
-from inductor_rocm.tools.doctor.facts import GET_ROCM_TORCH, Facts, Finding
+from inductor_rocm.tools.doctor.facts import Facts
+from inductor_rocm.tools.doctor.finding import GET_ROCM_TORCH, Finding
 from inductor_rocm.tools.doctor.host import INDUCTOR_CACHE
 
 

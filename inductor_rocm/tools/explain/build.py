@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import itertools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from inductor_rocm.compat import triton_build
-from inductor_rocm.compat.compiled import CompiledGraph, Lifetime, TritonKernel
+from inductor_rocm.compat.compiled import CompiledGraph, TritonKernel
 from inductor_rocm.heuristics.chips import Chip
 from inductor_rocm.heuristics.targets import Target
 from inductor_rocm.ops.registry import OPS
 from inductor_rocm.runtime.hip.kernel import HipKernel
+from inductor_rocm.tools.explain.memory import peak_bytes
 from inductor_rocm.tools.explain.model import KernelReport, LibraryCall, Report
 
 _EAGER = "Dynamo leaves it outside every graph, so it runs eagerly"
@@ -101,40 +101,3 @@ def _measure_triton(kernel: TritonKernel, chip: Chip, fallback_reason: str | Non
         assembly=kernel.binary.asm["amdgcn" if chip.backend == "hip" else "ptx"],
         fallback_reason=fallback_reason,
     )
-
-
-def peak_bytes(graphs: Sequence[CompiledGraph]) -> int:
-    """The most memory that a model's graphs hold at once, besides its weights and its arguments.
-
-    Follow the memory held between graphs. A backward graph is listed just after its forward.
-    """
-    peak = held = passed_on = 0
-    backwards = []
-    for graph, following in zip(graphs, [*graphs[1:], None], strict=False):
-        if graph.is_backward:
-            continue
-        most, left = _usage(graph.buffers, graph.steps)
-        peak = max(peak, held + passed_on + most)
-        if following and following.is_backward:  # its outputs are saved for that
-            backwards.append((graph, following, left))
-            held, passed_on = held + left, 0
-        else:
-            passed_on = left
-    for forward, backward, saved_bytes in reversed(backwards):
-        held -= saved_bytes  # from here on they count in the backward graph's own peak
-        # A saved view of a weight, or of another input, takes no memory of its own.
-        own = (each for each in backward.buffers if each.storage not in forward.input_storages)
-        most, left = _usage(own, backward.steps)
-        peak = max(peak, held + most)
-        held += left
-    return peak
-
-
-def _usage(buffers: Iterable[Lifetime], steps: int) -> tuple[int, int]:
-    """Return one graph's peak, and what is left at its end."""
-    changes = [0] * (steps + 2)
-    for buffer in buffers:
-        changes[buffer.first] += buffer.nbytes
-        changes[buffer.last + 1] -= buffer.nbytes
-    live = list(itertools.accumulate(changes))
-    return max(live), live[steps]

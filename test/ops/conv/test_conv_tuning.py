@@ -14,8 +14,8 @@ from inductor_rocm.cache.entry import Outcome, Status
 from inductor_rocm.cache.store import Store
 from inductor_rocm.errors import UnusableLibraryWarning
 from inductor_rocm.heuristics.targets import MIB
+from inductor_rocm.ops.conv.operands import ConvOperands
 from inductor_rocm.ops.conv.problem import ConvProblem
-from inductor_rocm.ops.conv.task import ConvOperands
 from inductor_rocm.ops.gemm.shapes import dense_problem
 from inductor_rocm.tuning.keys import cache_key
 from inductor_rocm.tuning.plan import SLACK_BYTES

@@ -10,11 +10,10 @@ from pathlib import Path
 import pytest
 from simulated import Machine
 
-from inductor_rocm.cache.files import Destination
 from inductor_rocm.cli import main, selftest
 from inductor_rocm.tools.doctor.facts import Torch
-from inductor_rocm.tools.selftest import runner
-from inductor_rocm.tools.selftest.report import Report, ReportFile
+from inductor_rocm.tools.selftest import report_file, runner
+from inductor_rocm.tools.selftest.report import Report
 from inductor_rocm.tools.selftest.results import SKIPPED, Result
 
 
@@ -192,7 +191,7 @@ def test_a_link_is_followed_and_the_null_device_is_left_alone(machine, monkeypat
     Path("link").symlink_to("inductor-rocm-selftest.json")
     assert main(["selftest", "gemm/fp16", "--report=link"]) == 0
     assert (Path("link").is_symlink(), report()["ok"]) == (True, True)
-    monkeypatch.setattr(Destination, "write", None)
+    monkeypatch.setattr(report_file.Destination, "write", None)
     assert main(["selftest", "gemm/fp16", f"--report={os.devnull}"]) == 0
 
 
@@ -220,7 +219,7 @@ def test_an_earlier_report_is_kept_and_stays_private(machine):
 
 
 def test_a_file_that_takes_the_reports_place_during_the_run_is_left_whole(machine):
-    file, made = ReportFile("mine"), Report(machine.diagnosis(), None, "gfx1100", [])
+    file, made = report_file.ReportFile("mine"), Report(machine.diagnosis(), None, "gfx1100", [])
     file.create(made)
     Path("mine").write_text("notes")
     file.update(made)

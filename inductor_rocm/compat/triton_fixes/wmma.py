@@ -1,4 +1,9 @@
-"""Corrections that pin a value, so that the compiler can neither move it nor drop it."""
+"""A WMMA under a store's mask.
+
+Triton 3.6's LLVM may move a WMMA into the branch of a masked store. The instruction reads all
+lanes, and there the masked ones supply garbage. So whatever is stored under a mask after a
+`tl.dot` is pinned before the branch.
+"""
 
 from __future__ import annotations
 
@@ -10,13 +15,6 @@ _FIXED_IN = (3, 8)
 
 
 class PinnedProducts(Correction):
-    """A WMMA under a store's mask.
-
-    Triton 3.6's LLVM may move a WMMA into the branch of a masked store. The instruction reads all
-    lanes, and there the masked ones supply garbage. So whatever is stored under a mask after a
-    `tl.dot` is pinned before the branch.
-    """
-
     def dot(self, *args: Any, **kwargs: Any) -> Any:
         self.build.has_product = True
         return super().dot(*args, **kwargs)
@@ -36,23 +34,3 @@ class PinnedProducts(Correction):
         if not (may_move and build.has_product) or build.origin.pins_products:
             return value
         return value if value.dtype.is_ptr() else self.call(pinned, value)
-
-
-class SignedAtomics(Correction):
-    """Signed `tl.atomic_max` and `tl.atomic_min`.
-
-    On some chips Triton first joins the lanes that name one address, and compares them as unsigned.
-    It does so only if the atomic's result is unused, so we give the result a use. Inductor writes
-    no such atomic, but a model's own kernel may.
-    """
-
-    def atomic_max(self, *args: Any, **kwargs: Any) -> Any:
-        return self._used(super().atomic_max(*args, **kwargs))
-
-    def atomic_min(self, *args: Any, **kwargs: Any) -> Any:
-        return self._used(super().atomic_min(*args, **kwargs))
-
-    def _used(self, result: Any) -> Any:
-        if self.build.chip.merges_atomics and result.dtype.is_int_signed():
-            return self.call(pinned, result)
-        return result

@@ -1,4 +1,4 @@
-"""Negate floats, and divide negative integers, rightly in Triton kernels.
+"""Divide negative integers rightly in Triton kernels.
 
 Triton sees that `i - 16` counts up from a multiple of 8, concludes that each run of 8 shares one
 quotient by 8, and computes it once. But its division truncates, and -16 / 8 is not -15 / 8.
@@ -51,13 +51,3 @@ def _floor_by_any_sign(a: Any, b: Any) -> Any:
     rounded_up = ops.and_(ops.ne(rest, zero), ops.ne(ops.lt(rest, zero), ops.lt(divisor, zero)))
     floor = ops.where(rounded_up, ops.sub(quotient, one), quotient)
     return ops.where(is_trivial, ops.mul(a, b), floor)
-
-
-@corrects(TritonOverrides, "neg", staticmethod)
-def _negated(stock: Callable[[Any], str], x: Any) -> str:
-    """Triton 3.6 computes `-x` as `0 - x`, which makes 0.0 of 0.0, and so gets `1 / -x` wrong.
-
-    The compiler makes a negation of this again.
-    """
-    is_float = getattr(getattr(x, "dtype", None), "is_floating_point", False)
-    return f"{x} * -1.0" if is_float else stock(x)
