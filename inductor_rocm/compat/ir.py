@@ -17,13 +17,20 @@ from torch._ops import HigherOrderOperator
 from torch.utils._sympy.functions import FloorDiv, Max
 
 from inductor_rocm.compat import gpu
+from inductor_rocm.compat.graphs import leave_reason
 
 Node = Any  # has get_size(), get_stride(), get_dtype() and get_device()
 Expr = Any  # an integer or a sympy expression
 Epilogue = Callable[..., Any]  # from one element of each operand to one of the result
 
 _UNKNOWN_SIZE = 1024  # stands in for a size that depends on data
-_LIBRARY_REASON = "inductor_rocm_library_reason"
+
+# These serve as they are.
+maximum: Callable[[Expr, Expr], Expr] = Max
+copy: Callable[[Node], Node] = ir.ExternKernel.copy_input
+broadcast: Callable[[Node, Sequence[Expr]], Node] = lowering.expand
+added: Callable[[Node, Node], Node] = lowering.add
+converted: Callable[[Node, torch.dtype], Node] = lowering.to_dtype
 
 
 def hint(size: Expr) -> int:
@@ -59,10 +66,6 @@ def ceiling_quotient(size: Expr, divisor: Expr) -> Expr:
 
 def product(sizes: Sequence[Expr]) -> Expr:
     return sympy.prod(sizes, start=sympy.S.One)
-
-
-def maximum(one: Expr, other: Expr) -> Expr:
-    return Max(one, other)
 
 
 def in_memory(node: Node) -> Node:
@@ -111,10 +114,6 @@ def is_aligned(node: Node, alignment: int) -> bool:
     return node.get_name() not in V.graph.unaligned_buffers and is_multiple_of(offset, alignment)
 
 
-def broadcast(node: Node, size: Sequence[Expr]) -> Node:
-    return lowering.expand(node, size)
-
-
 def permuted(node: Node, axes: Sequence[int]) -> Node:
     return lowering.permute(node, list(axes))
 
@@ -161,14 +160,6 @@ def zeros(size: Sequence[Expr], dtype: torch.dtype, device: torch.device) -> Nod
 
 def scaled(node: Node, factor: Node | Expr, dtype: torch.dtype) -> Node:
     return lowering.to_dtype(lowering.mul(node, factor), dtype)
-
-
-def added(one: Node, other: Node) -> Node:
-    return lowering.add(one, other)
-
-
-def converted(node: Node, dtype: torch.dtype) -> Node:
-    return lowering.to_dtype(node, dtype)
 
 
 def summed_products(a: Node, b: Node) -> Node:
@@ -301,12 +292,8 @@ def described(
 
 def library_call(stock: Callable[[], Node], reason: str) -> Node:
     """Lower the current op as Inductor does without tuning, and keep `reason` for the report."""
-    V.graph.current_node.meta[_LIBRARY_REASON] = reason
+    leave_reason(V.graph.current_node, reason)
     with config.patch(
         max_autotune=False, max_autotune_gemm=False, max_autotune_gemm_backends="ATEN"
     ):
         return stock()
-
-
-def library_reason(node: torch.fx.Node) -> str | None:
-    return node.meta.get(_LIBRARY_REASON)

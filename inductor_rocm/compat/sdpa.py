@@ -21,13 +21,10 @@ from torch._guards import detect_fake_mode
 from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._python_dispatch import (
-    TorchDispatchMode,
-    _disable_current_modes,
-    is_traceable_wrapper_subclass,
-)
+from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
 
 from inductor_rocm.compat.hooks import holding
+from inductor_rocm.compat.replay import Recording
 
 aten = torch.ops.aten
 
@@ -115,16 +112,26 @@ def overriding(override: Override) -> contextlib.AbstractContextManager[object]:
     return holding(_override, override)
 
 
-def with_plain_softmax() -> contextlib.AbstractContextManager[object]:
-    """Give NaN to a query that sees no key, as `softmax` does. This op would give it zeros."""
+def with_plain_softmax(*, checks_inputs: bool = False) -> contextlib.AbstractContextManager[object]:
+    """Give NaN to a query whose every score is -inf, as `softmax` does. This op would give zeros.
+
+    A mask may hide every key. With `checks_inputs`, an infinite query or key may be the cause too:
+    a score is finite only if both are, so no score has to be stored to find such a row.
+    """
     inner = _override.get() or SdpaCall.stock
 
     def override(call: SdpaCall) -> torch.Tensor:
-        out, mask = inner(call), call.attn_mask
-        if mask is None or is_empty(call.key):
+        out, mask, needs = inner(call), call.attn_mask, []
+        if mask is not None:
+            seen = mask if mask.dtype == torch.bool else mask != -math.inf
+            needs.append(seen.any(-1, keepdim=True))
+        if checks_inputs:
+            queries, keys = (x.isfinite().all(-1, keepdim=True) for x in (call.query, call.key))
+            needs += [queries, keys.any(-2, keepdim=True)]
+        if not needs or is_empty(call.key):
             return out
-        sees_a_key = (mask if mask.dtype == torch.bool else mask != -math.inf).any(-1, keepdim=True)
-        return out * torch.where(sees_a_key, 1.0, math.nan).to(out.dtype)
+        has_a_score = functools.reduce(torch.logical_and, needs)
+        return out * torch.where(has_a_score, 1.0, math.nan).to(out.dtype)
 
     return overriding(override)
 
@@ -158,21 +165,11 @@ def autocast(x: Any) -> Any:
     return x
 
 
-class _Noting(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.fused = ""
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.fused = _FUSED.get(func, self.fused)
-        return func(*args, **(kwargs or {}))
-
-
 def run(call: SdpaCall) -> tuple[str, torch.Tensor]:
     """Return the fused kernel that PyTorch uses, or "" if none, and its output."""
-    with _Noting() as noting:
+    with Recording() as recording:
         output = call.stock()
-    return noting.fused, output
+    return next((_FUSED[op] for op, *_ in recording.calls if op in _FUSED), ""), output
 
 
 def dry_run(call: SdpaCall) -> tuple[str, torch.Tensor]:

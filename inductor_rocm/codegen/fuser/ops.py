@@ -133,16 +133,11 @@ class Ops:
             return operand
         if not isinstance(operand, int | float):
             raise Unsupported(f"the fuser cannot compute with a {type(operand).__name__}")
-        is_small = isinstance(operand, int) and abs(operand) < 2**31
-        integer = (
-            torch.bool if isinstance(operand, bool) else torch.int32 if is_small else torch.int64
-        )
-        return self._graph.constant(
-            operand, torch.float32 if isinstance(operand, float) else integer
-        )
-
-    def _like(self, value: Value, number: float) -> Value:
-        return self._graph.constant(number, value.dtype)
+        if isinstance(operand, bool | float):
+            dtype = torch.bool if isinstance(operand, bool) else torch.float32
+        else:
+            dtype = torch.int32 if abs(operand) < 2**31 else torch.int64
+        return self._graph.constant(operand, dtype)
 
     def _op_constant(self, value: float, dtype: torch.dtype) -> Value:
         return self._graph.constant(value, compute_type(dtype))
@@ -167,7 +162,7 @@ class Ops:
         return self("truediv", *self._all_as(torch.float64, self._alike(a, b)))
 
     def _op_relu(self, x: Value) -> Value:
-        zero = self._like(x, 0)
+        zero = self._graph.constant(0, x.dtype)
         return self("where", self("lt", x, zero), zero, x)
 
     def _op_where(self, condition: Operand, a: Operand, b: Operand) -> Value:

@@ -192,10 +192,8 @@ class Indexer:
         """Make one variable of two that are contiguous in this buffer, which saves a division."""
         for a, b in itertools.permutations([s for s in coefficients if s in self._digits], 2):
             inner, outer = self._digits[a], self._digits[b]
-            adjoin = (
-                inner.axis == outer.axis
-                and plain_size(inner.divisor * inner.length) == outer.divisor
-            )
+            end = plain_size(inner.divisor * inner.length)
+            adjoin = inner.axis == outer.axis and end == outer.divisor
             if adjoin and plain_size(coefficients[a] * inner.length) == plain_size(coefficients[b]):
                 joined = self._symbol(inner._replace(length=inner.length * outer.length))
                 coefficients[joined] = coefficients.get(joined, 0) + coefficients.pop(a)
@@ -238,3 +236,7 @@ def plain_size(expr: Any) -> Expr:
     """One spelling for sizes that are equal."""
     sizevars = V.graph.sizevars
     return sizevars.simplify(sizevars.remove_precomputed_replacements(sympy.sympify(expr)))
+
+
+def in_python(size: Expr) -> str:
+    return pexpr(plain_size(size))

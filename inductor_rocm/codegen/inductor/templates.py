@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 from torch._inductor import ir
-from torch._inductor.codegen.wrapper import pexpr
 from torch._inductor.utils import get_free_symbols
 from torch._inductor.virtualized import V
 
-from inductor_rocm.codegen.inductor.indexing import plain_size
+from inductor_rocm.codegen.inductor.indexing import in_python, plain_size
 from inductor_rocm.codegen.inductor.tracing import trace
 from inductor_rocm.codegen.template import HipTemplate, with_epilogue
 from inductor_rocm.compat.ir import Expr, Node
@@ -29,26 +28,23 @@ def template_call(
 ) -> Node:
     """Add one instance of a template to the graph. `operands` are in memory."""
     layout = ir.FixedLayout(next(iter(operands.values())).get_device(), dtype, list(size))
-    return ir.TensorBox.create(_Instance(template, operands, scalars, grid, layout))
+    instance = _Instance(layout, list(operands.values()), None)
+    instance.template, instance.scalars, instance.grid = template, scalars, grid
+    instance.operands = dict(zip(operands, instance.inputs, strict=True))
+    nothing = ir.NoneLayout(device=layout.device)
+    instance.written = [ir.MutationOutput(nothing, operands[x], instance) for x in template.writes]
+    return ir.TensorBox.create(instance)
 
 
 class _Instance(ir.TemplateBuffer):
-    def __init__(
-        self,
-        template: HipTemplate,
-        operands: Mapping[str, Node],
-        scalars: Mapping[str, Expr],
-        grid: Sequence[Expr],
-        layout: Any,
-    ) -> None:
-        super().__init__(layout, list(operands.values()), None)
-        self.template, self.scalars, self.grid = template, scalars, grid
-        self.operands: dict[str, Node] = dict(zip(operands, self.inputs, strict=True))
-        nothing = ir.NoneLayout(device=layout.device)
-        self._written = [ir.MutationOutput(nothing, operands[n], self) for n in template.writes]
+    template: HipTemplate
+    operands: Mapping[str, Node]
+    scalars: Mapping[str, Expr]
+    grid: Sequence[Expr]
+    written: Sequence[Any] = ()
 
     def get_outputs(self) -> list[Any]:
-        return [self, *self._written]
+        return [self, *self.written]
 
     def get_allowed_prologue_inps(self) -> Any:
         return set()
@@ -74,8 +70,8 @@ def render(nodes: Sequence[Any], local: Set[str]) -> tuple[KernelSource, list[st
     dtypes = {name: _pointed_at(operand.get_dtype()) for name, operand in operands.items()}
     names, epilogue = list(instance.scalars), trace(nodes, local, {})
     source, fused = with_epilogue(template, dtypes, names, instance.get_dtype(), epilogue)
-    grid = "({}, {}, {})".format(*map(_python, instance.grid))
-    scalars = map(_python, instance.scalars.values())
+    grid = "({}, {}, {})".format(*map(in_python, instance.grid))
+    scalars = map(in_python, instance.scalars.values())
     return source, [grid, *map(_pointer, operands.values()), *fused, *scalars]
 
 
@@ -86,9 +82,5 @@ def _pointed_at(dtype: torch.dtype) -> torch.dtype:
 
 def _pointer(operand: Node) -> str:
     name = V.graph.scheduler.mutation_real_name.get(operand.get_name(), operand.get_name())
-    offset = _python(operand.get_layout().offset)
+    offset = in_python(operand.get_layout().offset)
     return name if offset == "0" else f"reinterpret_tensor({name}, (1,), (1,), {offset})"
-
-
-def _python(size: Expr) -> str:
-    return pexpr(plain_size(size))

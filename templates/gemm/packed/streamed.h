@@ -98,7 +98,7 @@ DEVICE void streamed_matmul(
   };
 
   Lanes lanes;
-  const auto add = [&](const auto& arrived, int number) INLINED {
+  const auto add = [&](const Vector<typename W::Unit, COUNT>& arrived, int number) INLINED {
     const bool is_inside = IS_EVEN || number < end;
     if (Lanes::IN_STEP || is_inside) lanes.add(a, first_m, weights, arrived.lanes, is_inside);
   };
