@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from dataclasses import dataclass
 
 from inductor_rocm.heuristics.chips import Chip
@@ -12,6 +13,14 @@ MOST_ROWS = 64  # with more, tiles that pass through LDS decode each weight less
 _MATRIX_ROWS, _VECTOR_ROWS = 16, 8
 
 
+class Lanes(enum.IntEnum):
+    """How a lane multiplies."""
+
+    VECTOR = 0  # one weight at a time, in fp32
+    PAIRS = 1  # two 16-bit numbers at a time
+    MATRIX = 2  # on the matrix unit
+
+
 @dataclass(frozen=True, kw_only=True)
 class StreamConfig(GemmConfig):
     """`block_k` is the weights of one column that a lane takes at once.
@@ -20,7 +29,7 @@ class StreamConfig(GemmConfig):
     """
 
     lanes_n: int = 1  # the lanes that share out a workgroup's columns; the others share out K
-    on_matrix_unit: int = 0
+    lanes: int = 0  # one of `Lanes`
 
     def __str__(self) -> str:
         return f"hip {super().__str__()}"

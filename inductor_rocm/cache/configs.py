@@ -45,7 +45,7 @@ _GEMM_FIELDS: Mapping[str, range | tuple[int, ...]] = {
 _KINDS = {
     "gemm": _Kind(GemmConfig, _GEMM_FIELDS),
     "hip_gemm": _Kind(HipGemmConfig, _GEMM_FIELDS),
-    "hip_stream": _Kind(StreamConfig, {**_GEMM_FIELDS, "lanes_n": _TILES, "on_matrix_unit": (0, 1)}),
+    "hip_stream": _Kind(StreamConfig, {**_GEMM_FIELDS, "lanes_n": _TILES, "lanes": range(3)}),
     "conv": _Kind(ConvConfig, _GEMM_FIELDS),
     "attention": _Kind(
         AttentionConfig, {**_GEMM_FIELDS, "splits": range(1, 1025), "key_parts": range(1, 33)}

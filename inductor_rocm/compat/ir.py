@@ -100,10 +100,6 @@ def run_of(node: Node, start: int, length: int) -> Node:
     return ir.TensorBox(ir.ReinterpretView(data=storage, layout=run))
 
 
-def copy(node: Node) -> Node:
-    return ir.ExternKernel.copy_input(node)
-
-
 def is_aligned(node: Node, alignment: int) -> bool:
     """Whether the compiler will know that an in-memory node's first element is so aligned."""
     # A part of a concatenation is a buffer of its own, whose layout does not show where it starts.

@@ -5,12 +5,12 @@
 
 namespace inductor_rocm {
 
-// Add up each of the first COUNT sums over the lanes that differ in the bit MASK or a higher one.
+// Add up each of the first COUNT sums over the lanes that differ in a bit from MASK up to END.
 // Each round a lane hands its partner half of its sums, so this takes COUNT exchanges in all, and
 // not COUNT for each round. Then `keep(i, total)` is called once for each i, by one of the lanes.
-template <int MASK, int COUNT, int N, class Keep>
+template <int MASK, int COUNT, int END = WAVE, int N, class Keep>
 DEVICE void sum_over_lanes(float (&sums)[N], int first, const Keep& keep) {
-  if constexpr (MASK >= WAVE) {
+  if constexpr (MASK >= END) {
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) keep(first + i, sums[i]);
   } else {
@@ -24,7 +24,7 @@ DEVICE void sum_over_lanes(float (&sums)[N], int first, const Keep& keep) {
     }
     // With one sum left, the upper lane's number goes out of range, so that only the lower keeps it.
     const int skipped = COUNT > 1 ? HALF : N;
-    sum_over_lanes<2 * MASK, HALF>(sums, first + is_upper * skipped, keep);
+    sum_over_lanes<2 * MASK, HALF, END>(sums, first + is_upper * skipped, keep);
   }
 }
 

@@ -1,6 +1,6 @@
 """Vector instructions whose modifiers choose the operation or the formats of its operands.
 
-These are packed math (VOP3P), mixed precision, 8-bit floats and three-input logic.
+These are packed math (VOP3P), mixed precision, 8-bit and 4-bit floats and three-input logic.
 """
 
 from __future__ import annotations
@@ -26,6 +26,7 @@ _PACKED = [
     *(f"{name}_{sign}16" for name in ("add", "sub", "mad", "min", "max") for sign in "iu"),
     *("mul_lo_u16", "lshlrev_b16", "lshrrev_b16", "ashrrev_i16"),
 ]
+_FLOAT4 = np.outer([1, -1], np.float32([0, 0.5, 1, 1.5, 2, 3, 4, 6])).astype(np.float32).ravel()
 
 
 def _element(operand: Operand, bits: int, high: int, negate: int = 0) -> Operand:
@@ -138,6 +139,18 @@ def _pair_from_float8(name: str, result: Format, scaled: bool, instruction: Inst
     return Op(f"u{2 * result.bits} <- u32{' f32' * scaled}", run).decode(instruction)
 
 
+def _pair_from_float4(instruction: Instruction) -> Step:
+    """`op_sel` numbers the byte that has the two values."""
+    low, high = instruction.take_list("op_sel", 2)[:2]
+    shift = 8 * (low + 2 * high)
+
+    def run(word: Array, scale: Array) -> Array:
+        first, second = (_FLOAT4[word >> shift + k & 15] * _power_of_two(scale) for k in (0, 4))
+        return numerics.wide(F32.encode(second)) << 32 | F32.encode(first)
+
+    return Op("u64 <- u32 f32", run).decode(instruction)
+
+
 def _pair_to_float8(name: str, source: Format, scaled: bool, instruction: Instruction) -> Step:
     element = float8(name, instruction.context.target.fnuz_fp8)
     every_value = element.decode(np.arange(256))
@@ -184,6 +197,7 @@ DECODERS: dict[str, Decoder] = {
     **{f"v_pk_{name}": functools.partial(_packed, vector.OPS[f"v_{name}"]) for name in _PACKED},
     **_float8_conversions("fp8"),
     **_float8_conversions("bf8"),
+    "v_cvt_scalef32_pk_f32_fp4": _pair_from_float4,
     "v_pk_mov_b32": _packed_move,
     "v_fma_mix_f32": functools.partial(_mixed_fma, None),
     "v_fma_mixlo_f16": functools.partial(_mixed_fma, 0),

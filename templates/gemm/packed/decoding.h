@@ -41,55 +41,51 @@ DEVICE void load_pieces(uint32_t* words, Pointer start) {
 }
 
 #ifndef __AMDGCN__
-#ifndef WINDOW
-#define WINDOW 8
-#endif
-// NVIDIA's loads must be aligned. So load the aligned windows that the run touches, and shift.
-template <int LENGTH, int ALIGNMENT> DEVICE void load_windows(uint32_t* words, const uint8_t* start) {
-  constexpr int SIZE = LENGTH >= 16 ? WINDOW : 4, WORDS = SIZE / 4;
-  constexpr int COUNT = (LENGTH + 2 * SIZE - ALIGNMENT - 1) / SIZE, TOTAL = COUNT * WORDS;
-  const uint32_t skipped = uint64_t(start) % SIZE;
-  uint32_t held[TOTAL + 1] = {};
+// NVIDIA's loads must be aligned. So load the words that the run touches, and shift them.
+template <int LENGTH, int ALIGNMENT> DEVICE void load_shifted(uint32_t* words, const uint32_t* first, uint32_t skipped) {
+  constexpr int COUNT = (LENGTH + 7 - ALIGNMENT) / 4;
+  uint32_t held[COUNT + 1] = {};
 #pragma unroll
-  for (int i = 0; i < COUNT; ++i) {
-    const bool is_touched = i * SIZE < LENGTH || i * SIZE < LENGTH + skipped;
-    const auto window = load_if<WORDS>(is_touched, (const uint32_t*)(start - skipped) + i * WORDS);
+  for (int i = 0; i < COUNT; ++i)
+    if (4 * i < LENGTH || 4 * i < LENGTH + skipped) held[i] = first[i];
 #pragma unroll
-    for (int j = 0; j < WORDS; ++j) held[i * WORDS + j] = window[j];
-  }
-#pragma unroll
-  for (int step = WORDS / 2; step >= most(ALIGNMENT / 4, 1); step /= 2) {
-#pragma unroll
-    for (int i = 0; i + step < TOTAL; ++i) held[i] = skipped & 4 * step ? held[i + step] : held[i];
-  }
-#pragma unroll
-  for (int i = 0; i < (LENGTH + 3) / 4; ++i)
-    words[i] = ALIGNMENT >= 4 ? held[i] : __funnelshift_r(held[i], held[i + 1], 8 * skipped);
+  for (int i = 0; i < (LENGTH + 3) / 4; ++i) words[i] = __funnelshift_r(held[i], held[i + 1], 8 * skipped);
 }
 #endif
 
-// Load LENGTH bytes into `words`, each word shifted down by `shift` bits. The address has a part
-// `across` that changes with the column, and a part `down` that all of a lane's columns share.
-template <int LENGTH, int ALIGNMENT, class Offset>
-DEVICE void load_bytes(
-    uint32_t* words, const uint8_t* tensor, Offset across, Offset down, int skipped, int shift) {
-  const uint8_t* start = tensor + Offset(across + down) + skipped;
+// Load LENGTH bytes into `words`, each word shifted down by `shift` bits. `column` has the part of
+// the address in which a lane's columns differ, so that they share the work on the rest.
+template <int LENGTH, int ALIGNMENT, int COLUMN_ALIGNMENT, class Offset>
+DEVICE void load_bytes(uint32_t* words, const uint8_t* column, Offset down, int start, int shift) {
 #ifndef __AMDGCN__
-  if constexpr (ALIGNMENT < 4 && LENGTH > 2 * ALIGNMENT) load_windows<LENGTH, ALIGNMENT>(words, start);
-  else
+  if constexpr (ALIGNMENT < 4 && LENGTH > 2 * ALIGNMENT) {
+    const uint32_t skipped = (down + start + (COLUMN_ALIGNMENT < 4 ? uint64_t(column) : 0)) % 4;
+    const uint8_t* first = COLUMN_ALIGNMENT < 4 ? column + down + start - skipped : column + Offset(down + start - skipped);
+    load_shifted<LENGTH, ALIGNMENT>(words, (const uint32_t*)first, skipped);
+  } else
 #endif
-  load_pieces<0, LENGTH, ALIGNMENT>(words, start);
+  load_pieces<0, LENGTH, ALIGNMENT>(words, column + down + start);
 #pragma unroll
   for (int i = 0; i < (LENGTH + 3) / 4; ++i) words[i] >>= shift;
 }
 
+// The word that has the bit `at`, from that bit on. It is one of the words that CHOICES has a bit for.
+template <int CHOICES> DEVICE uint32_t word_from(const uint32_t* words, uint32_t at) {
+  uint32_t word = 0;
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    if (CHOICES >> i & 1) word = CHOICES % (1 << i) == 0 || at >= 32 * i ? words[i] : word;
+  return word >> at % 32;
+}
+
+DEVICE uint32_t low_bits(const uint32_t* words, int at, int width) {
+  const uint32_t above = at % 32 + width > 32 ? words[at / 32 + 1] << (32 - at % 32) : 0;
+  return (words[at / 32] >> at % 32 | above) & ~0u >> (32 - width);
+}
+
 template <int WIDTH> DEVICE auto bits(const uint32_t* words, int at) {
-  if constexpr (WIDTH == 64) {
-    return uint64_t(bits<32>(words, at + 32)) << 32 | bits<32>(words, at);
-  } else {
-    const uint32_t above = at % 32 + WIDTH > 32 ? words[at / 32 + 1] << (32 - at % 32) : 0;
-    return (words[at / 32] >> at % 32 | above) & ~0u >> (32 - WIDTH);
-  }
+  if constexpr (WIDTH <= 32) return low_bits(words, at, WIDTH);
+  else return uint64_t(low_bits(words, at + 32, 32)) << 32 | low_bits(words, at, 32);
 }
 
 // A field whose address depends on other fields, and so cannot be fetched with them.
@@ -139,47 +135,86 @@ DEVICE uint32_t permuted(uint32_t low, uint32_t high, uint32_t selector) {
 
 #ifdef __AMDGCN__
 constexpr int BYTE_BIAS = 0;
+DEVICE uint32_t in_register(uint32_t constant) { return constant; }
 DEVICE float exact_float(Byte byte) { return byte.value(); }
 DEVICE float biased_float(Byte byte) { return byte.value(); }
 #else
 // NVIDIA has no instruction that converts one byte of a word. It can put one into a mantissa.
 constexpr int BYTE_BIAS = 128;
+
+// An instruction has room for one constant. This keeps that for the selector.
+DEVICE uint32_t in_register(uint32_t constant) { return constant | gridDim.z >> 16; }
+
 DEVICE float exact_float(Byte byte) {
-  return bit_cast<float>(permuted(byte.word, 0x4b000000, 0x7440 | byte.index)) - 0x800000;
+  return bit_cast<float>(permuted(byte.word, in_register(0x4b000000), 0x7440 | byte.index)) - 0x800000;
 }
 DEVICE float biased_float(Byte byte) {  // which is under 128
-  return bit_cast<float>(permuted(byte.word, 0x43000000, 0x7044 | byte.index << 8));
+  return bit_cast<float>(permuted(byte.word, in_register(0x43000000), 0x7044 | byte.index << 8));
 }
 #endif
 
+constexpr DEVICE bool is_half(const half*) { return true; }
+constexpr DEVICE bool is_half(const void*) { return false; }
+
+// Two small integers as 16-bit floats, each too large by `pair_bias`. They fill the mantissas.
+template <class T> constexpr DEVICE int pair_bias() { return is_half((T*)nullptr) ? 1024 : 128; }
+
+template <class T, bool SHARE_A_WORD> DEVICE uint32_t biased_pair(Byte low, Byte high) {
+  const uint32_t tops = is_half((T*)nullptr) ? 0x64006400 : 0x43004300;
+  if (SHARE_A_WORD) return permuted(low.word, in_register(tops), 0x5050 | high.index << 8 | low.index);
+  return permuted(low.word, high.word, 0x400 | high.index << 8 | low.index) & 0x00ff00ff | tops;
+}
+
 // The fp16 number whose top byte this is.
 DEVICE float from_top_byte(Byte byte) {
-  uint32_t pair = (byte.index % 2 ? byte.word : byte.word << 8) & 0xff00ff00;
-  if (byte.index % 2 == 0) pair = permuted(byte.word, 0, 0x2404);
+  uint32_t pair = permuted(byte.word, 0, byte.index % 2 ? 0x3414 : 0x2404);
   OPAQUE("+v", pair);
   return from_half_bits(pair >> byte.index / 2 * 16);
 }
 
+// With its bits at the bottom of fp16's exponent, a 4-bit float is this much too small.
+constexpr int SHRUNK_E2M1 = 1 << 14;
+
+DEVICE uint32_t e2m1_top_bytes(uint32_t codes) { return (codes << 1 | codes << 4) & 0x8e8e8e8e; }
+
 #if defined(__gfx950__) && __has_builtin(__builtin_amdgcn_cvt_scalef32_pk_f32_fp4)
+#define CONVERTED(type, word, byte)                                          \
+  (byte == 0   ? __builtin_amdgcn_cvt_scalef32_pk_##type##_fp4(word, 1.f, 0) \
+   : byte == 1 ? __builtin_amdgcn_cvt_scalef32_pk_##type##_fp4(word, 1.f, 1) \
+   : byte == 2 ? __builtin_amdgcn_cvt_scalef32_pk_##type##_fp4(word, 1.f, 2) \
+               : __builtin_amdgcn_cvt_scalef32_pk_##type##_fp4(word, 1.f, 3))
 constexpr int E2M1_GAIN = 1;
 DEVICE float e2m1_in_word(const uint32_t* words, int at) {
-#define PAIR(byte) __builtin_amdgcn_cvt_scalef32_pk_f32_fp4(words[at / 32], 1.0f, byte)
-  const int byte = at % 32 / 8;
-  return (byte == 0 ? PAIR(0) : byte == 1 ? PAIR(1) : byte == 2 ? PAIR(2) : PAIR(3))[at % 8 / 4];
-#undef PAIR
+  return CONVERTED(f32, words[at / 32], at % 32 / 8)[at % 8 / 4];
 }
-DEVICE float shrunk_e2m1(Byte byte) { return e2m1_in_word(&byte.word, 8 * byte.index); }
+DEVICE float e2m1_in_byte(Byte byte) { return e2m1_in_word(&byte.word, 8 * byte.index); }
+#undef CONVERTED
 #else
-// With its bits at the bottom of fp16's exponent, a 4-bit float is this much too small.
-constexpr int E2M1_GAIN = 1 << 14;
-DEVICE float shrunk_e2m1(Byte byte) {
-  byte.word = (byte.word << 1 | byte.word << 4) & 0x8e8e8e8e;
+constexpr int E2M1_GAIN = SHRUNK_E2M1;
+DEVICE float e2m1_in_byte(Byte byte) {
+  byte.word = e2m1_top_bytes(byte.word);
   return from_top_byte(byte);
 }
 DEVICE float e2m1_in_word(const uint32_t* words, int at) {
-  return shrunk_e2m1(Byte(in_byte<4, 0>(words, at, at), at));
+  return e2m1_in_byte(Byte(in_byte<4, 0>(words, at, at), at));
 }
 #endif
+
+// Two 4-bit floats of one word. In fp16 they are shrunk.
+template <class T> DEVICE uint32_t e2m1_pair(Byte low, Byte high) {
+  if constexpr (is_half((T*)nullptr))
+    return permuted(e2m1_top_bytes(low.word), 0, 0x0404 | high.index << 12 | low.index << 4);
+#ifdef __AMDGCN__
+  const uint32_t sizes = low.word & 0x07070707;  // each picks its two bytes from a table
+  const uint32_t bottoms = __builtin_amdgcn_perm(0xc0804000, 0xc0800000, sizes);
+  const uint32_t tops = __builtin_amdgcn_perm(0x40404040, 0x3f3f3f00, sizes) | low.word << 4 & 0x80808080;
+  return permuted(bottoms, tops, 0x4040 | high.index * 0x1100 | low.index * 0x11);
+#else
+  uint32_t pair = permuted(low.word, 0, 0x4040 | high.index << 8 | low.index) * 0x1040 & 0x81c081c0;
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(0x7e807e80), "r"(0x80008000));  // by 2^126
+  return pair;
+#endif
+}
 
 enum class Fp8 { E4M3, E5M2, E4M3FNUZ, E5M2FNUZ };
 
@@ -220,9 +255,6 @@ DEVICE uint32_t as_unsigned(int x) { return x; }
 DEVICE uint64_t as_unsigned(int64_t x) { return x; }
 template <class T> DEVICE T shifted_left(T x, T count) { return T(as_unsigned(x) << count); }
 
-constexpr DEVICE bool is_half(const half*) { return true; }
-constexpr DEVICE bool is_half(const void*) { return false; }
-
 template <class T> DEVICE Chunk rounded(const float (&numbers)[CHUNK]) {
   Vector<uint32_t, CHUNK / 2> pairs;
 #pragma unroll
@@ -238,11 +270,15 @@ template <class T> DEVICE Chunk rounded(const float (&numbers)[CHUNK]) {
   return bit_cast<Chunk>(pairs);
 }
 
+template <int BIAS, class W> DEVICE float zero_with(const W& weights, const typename W::Unit& unit, int i, int j) {
+  return BIAS ? BIAS + weights.zero(unit, i, j) : weights.zero(unit, i, j);
+}
+
 // The weights at CHUNK depths from `first`, in column `j` of a unit.
 template <class W>
 DEVICE void decode(const W& weights, const typename W::Unit& unit, int first, int j, float (&numbers)[CHUNK]) {
   const int group = first / W::GROUP * W::GROUP;
-  const float zero = W::BIAS ? W::BIAS + weights.zero(unit, group, j) : weights.zero(unit, group, j);
+  const float zero = zero_with<W::BIAS>(weights, unit, group, j);
   const float scale = weights.scale(unit, group, j), offset = weights.offset(unit, group, j);
 #pragma unroll
   for (int i = 0; i < CHUNK; ++i) {

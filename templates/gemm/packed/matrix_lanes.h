@@ -63,17 +63,9 @@ template <class T, int ROWS> struct MatrixTile {
     using Parts = Vector<uint32_t, 4>;
     const Parts b = bit_cast<Parts>(weights), top = bit_cast<Parts>(rows[0]);
     const Parts bottom = OWN_ROWS > 1 ? bit_cast<Parts>(rows[OWN_ROWS - 1]) : Parts{};
-#define MULTIPLY(type)                                                                          \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                            \
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                         \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                              \
-      : "r"(top[i]), "r"(bottom[i]), "r"(top[i + 1]), "r"(bottom[i + 1]), "r"(b[i]), "r"(b[i + 1]))
 #pragma unroll
-    for (int i = 0; i < 4; i += 2) {
-      if constexpr (is_half((T*)nullptr)) MULTIPLY("f16");
-      else MULTIPLY("bf16");
-    }
-#undef MULTIPLY
+    for (int i = 0; i < 4; i += 2)
+      multiply_add<T>(sums, {top[i], bottom[i], top[i + 1], bottom[i + 1]}, {b[i], b[i + 1]});
   }
 
   template <class Keep> DEVICE void hand_over(const Keep& keep) const {
@@ -101,7 +93,7 @@ template <class Config, class A, class W> struct MatrixLanes {
 #pragma unroll
       for (int i = 0; i < Tile::OWN_ROWS; ++i) {
         const int m = across() + i * ACROSS;
-        if (is_inside && m < Config::BLOCK_M) rows[i] = bit_cast<Chunk>(chunk_of(a, first_m + m, units[0].k + W::depth(first)));
+        if (is_inside && m < Config::BLOCK_M) rows[i] = bit_cast<Chunk>(chunk_of(a, first_m + m, units[0].k, W::depth(first)));
       }
 #pragma unroll
       for (int n = 0; n < COLUMNS; ++n) {

@@ -1,21 +1,43 @@
 // A matmul of a few rows with packed weights. They go from memory straight to the lanes, once.
 //
 // The threads of a workgroup share out the units of BLOCK_N columns. A `Lanes` class says which
-// lane takes which, and multiplies: `VectorLanes` here, or `MatrixLanes` in matrix_lanes.h.
+// lane takes which, and multiplies: `VectorLanes` here, `PairLanes` or `MatrixLanes`.
 
 #include "gemm/few_rows.h"
 #include "gemm/packed/decoding.h"
 
 namespace inductor_rocm {
 
-template <class A> DEVICE auto chunk_of(const A& a, typename A::Index row, int k) {
+template <class A> DEVICE auto chunk_of(const A& a, typename A::Index row, int k, int further) {
   constexpr int WIDTH = A::ALONG_K ? A::WIDTH : 1;
   using Offset = typename ByteOffset<typename A::Index>::type;
-  const auto* start = a.data + Offset(least(row, a.rows - 1) * a.row_stride + k * a.k_stride);
+  const auto* start = a.data + Offset(least(row, a.rows - 1) * a.row_stride + k * a.k_stride) + further * a.k_stride;
   Vector<Vector<typename A::T, WIDTH>, CHUNK / WIDTH> pieces;
 #pragma unroll
   for (int i = 0; i < CHUNK / WIDTH; ++i) pieces[i] = load<WIDTH>(start + i * WIDTH * a.k_stride);
   return bit_cast<Vector<typename A::T, CHUNK>>(pieces);
+}
+
+#ifndef __AMDGCN__
+// NVIDIA's instruction for a 16 x 16 matrix times a 16 x 8 one.
+template <class T> DEVICE void multiply_add(float (&sums)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
+#define MULTIPLY(type)                                                \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "  \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])    \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  if constexpr (is_half((T*)nullptr)) MULTIPLY("f16");
+  else MULTIPLY("bf16");
+#undef MULTIPLY
+}
+#endif
+
+// Add a group of weights to `sum`, given the dot product of A with their numbers, and A's total.
+template <int BIAS, class W>
+DEVICE void add_group(float& sum, float dot, float total, const W& weights, const typename W::Unit& unit, int i, int j) {
+  if (W::HAS_ZERO || BIAS) dot = fma(-zero_with<BIAS>(weights, unit, i, j), total, dot);
+  sum = W::HAS_SCALE ? fma(weights.scale(unit, i, j), dot, sum) : sum + dot;
+  if (W::HAS_OFFSET) sum = fma(weights.offset(unit, i, j), total, sum);
 }
 
 // Each lane sums its numbers times A in fp32, and applies a zero and a scale once for each group.
@@ -37,7 +59,7 @@ template <class Config, class A, class W> struct VectorLanes {
       for (int first = group; first < group + W::GROUP; first += CHUNK) {
         Vector<typename A::T, CHUNK> chunks[ROWS];
 #pragma unroll
-        for (int m = 0; m < ROWS; ++m) chunks[m] = chunk_of(a, first_m + m, units[0].k + W::depth(first));
+        for (int m = 0; m < ROWS; ++m) chunks[m] = chunk_of(a, first_m + m, units[0].k, W::depth(first));
 #pragma unroll
         for (int i = first; i < first + CHUNK; ++i) {
 #pragma unroll
@@ -52,13 +74,8 @@ template <class Config, class A, class W> struct VectorLanes {
       }
 #pragma unroll
       for (int at = 0; at < ROWS * COLUMNS; ++at) {
-        const int m = at % ROWS, n = at / ROWS, j = n % W::WIDTH;
-        const auto& unit = units[n / W::WIDTH];
-        float dot = dots[at] * W::GAIN, &sum = sums[m * COLUMNS + n];
-        const float zero = W::BIAS ? W::BIAS + weights.zero(unit, group, j) : weights.zero(unit, group, j);
-        if (W::HAS_ZERO || W::BIAS) dot = fma(-zero, totals[m], dot);
-        sum = W::HAS_SCALE ? fma(weights.scale(unit, group, j), dot, sum) : sum + dot;
-        if (W::HAS_OFFSET) sum = fma(weights.offset(unit, group, j), totals[m], sum);
+        const int m = at % ROWS, n = at / ROWS;
+        add_group<W::BIAS>(sums[m * COLUMNS + n], dots[at] * W::GAIN, totals[m], weights, units[n / W::WIDTH], group, n % W::WIDTH);
       }
     }
   }

@@ -5,7 +5,10 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
+import numpy as np
 import torch
 
 from inductor_rocm import templates
@@ -24,14 +27,16 @@ from inductor_rocm.ops.gemm.packed.recipe import (
     Recipe,
     positions,
 )
-from inductor_rocm.ops.gemm.packed.units import Unit
+from inductor_rocm.ops.gemm.packed.units import Pick, Source, Unit
 from inductor_rocm.tuning.dtypes import NAMES
+from inductor_rocm.tuning.tensors import ALIGNMENT_BYTES
 
 TEMPLATE = "gemm/packed/decoder.hip.jinja"
 
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
 _SIGNS |= {"shr": ">>", "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _FUNCTIONS = {"floordiv": "floor_div", "mod": "floor_mod", "shl": "shifted_left", "index": "checked"}
+_MANTISSA_BITS = {torch.float16: 8, torch.bfloat16: 7}  # that a byte can fill
 _MOST_TABLE_BYTES = 2048  # in LDS
 
 
@@ -41,6 +46,29 @@ def decoder(
 ) -> str:
     """Define the class `Weights`, and its instance `weights`. `names` are those of the pointers."""
     return _Writer(recipe, unit, dtype).text(names, aligned)
+
+
+@functools.lru_cache(maxsize=256)
+def has_pairs(recipe: Recipe, unit: Unit, dtype: torch.dtype) -> bool:
+    """Whether the class has the method `pair`."""
+    code, _ = paired_code(_factors(Arithmetic(recipe, dtype), unit)[0].number, dtype)
+    return code is not None and all(field in unit.places for field in code.fields)
+
+
+def paired_code(number: Expr, dtype: torch.dtype) -> tuple[Code | None, bool]:
+    """The code of a number that is a small integer or a 4-bit float, and whether it is the latter."""
+    match number:
+        case Apply("cast", (Code() as code,)) if code.width <= _MANTISSA_BITS.get(dtype, 0):
+            return code, False
+        case Apply("cast", (Apply("view", (Code() as code,), kind),)) if kind == E2M1:
+            return code if dtype in _MANTISSA_BITS else None, True
+    return None, False
+
+
+def _factors(arithmetic: Arithmetic, unit: Unit) -> tuple[Factors, int]:
+    """With the number of the unit's depths in a row that share all factors but the first."""
+    group = unit.group(position for each in arithmetic.factors.shared for position in positions(each))
+    return (arithmetic.factors, group) if group >= CHUNK else (Factors(arithmetic.weight), len(unit.depths))
 
 
 class _Writer:
@@ -55,22 +83,11 @@ class _Writer:
         self._offset_type = "uint64_t" if is_large else "uint32_t"
 
     def text(self, names: Sequence[str], aligned: Sequence[bool]) -> str:
-        unit, factors = self._unit, self._arithmetic.factors
-        group = unit.group(p for each in factors.shared for p in positions(each))
-        if group < CHUNK:
-            factors, group = Factors(self._arithmetic.weight), len(unit.depths)
+        unit = self._unit
+        factors, group = _factors(self._arithmetic, unit)
         number, gain, bias = self._number(factors.number)
         shared = {name: x and self._expr(x) for name, x in factors._asdict().items() if name != "number"}
-        sources = [
-            {
-                "tensor": source.tensor,
-                "address": self._address(source.position, "k", "n"),
-                "across": "0",
-                "runs": source.runs,
-                "most_aligned": 16 if aligned[source.tensor] else self._recipe.tensors[source.tensor].dtype.itemsize,
-            }
-            for source in unit.sources
-        ]
+        sources = [self._source(source, aligned[source.tensor]) for source in unit.sources]
         return templates.parsed(templates.text(TEMPLATE)).render(
             recipe=self._recipe,
             unit=unit,
@@ -81,11 +98,57 @@ class _Writer:
             sources=sources,
             places={name: unit.places[field].ravel() for field, name in self._places.items()},
             tables=self._tables,
+            picks=[self._pick(pick) for pick in unit.picks],
+            pair=self._pair(factors.number),
             number=number,
             gain=gain,
             bias=bias,
             shared=shared,
         )
+
+    def _source(self, source: Source, is_aligned: bool) -> dict[str, Any]:
+        """The part of an address that is a multiple of the column gives a lane constant offsets."""
+        position, item_bytes = source.position, self._recipe.tensors[source.tensor].dtype.itemsize
+        is_linear = [(below, size) for below, size, _ in position.n] == [(1, None)]
+        step = position.n[0].stride if is_linear else 0
+        alignment = ALIGNMENT_BYTES if is_aligned else item_bytes
+        step = 0 if step % 8 or step < 0 else step // 8
+        return {
+            "tensor": source.tensor,
+            "step": step,
+            "address": self._address(replace(position, n=()) if step else position, "k", "n"),
+            "runs": source.runs,
+            "most_aligned": alignment,
+            "column_alignment": math.gcd(step, alignment),
+        }
+
+    def _pick(self, pick: Pick) -> tuple[int, int, str]:
+        at = addresses.total(addresses.digits(pick.position.k, "uint32_t(k)", "/"), pick.position.offset)
+        return pick.word, sum(1 << word for word in pick.choices), f"unit.words + {pick.first}, {at}"
+
+    def _pair(self, number: Expr) -> dict[str, Any] | None:
+        """How to make two numbers at once in the matmul's own type, if there is a quick way."""
+        code, is_e2m1 = paired_code(number, self._dtype)
+        if code is None or not self._is_in_a_byte(code):
+            return None
+        places = np.stack([self._unit.places[field] for field in code.fields])
+
+        def share_a_word(partner: int) -> bool:
+            low, high = np.moveaxis(places.reshape(len(places), -1, 2, partner, self._unit.width), 2, 0)
+            apart = high - low
+            return bool(((apart == apart[0]) & (apart % 8 == 0) & (low // 32 == high // 32)).all())
+
+        partner = next(filter(share_a_word, (1, 2, 4)), None)
+        low, high = self._byte(code), self._byte(code).replace("(i, j)", f"(i + {partner or 1}, j)")
+        kind = cpp_type(self._dtype)
+        if not is_e2m1:
+            text = f"biased_pair<{kind}, {str(bool(partner)).lower()}>({low}, {high})"
+            return {"partner": partner or 1, "gain": 1, "bias": f"pair_bias<{kind}>()", "text": text}
+        if not partner:
+            first, second = (f"{kind}(number(unit, {i}, j) * GAIN).bits" for i in ("i", "i + 1"))
+            return {"partner": 1, "gain": 1, "bias": 0, "text": f"{first} | uint32_t({second}) << 16"}
+        gain = "SHRUNK_E2M1" if self._dtype == torch.half else 1
+        return {"partner": partner, "gain": gain, "bias": 0, "text": f"e2m1_pair<{kind}>({low}, {high})"}
 
     def _number(self, expr: Expr) -> tuple[str, str, str]:
         """The quickest way to a float, and the gain and the bias that make that the number."""
@@ -99,7 +162,7 @@ class _Writer:
                 if len(code.fields) == 1 and not code.flipped and places is not None and not (places % 4).any():
                     return f"e2m1_in_word(unit.words, {self._places[code.fields[0]]}(i, j))", "E2M1_GAIN", "0"
                 if self._is_in_a_byte(code):
-                    return f"shrunk_e2m1({self._byte(code)})", "E2M1_GAIN", "0"
+                    return f"e2m1_in_byte({self._byte(code)})", "E2M1_GAIN", "0"
         return self._expr(expr), "1", "0"
 
     def _is_in_a_byte(self, code: Code) -> bool:
@@ -125,11 +188,13 @@ class _Writer:
                 return f"int64_t({addresses.total(terms, offset)})"
             case Code():
                 return self._code(expr)
+            case Apply("cast", (Code() as code,)) if expr.dtype == FLOAT and self._is_in_a_byte(code):
+                return f"exact_float({self._byte(code)})"
             case Apply("cast", (Apply("view", (bits,), dtype),)) if dtype.itemsize == 1:
                 is_packed = isinstance(bits, Code) and self._is_in_a_byte(bits)
                 byte = self._byte(bits) if is_packed else f"Byte({self._expr(bits)}, 0)"  # type: ignore[arg-type]
                 if dtype == E2M1:
-                    return f"(shrunk_e2m1({byte}) * E2M1_GAIN)"
+                    return f"(e2m1_in_byte({byte}) * E2M1_GAIN)"
                 return f"from_fp8<Fp8::{NAMES[dtype].upper()}>({byte})"
         op, kind, args = expr.op, cpp_type(expr.dtype), [*map(self._expr, expr.args)]
         if op == "cast":

@@ -13,7 +13,7 @@ from inductor_rocm.codegen.template import HipTemplate
 from inductor_rocm.heuristics import GemmConfig
 from inductor_rocm.heuristics.chips import Chip
 from inductor_rocm.heuristics.gemm.hip import CHUNK, HipGemmConfig
-from inductor_rocm.heuristics.gemm.packed import StreamConfig
+from inductor_rocm.heuristics.gemm.packed import Lanes, StreamConfig
 from inductor_rocm.ops.gemm import hip_launches, launches
 from inductor_rocm.ops.gemm.packed import hip_decoder
 from inductor_rocm.ops.gemm.packed.problem import PackedProblem
@@ -34,7 +34,13 @@ from inductor_rocm.tuning.standalone import measured
 
 NAME, WIDEN = "packed_gemm", "widen"
 HIP_BODY = "gemm/packed/gemm.hip.jinja"
-STREAMED, ON_MATRIX_UNIT, TILED = (f"gemm/packed/{name}.h" for name in ("streamed", "matrix_lanes", "tiled"))
+TILED = "gemm/packed/tiled.h"
+# The class and the header of each way to multiply in the streaming kernel.
+LANES = {
+    Lanes.VECTOR: ("VectorLanes", "gemm/packed/streamed.h"),
+    Lanes.PAIRS: ("PairLanes", "gemm/packed/pair_lanes.h"),
+    Lanes.MATRIX: ("MatrixLanes", "gemm/packed/matrix_lanes.h"),
+}
 _WIDEN_THREADS, _WIDEN_DEPTH = 256, 8
 _DEEPEST_TILED_UNIT, _WIDEST_TILED_UNIT = 32, 4
 
@@ -70,7 +76,9 @@ def unit_for(part: PackedProblem, config: HipConfig, chip: Chip) -> Unit | None:
     recipe = part.recipe
     if isinstance(config, StreamConfig):
         width = 1 if recipe.runs_along_k else config.block_n // config.lanes_n
-        return find_unit(recipe, config.block_k, width)
+        unit = find_unit(recipe, config.block_k, width)
+        lacks_pairs = unit and not hip_decoder.has_pairs(recipe, unit, part.torch_dtype)
+        return None if lacks_pairs and config.lanes == Lanes.PAIRS else unit
     share = max(config.block_n * config.block_k // (config.num_warps * chip.wave_size), CHUNK)
     width = 1 if recipe.runs_along_k else min(share // CHUNK, _WIDEST_TILED_UNIT)
     depth = min(share // width, config.block_k, _DEEPEST_TILED_UNIT)
@@ -98,14 +106,14 @@ def hip_launches_for(problem: PackedProblem, config: HipConfig, chip: Chip) -> l
         for (number, part), output, (first, end) in zip(named.items(), stored, ends, strict=True)
     ]
     is_streamed, along_k = isinstance(config, StreamConfig), problem.layout[0] == "r"
-    is_matrix = isinstance(config, StreamConfig) and config.on_matrix_unit
+    lanes, header = LANES[Lanes(config.lanes)] if isinstance(config, StreamConfig) else (None, TILED)
     element = cpp_type(problem.torch_dtype)
     body = templates.parsed(templates.text(HIP_BODY)).render(
         T=element,
         Result="float" if splits else element,
         constants={name: dim.value for name, dim in dims.items() if not dim.dynamic},
         settings=_settings(config),
-        lanes=is_streamed and ("MatrixLanes" if is_matrix else "VectorLanes"),
+        lanes=lanes,
         a_along_k=along_k,
         a_width=hip_launches.load_width(tensors["a"], -1 if along_k else -2),
         parts=described,
@@ -117,7 +125,7 @@ def hip_launches_for(problem: PackedProblem, config: HipConfig, chip: Chip) -> l
         name=NAME,
         config=vars(config) | {"siblings": len(problem.siblings)},
         threads=config.num_warps * chip.wave_size,
-        headers=[*_headers(problem), (ON_MATRIX_UNIT if is_matrix else STREAMED) if is_streamed else TILED],
+        headers=[*_headers(problem), header],
         max_width=hip_launches.store_width(problem, held),
         body=body,
         writes=stored[1:],

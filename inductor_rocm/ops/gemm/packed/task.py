@@ -115,7 +115,7 @@ class PackedTask(GemmTask, problem_type=PackedProblem):
 
     def sources(self) -> list[str]:
         """The recipe is part of the problem's name. These turn it into a kernel."""
-        headers = f'#include "{launches.ON_MATRIX_UNIT}"\n#include "{launches.TILED}"\n'
+        headers = "".join(f'#include "{name}"\n' for name in (*dict(launches.LANES.values()).values(), launches.TILED))
         hip = [*map(templates.text, (launches.HIP_BODY, hip_decoder.TEMPLATE)), templates.with_headers(headers)]
         return [dense_launches.source(self.problem, "packed"), _writers(), *hip]
 
