@@ -45,6 +45,7 @@ class Chip:
     lds_banks: int = 32  # each gives a CU four bytes in a clock
     max_step_bytes: int = 1024  # of one row along K; a deeper step runs out of registers
     backend: str = "hip"  # Triton's name for the vendor
+    pair_dtypes: tuple[str, ...] = ("fp16",)  # in which a lane can take a dot product of two pairs
     converts_fp4: bool = False  # one instruction turns two 4-bit floats into wider ones
     merges_atomics: bool = False  # Triton joins the atomics of a wave's lanes on one address
     dpp_lacks_constants: bool = False  # an instruction that reads another lane takes no constant
@@ -139,6 +140,7 @@ _CDNA4 = replace(
     matrix_dtypes=("fp16", "bf16", "fp32", "int8", "fp8"),
     fp8_family="ocp",
     converts_fp4=True,
+    pair_dtypes=("fp16", "bf16"),
     cus_per_die=32,
     merges_atomics=True,
     flex_backward=(128, 32, 4, 2),  # pytorch/pytorch PR 194151
@@ -175,6 +177,7 @@ _RDNA3 = replace(
     tuned_stages=2,
     matrix_unit="wmma",
     matrix_operand_copies=2,
+    pair_dtypes=("fp16", "bf16"),
     dpp_lacks_constants=True,
 )
 _LARGE_RDNA3 = replace(_RDNA3, arch="gfx1100", vgprs_per_simd=1536, vgpr_granule=24, vgpr_margin=0)

@@ -29,6 +29,7 @@ _MASKED_LOAD_SHARE = 1 / 3  # rows beyond M move no data, but their loads are st
 _SPARE_BUFFER_LEAD = 0.2  # the steps by which a second LDS buffer lets staged loads start earlier
 _UNSHARED_MATRIX_RATE = 0.8  # of the peak, where that takes instructions that waves share
 _LANE_SUM_STEPS = 12  # one row's final sum across lanes, in steps' worth of arithmetic
+_DECODING_OPS = 12  # for each packed weight of a tile, counted in the assembly
 _TAIL_STEPS = 4  # the template covers the rest of K in steps of this fraction of a full one
 
 
@@ -90,6 +91,8 @@ def step_for(target: Target, inputs: Inputs, shape: Shape, group_m: int) -> Step
         rate = _UNSHARED_MATRIX_RATE if chip.waves_per_matrix_op > 1 and not cooperate else 1
         rate *= chip.flops_per_clock[inputs.arithmetic] * cus
         matrix = 2 * shape.footprint.products / rate
+        if inputs.b.item_bytes < 1:
+            matrix += tile.n * tile.k * _DECODING_OPS / (chip.vector_lanes * cus)
         closing = tile.m * tile.n * SUM_BYTES / load_rate
 
     waves_per_simd = tile.warps / (chip.simds_per_cu * cus)

@@ -99,6 +99,8 @@ def footprint(chip: Chip, inputs: Inputs, tile: Tile, *, direct: bool) -> Footpr
     if inputs.arithmetic == "fp32":  # each step is summed apart
         sums *= 2
     vgprs = _BASE_VGPRS + sums + loads + operands
+    if b.item_bytes < 1 and chip.backend == "hip":  # each wave decodes the weights that it reads
+        vgprs += columns * tile.k * chip.matrix_operand_copies / 2 / chip.wave_size
     if inputs.arithmetic == "bf16" and chip.matrix_operand_copies > 1:
         vgprs += _ROUNDING_VGPRS
     if direct and tile.stages > 1 and min(a.width, b.width) >= _NARROWEST_DIRECT_LOAD:
@@ -108,7 +110,9 @@ def footprint(chip: Chip, inputs: Inputs, tile: Tile, *, direct: bool) -> Footpr
         transposed = a_bytes * (not a.along_k) + b_bytes * (not b.along_k)
         vgprs += staging + _TRANSPOSE_COPIES * transposed / 4 / threads
     products = readers * rows * columns * tile.k
-    return Footprint(int(vgprs), sums, int(step_bytes * buffers), step_bytes + read_bytes, products)
+    decoded_bytes = tile.n * tile.k * item_bytes if b.item_bytes < 1 else 0
+    lds_bytes = int(step_bytes * buffers + decoded_bytes)
+    return Footprint(int(vgprs), sums, lds_bytes, step_bytes + read_bytes, products)
 
 
 def _square(area: int) -> tuple[int, int]:

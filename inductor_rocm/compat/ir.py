@@ -122,6 +122,10 @@ def reshaped(node: Node, size: Sequence[Expr]) -> Node:
     return lowering.view(node, list(size))
 
 
+def first_rows(matrix: Node, count: Expr) -> Node:
+    return lowering.slice_(matrix, 0, 0, count, clamp=False)
+
+
 def corner(matrix: Node, size: Sequence[Expr]) -> Node:
     """A copy, which Inductor fuses away if it can. A view would show its strides to the model."""
     for axis, length in enumerate(size):

@@ -75,7 +75,7 @@ class Job:
             self._builds, self._best, self._timed = {}, None, self.problem
             counts = _COUNTS[self._task.options.tune]
             for configs, count in zip(self._task.shortlist, counts, strict=True):
-                self._submit(configs, count)
+                self._submit(configs, count * self._task.breadth(configs))
 
     def _submit(self, configs: Iterable[Config], count: int) -> None:
         """Start building the first `count` of `configs` that have not been tried."""

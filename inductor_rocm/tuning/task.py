@@ -101,6 +101,10 @@ class Task(ABC, Generic[P, C]):
         launches, tensors = task.launches(config), task.problem.tensors()
         return standalone.render(launches, tensors, self.problem.tensors(), self.runtime)
 
+    def breadth(self, configs: Sequence[C]) -> int:
+        """How many times the usual number of these configs are timed."""
+        return 1
+
     def are_neighbours(self, one: C, other: C) -> bool:
         """Whether they differ in one setting, and there by a factor of two at most."""
         pairs = [(getattr(one, name), getattr(other, name)) for name in self.free_settings]

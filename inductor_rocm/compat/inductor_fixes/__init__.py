@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from inductor_rocm.compat import hooks
 from inductor_rocm.compat.inductor_fixes import (  # noqa: F401  # importing registers the fixes
     arg_reductions,
+    hidden_matmuls,
     index_folding,
     integer_bounds,
     integer_decompositions,
@@ -51,5 +52,6 @@ def _install() -> None:
         stock = getattr(owner, name)
         function = corrected(stock.__func__ if kind is classmethod else stock, fix)
         setattr(owner, name, kind(function) if kind else function)
+    hidden_matmuls.install()
     integer_decompositions.install()
     unique.install()

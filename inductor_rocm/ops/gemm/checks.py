@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from inductor_rocm.ops.check import Case, Skip, in_hip, in_triton, randn, sized
+from inductor_rocm.ops.check import Case, Check, Skip, in_hip, in_triton, randn, sized
+from inductor_rocm.ops.gemm.packed.formats import FORMATS
 from inductor_rocm.runtime.base import Runtime
 from inductor_rocm.tuning.verify import tolerance
 
 _SQUARE, _TILED = (2048, 2048, 2048), ("gemm.hip.jinja", "gemm/tiled.h")
+# One format of each kind of decoding, with the rows that bring out each way to multiply.
+_PACKED = {"int8": 4, "int4": 1, "gptq": 1, "fp8-rows": 16, "mxfp4": 2, "nf4": 1, "q4_k": 100, "q6_k": 1}
 
 
 def _int8(*size: int) -> torch.Tensor:
@@ -82,13 +86,39 @@ def _fp8(runtime: Runtime) -> Case:
     )
 
 
-def _int8_weights(runtime: Runtime, rows: int) -> Case:
-    n, k = sized(runtime, (4096, 4096), (72, 264))
+def _fp8_blocks(runtime: Runtime) -> Case:
+    case = _fp8(runtime)
+    (m, k), n = case.inputs[0].shape, case.inputs[1].shape[1]
+    scales = torch.rand(-(-k // 128), m).T + 0.5, torch.rand(-(-n // 128), -(-k // 128)).T + 0.5
+
+    def reference(a: Any, b: Any, scale_a: Any, scale_b: Any) -> torch.Tensor:
+        scale_b = scale_b.repeat_interleave(128, 0)[:k].repeat_interleave(128, 1)[:, :n]
+        return (a * scale_a.repeat_interleave(128, 1)[:, :k]) @ (b * scale_b)
+
+    return replace(case, inputs=[*case.inputs[:2], *scales], reference=reference, library=_in_bf16)
+
+
+def _in_bf16(a: torch.Tensor, b: torch.Tensor, *_: torch.Tensor) -> torch.Tensor:
+    """To be timed against, since ROCm's PyTorch has no op for such scales."""
+    return a.bfloat16() @ b.bfloat16()
+
+
+def _packed(runtime: Runtime, weights: str, rows: int, **settings: Any) -> Case:
+    (n, k), row = sized(runtime, (4096, 4096), (72, 512)), FORMATS[weights]
+    stored = row.sample(n, k, torch.half, "cpu")
+    weight = row.weight(stored, n, torch.half).double()
+    x = randn(rows, k) / (weight.std().item() * k**0.5)
     return Case(
-        lambda x, weight, scale: F.linear(x, weight.to(x.dtype)) * scale,
-        [randn(rows, k), _int8(n, k), randn(n) / 64],
+        lambda x, *stored: F.linear(x, row.weight(stored, n, x.dtype)),
+        [x, *stored],
         tolerance("fp16", k),
+        reference=lambda x, *_: x @ weight.T.to(x.device),
+        **settings,
     )
+
+
+def _packed_in_hip(weights: str, rows: int) -> Check:
+    return in_hip(_packed, "gemm/packed/gemm.hip.jinja", "gemm/packed/decoding.h", weights=weights, rows=rows)
 
 
 def _on_matrix_unit(runtime: Runtime, case: Callable[[Runtime], Case]) -> Case:
@@ -109,9 +139,12 @@ CHECKS = {
     "gemm/siblings": in_triton(_siblings, "gemm"),
     "gemm/int8": in_triton(_integers, "gemm"),
     "gemm/fp8": in_triton(_fp8, "gemm"),
-    "gemm/int8-weights": in_triton(_int8_weights, "gemm", rows=16),
+    "gemm/fp8-blocks": in_triton(_fp8_blocks, "gemm"),
+    "gemm/int8-weights": in_triton(_packed, "packed_gemm", weights="int8", rows=16),
+    "gemm/q4_k-weights": in_triton(_packed, "packed_gemm", weights="q4_k", rows=100),
+    "gemm/int4-weights": in_triton(_packed, "packed_gemm", weights="int4", rows=1),
     "hip-gemm/fp16": in_hip(_on_matrix_unit, *_TILED, case=_dense),
     "hip-gemm/bf16-batched": in_hip(_on_matrix_unit, *_TILED, case=_batched),
     "hip-gemm/few-rows": in_hip(_few_rows, "gemm.hip.jinja", "gemm/few_rows.h", rows=4),
-    "hip-gemm/int8-weights": in_hip(_int8_weights, "gemm/formats/int8.h", rows=4),
+    **{f"hip-gemm/{name}-weights": _packed_in_hip(name, rows) for name, rows in _PACKED.items()},
 }

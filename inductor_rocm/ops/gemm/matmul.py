@@ -39,6 +39,10 @@ class Matmul:
         return {name: node for name in INPUTS if (node := getattr(self, name)) is not None}
 
     @property
+    def is_scaled(self) -> bool:
+        return self.scale_a is not None
+
+    @property
     def weights(self) -> Sequence[ir.Node]:
         """The tensors that `b` is read from."""
         return [self.b]
@@ -75,7 +79,7 @@ class Matmul:
         if family := STORAGE[a].fp8_family:
             if chip.backend != "hip" and family != chip.fp8_family:
                 return f"Triton does not build {a} matmuls for {chip.arch}"
-            fits = STORAGE[b].fp8_family == family and self.scale_a is not None and out in FLOATS
+            fits = STORAGE[b].fp8_family == family and self.is_scaled and out in FLOATS
         else:
             fits = (a, b, out) == ("int8", "int8", "int32") or (a in FLOATS and b == a)
         if not fits:

@@ -21,7 +21,7 @@ _CALLS_BLAS = re.compile(
 
 def by_reduction(matmul: Matmul) -> ir.Node | None:
     """Sum the terms in a kernel that Inductor generates. That takes any real dtype, if slowly."""
-    if matmul.scale_a is not None or matmul.a.get_dtype() != matmul.b.get_dtype():
+    if matmul.is_scaled or matmul.a.get_dtype() != matmul.b.get_dtype():
         return None
     sums = ir.summed_products(matmul.a, matmul.b)
     result = ir.scaled(sums, matmul.alpha, matmul.out_dtype)

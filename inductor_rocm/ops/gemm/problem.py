@@ -90,8 +90,7 @@ class GemmProblem(Problem):
         return 0.0 if self.dtype == "int8" else verify.tolerance(self.dtype, self.k.value)
 
     def reference(self, tensors: Tensors, output: str, where: Where) -> Expected:
-        (*batch, rows, _), number = where, output.removeprefix("out")
-        a = verify.gather(tensors["a"], [*batch, rows, None])
+        a, number = self.sampled_rows(tensors, where), output.removeprefix("out")
         b = self.named_parts()[number].sampled_weights(tensors, number, where)
         finish = self.finish(number)
         small = [verify.gather(tensors[name], where) for name in finish.operands]
@@ -104,8 +103,12 @@ class GemmProblem(Problem):
 
         return verify.sum_of_products(compute, a * self.alpha, b, *small)
 
+    def sampled_rows(self, tensors: Tensors, where: Where) -> torch.Tensor:
+        """The rows of A that some elements of the output need, in float64 on the host."""
+        return verify.gather(tensors["a"], [*where[:-1], None])
+
     def sampled_weights(self, tensors: Tensors, number: str, where: Where) -> torch.Tensor:
-        """The columns of B that some elements of the output need, in float64 on the host."""
+        """Likewise, the columns of B."""
         return verify.gather(tensors[f"b{number}"], [*where[:-2], None, where[-1]])
 
     def weight_names(self, number: str = "") -> list[str]:

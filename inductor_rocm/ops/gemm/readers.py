@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from inductor_rocm.compat import ir
+from inductor_rocm.ops.gemm.block_scaled import BLOCK, with_block_scales
 from inductor_rocm.ops.gemm.matmul import Matmul
 from inductor_rocm.ops.gemm.packed import custom_op
 
 aten = torch.ops.aten
 
-_TENSOR_WISE, _ROW_WISE = 0, 1  # of `torch.nn.functional.ScalingType`
+_TENSOR_WISE, _ROW_WISE, _BLOCKS_OF_A_ROW, _SQUARE_BLOCKS = 0, 1, 4, 5  # of `F.ScalingType`
+_OTHER_SCALES = "the GEMM template takes fp32 scales, for a tensor, a row or blocks of 128"
 
 
 # Each reader takes an op's arguments, and returns its matmul or the reason why it has none.
@@ -44,15 +47,17 @@ def _scaled_mm(
     out_dtype: torch.dtype | None = None,
     use_fast_accum: bool = False,
 ) -> Matmul | str:
-    m, n = a.get_size()[0], b.get_size()[1]
-    for scale, rows in ((scale_a, [m, 1]), (scale_b, [1, n])):
-        by_tensor = ir.same_size(scale.get_size(), [1] * len(scale.get_size()))
-        if scale.get_dtype() != torch.float32 or not (
-            by_tensor or ir.same_size(scale.get_size(), rows)
-        ):
-            return "the GEMM template takes one fp32 scale for a tensor or for a row, not a block"
-    out_dtype = out_dtype or a.get_dtype()
-    return Matmul(a, b, out_dtype, scale_a, scale_b, bias, fast_sums=use_fast_accum)
+    matmul = Matmul(a, b, out_dtype or a.get_dtype(), bias=bias, fast_sums=use_fast_accum)
+    (m, n), scales = matmul.size, (scale_a, scale_b)
+    if all(map(_is_by_tensor_or_row, scales, ([m, 1], [1, n]))):
+        return replace(matmul, scale_a=scale_a, scale_b=scale_b)
+    return with_block_scales(matmul, *scales) or _OTHER_SCALES
+
+
+def _is_by_tensor_or_row(scale: ir.Node, rows: Sequence[ir.Expr]) -> bool:
+    size = scale.get_size()
+    fits = ir.same_size(size, [1] * len(size)) or ir.same_size(size, rows)
+    return fits and scale.get_dtype() == torch.float32
 
 
 def _scaled_mm_v2(
@@ -70,9 +75,17 @@ def _scaled_mm_v2(
     use_fast_accum: bool = False,
 ) -> Matmul | str:
     is_plain = len(scale_a) == len(scale_b) == 1 and not any([*swizzle_a, *swizzle_b])
-    if not is_plain or contraction_dim or not {*recipe_a, *recipe_b} <= {_TENSOR_WISE, _ROW_WISE}:
-        return "the GEMM template takes one scale for a tensor or for a row, not this recipe"
-    return _scaled_mm(a, b, scale_a[0], scale_b[0], bias, None, out_dtype, use_fast_accum)
+    recipes = (*recipe_a, *recipe_b)
+    is_by_block = {*recipes} <= {_BLOCKS_OF_A_ROW, _SQUARE_BLOCKS}
+    if not is_plain or contraction_dim or not (is_by_block or {*recipes} <= {_TENSOR_WISE, _ROW_WISE}):
+        return _OTHER_SCALES
+    scales = [scale_a[0], scale_b[0]]
+    if is_by_block:  # into the first op's layout. Square blocks come with K first, and padded.
+        depth = ir.ceiling_quotient(a.get_size()[1], BLOCK)
+        pairs = zip(scales, recipes, strict=True)
+        scales = [ir.first_rows(x if kind == _SQUARE_BLOCKS else ir.transposed(x), depth) for x, kind in pairs]
+        scales[0] = ir.transposed(scales[0])
+    return _scaled_mm(a, b, scales[0], scales[1], bias, None, out_dtype, use_fast_accum)
 
 
 READERS: Mapping[Any, Callable[..., Matmul | str]] = {

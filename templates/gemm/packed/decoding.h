@@ -3,7 +3,8 @@
 // That class cuts a packed matrix into UNITS units down each of its COLUMNS. A unit has DEPTH values
 // of K in WIDTH columns, and `fetch` loads it. Its weight (i, j) lies at `depth(i)` from the unit's
 // first K, and is `(number * GAIN - BIAS - zero) * scale + offset`. The last three are the same for
-// GROUP values of i in a row. Kernels unroll over i and j, so every place of a bit is a constant.
+// GROUP values of i in a row, if `is_grouped` says so: only an index in memory makes that uncertain.
+// Kernels unroll over i and j, so every place of a bit is a constant.
 
 #include "gemm/operand.h"
 #include "math.h"
@@ -88,12 +89,13 @@ template <int WIDTH> DEVICE auto bits(const uint32_t* words, int at) {
   else return uint64_t(low_bits(words, at + 32, 32)) << 32 | low_bits(words, at, 32);
 }
 
-// A field whose address depends on other fields, and so cannot be fetched with them.
-template <int WIDTH, int ALIGNMENT> DEVICE auto read_bits(const uint8_t* start, uint32_t bit) {
-  uint32_t words[(WIDTH + 31) / 32];
-  load_pieces<0, (WIDTH + 7) / 8, ALIGNMENT>(words, start + bit / 8);
-  words[0] >>= bit % 8;
-  return bits<WIDTH>(words, 0);
+// A field whose address depends on other fields, and so cannot be fetched with them. It is at the
+// bit `at` of LENGTH bytes, once those are shifted down.
+template <int WIDTH, int LENGTH, int ALIGNMENT> DEVICE auto read_bits(const uint8_t* start, uint32_t shift, int at) {
+  uint32_t words[(LENGTH + 3) / 4];
+  load_pieces<0, LENGTH, ALIGNMENT>(words, start);
+  words[0] >>= shift;
+  return bits<WIDTH>(words, at);
 }
 
 template <int BYTES> DEVICE void copy_table(uint8_t* table, const uint8_t* tensor, int threads) {
@@ -274,17 +276,24 @@ template <int BIAS, class W> DEVICE float zero_with(const W& weights, const type
   return BIAS ? BIAS + weights.zero(unit, i, j) : weights.zero(unit, i, j);
 }
 
+// The weight (i, j), with the zero, the scale and the offset of the weight (group, j).
+template <class W> DEVICE float weight(const W& weights, const typename W::Unit& unit, int i, int j, int group) {
+  float number = weights.number(unit, i, j) * W::GAIN;
+  if (W::HAS_ZERO || W::BIAS) number -= zero_with<W::BIAS>(weights, unit, group, j);
+  if (W::HAS_OFFSET) return fma(number, weights.scale(unit, group, j), weights.offset(unit, group, j));
+  return W::HAS_SCALE ? number * weights.scale(unit, group, j) : number;
+}
+
 // The weights at CHUNK depths from `first`, in column `j` of a unit.
 template <class W>
 DEVICE void decode(const W& weights, const typename W::Unit& unit, int first, int j, float (&numbers)[CHUNK]) {
   const int group = first / W::GROUP * W::GROUP;
-  const float zero = zero_with<W::BIAS>(weights, unit, group, j);
-  const float scale = weights.scale(unit, group, j), offset = weights.offset(unit, group, j);
+  if (weights.is_grouped(unit, group, j)) {
 #pragma unroll
-  for (int i = 0; i < CHUNK; ++i) {
-    float number = weights.number(unit, first + i, j) * W::GAIN;
-    if (W::HAS_ZERO || W::BIAS) number -= zero;
-    numbers[i] = W::HAS_OFFSET ? fma(number, scale, offset) : W::HAS_SCALE ? number * scale : number;
+    for (int i = 0; i < CHUNK; ++i) numbers[i] = weight(weights, unit, first + i, j, group);
+  } else {
+#pragma unroll
+    for (int i = 0; i < CHUNK; ++i) numbers[i] = weight(weights, unit, first + i, j, first + i);
   }
 }
 

@@ -54,29 +54,38 @@ template <class Config, class A, class W> struct VectorLanes {
   DEVICE void add(const A& a, typename A::Index first_m, const W& weights, const typename W::Unit* units, bool) {
 #pragma unroll
     for (int group = 0; group < W::DEPTH; group += W::GROUP) {
-      float dots[ROWS * COLUMNS], totals[ROWS];
+      bool is_grouped = true;
 #pragma unroll
-      for (int first = group; first < group + W::GROUP; first += CHUNK) {
-        Vector<typename A::T, CHUNK> chunks[ROWS];
+      for (int n = 0; n < COLUMNS; ++n) is_grouped &= weights.is_grouped(units[n / W::WIDTH], group, n % W::WIDTH);
+      if (is_grouped) add<true>(a, first_m, weights, units, group);
+      else add<false>(a, first_m, weights, units, group);
+    }
+  }
+
+  template <bool IS_GROUPED>
+  DEVICE void add(const A& a, typename A::Index first_m, const W& weights, const typename W::Unit* units, int group) {
+    float dots[ROWS * COLUMNS], totals[ROWS];
 #pragma unroll
-        for (int m = 0; m < ROWS; ++m) chunks[m] = chunk_of(a, first_m + m, units[0].k, W::depth(first));
+    for (int first = group; first < group + W::GROUP; first += CHUNK) {
+      Vector<typename A::T, CHUNK> chunks[ROWS];
 #pragma unroll
-        for (int i = first; i < first + CHUNK; ++i) {
+      for (int m = 0; m < ROWS; ++m) chunks[m] = chunk_of(a, first_m + m, units[0].k, W::depth(first));
 #pragma unroll
-          for (int at = 0; at < ROWS * COLUMNS; ++at) {
-            const int m = at % ROWS, n = at / ROWS;
-            const float x = chunks[m][i - first];
-            const float number = weights.number(units[n / W::WIDTH], i, n % W::WIDTH);
-            dots[at] = i == group ? x * number : fma(x, number, dots[at]);
-            if (n == 0) totals[m] = i == group ? x : totals[m] + x;
-          }
-        }
+      for (int at = 0; at < CHUNK * ROWS * COLUMNS; ++at) {
+        const int m = at % ROWS, n = at / ROWS % COLUMNS, i = first + at / ROWS / COLUMNS, j = n % W::WIDTH;
+        const auto& unit = units[n / W::WIDTH];
+        const float x = chunks[m][i - first];
+        const float number = IS_GROUPED ? weights.number(unit, i, j) : weight(weights, unit, i, j, i);
+        float& dot = dots[m * COLUMNS + n];
+        dot = i == group ? x * number : fma(x, number, dot);
+        if (n == 0) totals[m] = i == group ? x : totals[m] + x;
       }
+    }
 #pragma unroll
-      for (int at = 0; at < ROWS * COLUMNS; ++at) {
-        const int m = at % ROWS, n = at / ROWS;
-        add_group<W::BIAS>(sums[m * COLUMNS + n], dots[at] * W::GAIN, totals[m], weights, units[n / W::WIDTH], group, n % W::WIDTH);
-      }
+    for (int at = 0; at < ROWS * COLUMNS; ++at) {
+      const int m = at / COLUMNS, n = at % COLUMNS;
+      if (!IS_GROUPED) sums[at] += dots[at];
+      else add_group<W::BIAS>(sums[at], dots[at] * W::GAIN, totals[m], weights, units[n / W::WIDTH], group, n % W::WIDTH);
     }
   }
 
@@ -117,6 +126,8 @@ DEVICE void streamed_matmul(
   Lanes lanes;
   const auto add = [&](const Vector<typename W::Unit, COUNT>& arrived, int number) INLINED {
     const bool is_inside = IS_EVEN || number < end;
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) weights.validate(arrived[i]);
     if (Lanes::IN_STEP || is_inside) lanes.add(a, first_m, weights, arrived.lanes, is_inside);
   };
   int number = slice * SHARE + Lanes::down();

@@ -47,6 +47,7 @@ class Tile<PackedOperand<T, Index, W>, ROWS, BLOCK_K, THREADS> : public TileInLd
     if (UNITS < THREADS && thread_id() >= UNITS) return;
 #pragma unroll
     for (int pass = 0; pass < PASSES; ++pass) {
+      weights.validate(units[pass]);
 #pragma unroll
       for (int i = 0; i < W::WIDTH * W::DEPTH; i += CHUNK) {
         float numbers[CHUNK];

@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from inductor_rocm.codegen.fuser.dtypes import cpp_type
 from inductor_rocm.heuristics.gemm.hip import CHUNK
 from inductor_rocm.ops.gemm.packed import addresses
 from inductor_rocm.ops.gemm.packed.arithmetic import FLOAT, Arithmetic, Factors
+from inductor_rocm.ops.gemm.packed.layouts import locate
 from inductor_rocm.ops.gemm.packed.recipe import (
     E2M1,
     Apply,
@@ -25,6 +26,8 @@ from inductor_rocm.ops.gemm.packed.recipe import (
     Field,
     Position,
     Recipe,
+    indices_in,
+    parts,
     positions,
 )
 from inductor_rocm.ops.gemm.packed.units import Pick, Source, Unit
@@ -35,7 +38,7 @@ TEMPLATE = "gemm/packed/decoder.hip.jinja"
 
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
 _SIGNS |= {"shr": ">>", "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
-_FUNCTIONS = {"floordiv": "floor_div", "mod": "floor_mod", "shl": "shifted_left", "index": "checked"}
+_FUNCTIONS = {"floordiv": "floor_div", "mod": "floor_mod", "shl": "shifted_left", "index": "wrapped"}
 _MANTISSA_BITS = {torch.float16: 8, torch.bfloat16: 7}  # that a byte can fill
 _MOST_TABLE_BYTES = 2048  # in LDS
 
@@ -45,14 +48,15 @@ def decoder(
     recipe: Recipe, unit: Unit, dtype: torch.dtype, names: Sequence[str], aligned: Sequence[bool]
 ) -> str:
     """Define the class `Weights`, and its instance `weights`. `names` are those of the pointers."""
-    return _Writer(recipe, unit, dtype).text(names, aligned)
+    return _Writer(recipe, unit, dtype, aligned).text(names)
 
 
 @functools.lru_cache(maxsize=256)
 def has_pairs(recipe: Recipe, unit: Unit, dtype: torch.dtype) -> bool:
     """Whether the class has the method `pair`."""
-    code, _ = paired_code(_factors(Arithmetic(recipe, dtype), unit)[0].number, dtype)
-    return code is not None and all(field in unit.places for field in code.fields)
+    factors, _, indices = _grouping(Arithmetic(recipe, dtype), unit)
+    code, _ = paired_code(factors.number, dtype)
+    return code is not None and not indices and all(field in unit.places for field in code.fields)
 
 
 def paired_code(number: Expr, dtype: torch.dtype) -> tuple[Code | None, bool]:
@@ -65,33 +69,50 @@ def paired_code(number: Expr, dtype: torch.dtype) -> tuple[Code | None, bool]:
     return None, False
 
 
-def _factors(arithmetic: Arithmetic, unit: Unit) -> tuple[Factors, int]:
-    """With the number of the unit's depths in a row that share all factors but the first."""
-    group = unit.group(position for each in arithmetic.factors.shared for position in positions(each))
-    return (arithmetic.factors, group) if group >= CHUNK else (Factors(arithmetic.weight), len(unit.depths))
+class _Grouping(NamedTuple):
+    factors: Factors
+    size: int  # the unit's depths in a row that share all factors but the first
+    indices: Sequence[Field] = ()  # they share them only where each of these is the same for all
+
+
+def _grouping(arithmetic: Arithmetic, unit: Unit) -> _Grouping:
+    """GPTQ names the group of each k in `g_idx`, but in most files neighbours have the same."""
+    factors = arithmetic.factors
+    every = [part for each in factors.shared for part in parts(each)]
+    if (size := unit.group(p for each in factors.shared for p in positions(each))) >= CHUNK:
+        return _Grouping(factors, size)
+    checked = (parts(x) for each in factors.shared for x in indices_in(each))
+    fields = (field for each in checked for x in each if isinstance(x, Code) for field in x.fields)
+    indices = [field for field in dict.fromkeys(fields) if field in unit.places]
+    others = [f.position for x in every if isinstance(x, Code) for f in x.fields if f not in indices]
+    if (size := unit.group([*others, *(x for x in every if isinstance(x, Position))])) >= CHUNK:
+        return _Grouping(factors, size, indices)
+    return _Grouping(Factors(arithmetic.weight), len(unit.depths))
 
 
 class _Writer:
     """Its expressions are about the weight at depth `i` and column `j` of `unit`."""
 
-    def __init__(self, recipe: Recipe, unit: Unit, dtype: torch.dtype) -> None:
-        self._recipe, self._unit, self._dtype = recipe, unit, dtype
+    def __init__(self, recipe: Recipe, unit: Unit, dtype: torch.dtype, aligned: Sequence[bool]) -> None:
+        self._recipe, self._unit, self._dtype, self._aligned = recipe, unit, dtype, aligned
         self._arithmetic = Arithmetic(recipe, dtype)
         self._tables: dict[int, int] = {}  # the words of each tensor that is kept in LDS
         self._places = {field: f"place{number}" for number, field in enumerate(unit.places)}
         is_large = max(tensor.nbytes for tensor in recipe.tensors) >= 2**31
         self._offset_type = "uint64_t" if is_large else "uint32_t"
 
-    def text(self, names: Sequence[str], aligned: Sequence[bool]) -> str:
+    def text(self, names: Sequence[str]) -> str:
         unit = self._unit
-        factors, group = _factors(self._arithmetic, unit)
+        factors, group, indices = _grouping(self._arithmetic, unit)
         number, gain, bias = self._number(factors.number)
         shared = {name: x and self._expr(x) for name, x in factors._asdict().items() if name != "number"}
-        sources = [self._source(source, aligned[source.tensor]) for source in unit.sources]
+        sources = [*map(self._source, unit.sources)]
         return templates.parsed(templates.text(TEMPLATE)).render(
             recipe=self._recipe,
             unit=unit,
             group=group,
+            checks=[", ".join(map(self._expr, each.args)) for each in indices_in(self._arithmetic.weight)],
+            indices=[self._field(field) for field in indices],
             names=names,
             offset_type=self._offset_type,
             first_k=addresses.total(addresses.digits(unit.numbering, "number", "/")),
@@ -106,12 +127,11 @@ class _Writer:
             shared=shared,
         )
 
-    def _source(self, source: Source, is_aligned: bool) -> dict[str, Any]:
+    def _source(self, source: Source) -> dict[str, Any]:
         """The part of an address that is a multiple of the column gives a lane constant offsets."""
-        position, item_bytes = source.position, self._recipe.tensors[source.tensor].dtype.itemsize
+        position, alignment = source.position, self._alignment(source.tensor)
         is_linear = [(below, size) for below, size, _ in position.n] == [(1, None)]
         step = position.n[0].stride if is_linear else 0
-        alignment = ALIGNMENT_BYTES if is_aligned else item_bytes
         step = 0 if step % 8 or step < 0 else step // 8
         return {
             "tensor": source.tensor,
@@ -170,11 +190,11 @@ class _Writer:
 
     def _byte(self, code: Code, shift: int = 0) -> str:
         """Move the code to its byte of a word, and with it the codes in the other three bytes."""
-        first, parts, at = f"{self._places[code.fields[0]]}(i, j)", [], shift
+        first, moved, at = f"{self._places[code.fields[0]]}(i, j)", [], shift
         for field in code.fields:
-            parts.append(f"in_byte<{field.width}, {at}>(unit.words, {self._places[field]}(i, j), {first})")
+            moved.append(f"in_byte<{field.width}, {at}>(unit.words, {self._places[field]}(i, j), {first})")
             at += field.width
-        word = " | ".join(parts)
+        word = " | ".join(moved)
         if code.flipped:
             word = f"({word}) ^ {(code.flipped << shift) * 0x01010101:#x}u"
         return f"Byte({word}, {first})"
@@ -190,6 +210,8 @@ class _Writer:
                 return self._code(expr)
             case Apply("cast", (Code() as code,)) if expr.dtype == FLOAT and self._is_in_a_byte(code):
                 return f"exact_float({self._byte(code)})"
+            case Apply("cast", (Code() as code,)) if expr.dtype == FLOAT and code.width <= 8:
+                return f"exact_float(Byte({self._code(code)}, 0))"
             case Apply("cast", (Apply("view", (bits,), dtype),)) if dtype.itemsize == 1:
                 is_packed = isinstance(bits, Code) and self._is_in_a_byte(bits)
                 byte = self._byte(bits) if is_packed else f"Byte({self._expr(bits)}, 0)"  # type: ignore[arg-type]
@@ -210,12 +232,12 @@ class _Writer:
         return f"({args[0]} {_SIGNS[op]} {args[1]})" if op in _SIGNS else f"{_FUNCTIONS[op]}({', '.join(args)})"
 
     def _code(self, code: Code) -> str:
-        kind, parts, at = cpp_type(code.dtype), [], 0
+        kind, moved, at = cpp_type(code.dtype), [], 0
         for field in code.fields:
-            parts.append(f"as_unsigned({kind}({self._field(field)})){f' << {at}' * bool(at)}")
+            moved.append(f"as_unsigned({kind}({self._field(field)})){f' << {at}' * bool(at)}")
             at += field.width
         flipped = f" ^ {code.flipped % 2**64:#x}u" * bool(code.flipped)
-        return f"{kind}(({' | '.join(parts)}){flipped})"
+        return f"{kind}(({' | '.join(moved)}){flipped})"
 
     def _field(self, field: Field) -> str:
         if field in self._places:
@@ -232,9 +254,34 @@ class _Writer:
                 moves.append((f"{self._byte(index, shift)}.value()", 1))  # type: ignore[arg-type]
             else:
                 moves.append((f"Offset({self._expr(index)})", step))
-        alignment = math.gcd(stored.dtype.itemsize, *(r // 8 for r in self._recipe.remainders(field.position, 64)))
-        start = f"{memory} + Offset({address.words} + {addresses.total(moves)})"
-        return f"read_bits<{field.width}, {alignment}>({start}, {address.bits})"
+        # Columns that share the index share one load, from the first of them on.
+        across = self._across(field)
+        if across is not None:
+            address = self._address(field.position, "row", "unit.n")
+        remainders = self._recipe.remainders(field.position, 64)
+        alignment = math.gcd(stored.dtype.itemsize, *(each // 8 for each in remainders))
+        start = f"{memory} + Offset({address.words} + {addresses.total(moves)} + ({address.bits}) / 8)"
+        if across is None:
+            length = -(-field.width // 8)
+            return f"read_bits<{field.width}, {length}, {alignment}>({start}, ({address.bits}) % 8, 0)"
+        steps = [8 * step for _, step in field.moves] + [digit.stride for digit in field.position.k]
+        firsts = locate(field.position.n, np.arange(0, self._recipe.n, self._unit.width)).tolist()
+        alignment = math.gcd(8 * self._alignment(field.tensor), field.position.offset, *steps, *firsts) // 8
+        length, at = -(-(across * (self._unit.width - 1) + field.width) // 8), f"j * {across}"
+        return f"read_bits<{field.width}, {length}, {alignment}>({start}, 0, {at})"
+
+    def _across(self, field: Field) -> int | None:
+        """The bits from one of the unit's columns to the next, if one aligned load has them all."""
+        width, position = self._unit.width, field.position
+        if width == 1 or any(each.n for index, _ in field.moves for each in positions(index)):
+            return None
+        places = locate(position.n, np.arange(self._recipe.n)).reshape(-1, width)
+        step = int(places[0, 1])
+        is_whole = not any(self._recipe.remainders(replace(position, n=()), 8) | {*places[:, 0] % 8})
+        return step if is_whole and 0 < step <= field.width and (np.diff(places) == step).all() else None
+
+    def _alignment(self, tensor: int) -> int:
+        return ALIGNMENT_BYTES if self._aligned[tensor] else self._recipe.tensors[tensor].dtype.itemsize
 
     @staticmethod
     def _address(position: Position, row: str, column: str) -> addresses.Address:

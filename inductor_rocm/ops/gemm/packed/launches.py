@@ -17,9 +17,9 @@ from inductor_rocm.heuristics.gemm.packed import Lanes, StreamConfig
 from inductor_rocm.ops.gemm import hip_launches, launches
 from inductor_rocm.ops.gemm.packed import hip_decoder
 from inductor_rocm.ops.gemm.packed.problem import PackedProblem
-from inductor_rocm.ops.gemm.packed.recipe import Apply, parts
+from inductor_rocm.ops.gemm.packed.recipe import indices_in
 from inductor_rocm.ops.gemm.packed.triton_decoder import TileDecoder
-from inductor_rocm.ops.gemm.packed.units import Unit, find_unit
+from inductor_rocm.ops.gemm.packed.units import Unit, find_unit, streamed_unit
 from inductor_rocm.tuning.launch import (
     Arithmetic,
     HipLaunch,
@@ -41,7 +41,8 @@ LANES = {
     Lanes.PAIRS: ("PairLanes", "gemm/packed/pair_lanes.h"),
     Lanes.MATRIX: ("MatrixLanes", "gemm/packed/matrix_lanes.h"),
 }
-_WIDEN_THREADS, _WIDEN_DEPTH = 256, 8
+_WIDEN_THREADS = 256
+_WIDENED_UNITS = {True: (16, 1), False: (8, 8)}  # by whether the weights run along K
 _DEEPEST_TILED_UNIT, _WIDEST_TILED_UNIT = 32, 4
 
 HipConfig = StreamConfig | HipGemmConfig
@@ -75,8 +76,7 @@ def _triton_template(problem: PackedProblem, is_one_row: bool, tile: tuple[int, 
 def unit_for(part: PackedProblem, config: HipConfig, chip: Chip) -> Unit | None:
     recipe = part.recipe
     if isinstance(config, StreamConfig):
-        width = 1 if recipe.runs_along_k else config.block_n // config.lanes_n
-        unit = find_unit(recipe, config.block_k, width)
+        unit = streamed_unit(recipe, config.block_k, config.block_n // config.lanes_n)
         lacks_pairs = unit and not hip_decoder.has_pairs(recipe, unit, part.torch_dtype)
         return None if lacks_pairs and config.lanes == Lanes.PAIRS else unit
     share = max(config.block_n * config.block_k // (config.num_warps * chip.wave_size), CHUNK)
@@ -159,8 +159,7 @@ def _hip_decoder(part: PackedProblem, number: str, unit: Unit | None) -> str:
 
 def _headers(problem: PackedProblem) -> list[str]:
     """The code that reports a bad index is large, so only a kernel that reads one gets it."""
-    every = (each for part in _named_parts(problem).values() for each in parts(part.recipe.weight))
-    has_index = any(isinstance(each, Apply) and each.op == "index" for each in every)
+    has_index = any(indices_in(part.recipe.weight) for part in _named_parts(problem).values())
     return ["gemm/packed/checked.h"] * has_index
 
 
@@ -186,20 +185,21 @@ def triton_widening(problem: PackedProblem, chip: Chip) -> Launch:
 
 
 def hip_widening(problem: PackedProblem) -> Launch | None:
-    if (unit := find_unit(problem.recipe, _WIDEN_DEPTH, 1)) is None:
+    along_k = problem.recipe.runs_along_k
+    if (unit := find_unit(problem.recipe, *_WIDENED_UNITS[along_k])) is None:
         return None
     body = templates.parsed(templates.text("gemm/packed/widen.hip.jinja")).render(
-        T=cpp_type(problem.torch_dtype), threads=_WIDEN_THREADS, decoder=_hip_decoder(problem, "", unit)
+        T=cpp_type(problem.torch_dtype), threads=_WIDEN_THREADS, along_k=along_k, decoder=_hip_decoder(problem, "", unit)
     )
     headers = [*_headers(problem), "gemm/packed/decoding.h"]
     return HipLaunch(
-        template=HipTemplate(name=WIDEN, config={}, threads=_WIDEN_THREADS, headers=headers, max_width=CHUNK, body=body),
-        constants={"WORKGROUPS": ceiling_quotient(len(unit.starts) * problem.recipe.n, _WIDEN_THREADS)},
+        template=HipTemplate(name=WIDEN, config={}, threads=_WIDEN_THREADS, headers=headers, max_width=CHUNK if along_k else unit.width, body=body),
+        constants={"WORKGROUPS": ceiling_quotient(len(unit.starts) * problem.recipe.n // unit.width, _WIDEN_THREADS)},
         grid=lambda _, constants, *__: (constants["WORKGROUPS"], 1, 1),
         arguments=problem.weight_names(),
         scalars={},
         output="b",
-        axes=[1, 0],
+        axes=[1, 0] if along_k else None,
     )
 
 

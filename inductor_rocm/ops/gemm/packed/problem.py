@@ -11,10 +11,22 @@ from typing import Any
 import torch
 
 from inductor_rocm.heuristics import GemmConfig
+from inductor_rocm.heuristics.chips import Chip
+from inductor_rocm.heuristics.gemm.footprint import MATRIX_SIDE
+from inductor_rocm.heuristics.gemm.packed import (
+    COLUMNS,
+    DEPTHS,
+    Streamed,
+    rank_streamed,
+    streamed_clocks,
+)
 from inductor_rocm.heuristics.targets import Target
 from inductor_rocm.ops.epilogues import LAUNCH_SECONDS
 from inductor_rocm.ops.gemm.packed import labels, reference
+from inductor_rocm.ops.gemm.packed.arithmetic import Arithmetic
+from inductor_rocm.ops.gemm.packed.hip_decoder import paired_code
 from inductor_rocm.ops.gemm.packed.recipe import Recipe
+from inductor_rocm.ops.gemm.packed.units import count_loads
 from inductor_rocm.ops.gemm.problem import GemmProblem
 from inductor_rocm.support.fingerprint import digest
 from inductor_rocm.tuning.dtypes import NAMES, STORAGE
@@ -80,6 +92,29 @@ class PackedProblem(GemmProblem):
     def ranked(self, target: Target) -> list[GemmConfig]:
         """A step that divides K needs no mask, and so keeps its wide loads."""
         return sorted(super().ranked(target), key=lambda c: self.k.value % c.block_k > 0)
+
+    def streamed(self, chip: Chip) -> Streamed:
+        parts: Any = self.parts()
+        pairs = (paired_code(Arithmetic(x.recipe, self.torch_dtype).factors.number, self.torch_dtype) for x in parts)
+        widest = max((part.recipe for part in parts), key=lambda recipe: recipe.nbytes)
+        return Streamed(
+            m=self.m.value,
+            n=self.columns,
+            k=self.k.value,
+            dtype=self.arithmetic(chip),
+            bits=self.bits,
+            along_k=self.recipe.runs_along_k,
+            loads=tuple(tuple(count_loads(widest, depth, columns, chip) for columns in COLUMNS) for depth in DEPTHS),
+            has_pairs=all(code for code, _ in pairs),
+            fixed_m=not self.m.dynamic,
+        )
+
+    def estimated_seconds(self, target: Target) -> float:
+        if self.m.value > MATRIX_SIDE:
+            return super().estimated_seconds(target)
+        streamed = self.streamed(target.chip)
+        best = rank_streamed(target, streamed)[0]
+        return streamed_clocks(target, streamed, best) / (target.clock_ghz * 1e9)
 
     def _description(self, target: Target) -> dict[str, Any]:
         return super()._description(target) | {"weights": min(self.bits, 8)}

@@ -173,6 +173,11 @@ def parts(expr: Expr) -> Iterator[Expr]:
                 yield from parts(index)
 
 
+def indices_in(expr: Expr) -> list[Apply]:
+    """Those that are read from memory, and so must be checked."""
+    return [*dict.fromkeys(x for x in parts(expr) if isinstance(x, Apply) and x.op == "index")]
+
+
 def positions(expr: Expr) -> Iterator[Position]:
     for part in parts(expr):
         if isinstance(part, Code):

@@ -9,7 +9,15 @@ import torch
 from torch import Tensor
 
 from inductor_rocm.ops.gemm.packed.layouts import locate
-from inductor_rocm.ops.gemm.packed.recipe import Apply, Code, Constant, Field, Recipe, parts
+from inductor_rocm.ops.gemm.packed.recipe import (
+    Apply,
+    Code,
+    Constant,
+    Field,
+    Recipe,
+    indices_in,
+    parts,
+)
 from inductor_rocm.ops.gemm.packed.reference import CHUNK_WEIGHTS
 
 _SCALES = 2**-7, 2**-6
@@ -33,6 +41,9 @@ def fill(recipe: Recipe, number: int, memory: Tensor, generator: torch.Generator
             return
         if bound := _bound(recipe, fields[0]):
             memory.random_(0, bound, generator=generator)
+            # Kernels have one way for neighbours with the same index, and one for the rest.
+            half = len(memory) // 2
+            memory[:half] = torch.arange(half, device=memory.device) * bound // len(memory)
             return
     content = memory.view(torch.uint8).random_(0, 256, generator=generator)
     for field, keep, add in _limits(recipe):
@@ -45,8 +56,8 @@ def fill(recipe: Recipe, number: int, memory: Tensor, generator: torch.Generator
 
 def _bound(recipe: Recipe, field: Field) -> int | None:
     """For a whole integer: an index, a zero point or a shift. None for a word of weights."""
-    for part in parts(recipe.weight):
-        if isinstance(part, Apply) and part.op == "index" and Code((field,)) in parts(part):
+    for part in indices_in(recipe.weight):
+        if Code((field,)) in parts(part):
             assert isinstance(part.args[1], Constant)
             return int(part.args[1].value)
     return None if field in recipe.own_fields else _SMALL_INTEGER

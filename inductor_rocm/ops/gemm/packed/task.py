@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ import torch
 from inductor_rocm import templates
 from inductor_rocm.compat import settings
 from inductor_rocm.heuristics import GemmConfig
+from inductor_rocm.heuristics.gemm.footprint import MATRIX_SIDE
 from inductor_rocm.heuristics.gemm.hip import HipGemmConfig, rank_tiled_hip_gemm
 from inductor_rocm.heuristics.gemm.packed import MOST_ROWS, StreamConfig, rank_streamed
 from inductor_rocm.ops.gemm import launches as dense_launches
@@ -30,6 +32,7 @@ from inductor_rocm.tuning.vendor.prober import Prober
 
 _FEW_ROWS = 32  # for so few, writing the weights out takes several times as long as our kernel
 _SAMPLED_COLUMNS = 4
+_MOST_CONFIGS = 64  # of each HIP kernel
 _WRITERS = ("arithmetic", "units", "hip_decoder", "triton_decoder")
 
 
@@ -75,30 +78,34 @@ class PackedTask(GemmTask, problem_type=PackedProblem):
 
     @functools.cached_property
     def shortlist(self) -> Shortlist:
-        """For a few rows, the HIP kernel comes first."""
+        """HIP's kernels come first, as they take far fewer instructions to decode a weight."""
         triton, hip = found = super().shortlist
-        return Shortlist(hip, triton) if hip and self.problem.m.value <= _FEW_ROWS else found
+        is_first = hip and (self.problem.m.value <= _FEW_ROWS or self.target.chip.matrix_unit)
+        return Shortlist(hip, triton) if is_first else found
 
     def hip_configs(self) -> Sequence[GemmConfig]:
         problem, chip = self.problem, self.target.chip
         if not settings.can_launch_hip():
             return ()
-        sizes = {"m": problem.m.value, "n": problem.columns, "k": problem.k.value}
-        dtype, ranked = problem.arithmetic(chip), list[Any]()
-        is_tiled = bool(chip.matrix_unit) and problem.torch_dtype.itemsize == 2 and not problem.siblings
-        if self.streams or (chip.backend == "hip" and not is_tiled):
-            along_k, fixed_m = problem.recipe.runs_along_k, not problem.m.dynamic
-            ranked += rank_streamed(self.target, **sizes, dtype=dtype, bits=problem.bits, along_k=along_k, fixed_m=fixed_m)
-        if is_tiled:
-            tiled = rank_tiled_hip_gemm(self.target, **sizes, dtype=dtype, layout=problem.layout[0] + "c")
-            ranked = ranked + tiled if problem.m.value <= _FEW_ROWS else tiled + ranked
-        parts: Any = problem.parts()
-        return [
-            config
-            for config in ranked
-            if problem.can_launch(config, chip)
-            if all(launches.unit_for(part, config, chip) for part in parts)
-        ]
+        m, n, k, dtype = problem.m.value, problem.columns, problem.k.value, problem.arithmetic(chip)
+        streamed, tiled = list[Any](), list[Any]()
+        if chip.matrix_unit and problem.torch_dtype.itemsize == 2 and not problem.siblings:
+            tiled = rank_tiled_hip_gemm(self.target, m=m, n=n, k=k, dtype=dtype, layout=problem.layout[0] + "c")
+        if self.streams or (chip.backend == "hip" and not tiled and not problem.siblings):
+            streamed = rank_streamed(self.target, problem.streamed(chip))
+        streamed, tiled = ([*itertools.islice(filter(self._serves, each), _MOST_CONFIGS)] for each in (streamed, tiled))
+        if m <= MATRIX_SIDE:
+            return streamed + tiled
+        return [config for pair in itertools.zip_longest(tiled, streamed) for config in pair if config]
+
+    def breadth(self, configs: Sequence[GemmConfig]) -> int:
+        """The streaming kernel builds quickly, and its ranking knows little of each format."""
+        return 2 if configs and isinstance(configs[0], StreamConfig) else 1
+
+    def _serves(self, config: StreamConfig | HipGemmConfig) -> bool:
+        parts: Any = self.problem.parts()
+        chip = self.target.chip
+        return self.problem.can_launch(config, chip) and all(launches.unit_for(each, config, chip) for each in parts)
 
     def launches(self, config: GemmConfig) -> Sequence[Launch]:
         if isinstance(config, StreamConfig | HipGemmConfig):
@@ -107,7 +114,7 @@ class PackedTask(GemmTask, problem_type=PackedProblem):
 
     def widening(self) -> Launch | None:
         """The launch that writes the weights out as "b"."""
-        is_hip = self.options.kernels == "hip" and settings.can_launch_hip()
+        is_hip = self.options.kernels != "triton" and settings.can_launch_hip()
         in_hip = is_hip and self.runtime.hip_compiler_identity() and launches.hip_widening(self.problem)
         if in_hip or not self.runtime.has_triton:
             return in_hip or None

@@ -81,8 +81,9 @@ class TileDecoder:
     def weights(self) -> list[str]:
         """Statements that leave the tile in `b`, as BLOCK_K x BLOCK_N numbers of the matmul's."""
         weights = self._zero_past_k(self._expr(self._arithmetic.weight), self._axes)
-        whole = f"tl.broadcast_to({weights.text}.to({_type(self._dtype)}), {self._shape()})"
-        return [*self._lines, f"b{self._suffix} = {self._matrix(whole, self._tile['k'])}"]
+        whole = self._matrix(f"tl.broadcast_to({weights.text}, {self._shape()})")
+        # The cast comes last, as Triton fails where it moves such a reshape into NVIDIA's LDS.
+        return [*self._lines, f"b{self._suffix} = {whole}.to({_type(self._dtype)})"]
 
     def one_row(self) -> tuple[str, list[str], str]:
         """For a single row `a`: the shape of `sums`, statements that add to it, and its total."""
@@ -98,9 +99,7 @@ class TileDecoder:
             factors = Factors(self._arithmetic.weight)
 
         def total(text: str) -> _Named:
-            for axis in summed:
-                text = f"tl.sum({text}, {self._axes.index(axis)}, keep_dims=True)"
-            return self._name(text)
+            return self._name(self._summed(text, summed))
 
         depths = self._shape([axis for axis in self._axes if axis.side == "n"])
         x = self._name(f"tl.reshape(a{self._suffix}, {depths}).to(tl.float32)").text
@@ -112,9 +111,16 @@ class TileDecoder:
         term = f"{term} + {offset} * {total(x).text}" if offset else term
         kept = [axis for axis in self._axes if axis not in summed]
         added = self._zero_past_k(self._name(term), kept).text
-        sums, depth = f"sums{self._suffix}", math.prod(a.size for a in kept if a.side == "k")
-        result = f"tl.sum({self._matrix(sums, depth)}, 0)[None, :]"
+        sums = f"sums{self._suffix}"
+        # Triton 3.6 sums wrongly along an axis that a reshape has joined, so the sums come first.
+        columns = self._summed(sums, [axis for axis in kept if axis.side == "k"])
+        result = f"tl.reshape({columns}, (1, {self._tile['n']}))"
         return self._shape(summed), [*self._lines, f"{sums} += {added}"], result
+
+    def _summed(self, text: str, axes: Sequence[Axis]) -> str:
+        for axis in axes:
+            text = f"tl.sum({text}, {self._axes.index(axis)}, keep_dims=True)"
+        return text
 
     # The tile's axes
 
@@ -167,7 +173,8 @@ class TileDecoder:
     def _shape(self, collapsed: Sequence[Axis] = ()) -> str:
         return str(tuple(1 if axis in collapsed else axis.size for axis in self._axes))
 
-    def _matrix(self, text: str, depth: int) -> str:
+    def _matrix(self, text: str) -> str:
+        depth = self._tile["k"]
         if self._recipe.runs_along_k:
             return f"tl.trans(tl.reshape({text}, ({self._tile['n']}, {depth})))"
         return f"tl.reshape({text}, ({depth}, {self._tile['n']}))"

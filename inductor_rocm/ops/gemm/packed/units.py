@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from inductor_rocm.heuristics.chips import Chip
 from inductor_rocm.heuristics.gemm.hip import CHUNK
 from inductor_rocm.ops.gemm.packed.layouts import Integers, Layout, fit, locate
 from inductor_rocm.ops.gemm.packed.recipe import Field, Position, Recipe
@@ -78,6 +79,21 @@ def find_unit(recipe: Recipe, depth: int, width: int, is_contiguous: bool = Fals
             if unit := _unit(recipe, steps, columns):
                 return unit
     return None
+
+
+def streamed_unit(recipe: Recipe, depth: int, columns: int) -> Unit | None:
+    """For a lane that takes so many columns, as one unit or as several."""
+    return find_unit(recipe, depth, 1 if recipe.runs_along_k else columns)
+
+
+def count_loads(recipe: Recipe, depth: int, columns: int, chip: Chip) -> int:
+    """Those that bring in so many weights. Only AMD's wide loads work at any address."""
+    if (unit := streamed_unit(recipe, depth, columns)) is None:
+        return 0
+    runs = [run for source in unit.sources for run in source.runs]
+    widths = (ALIGNMENT_BYTES if chip.backend == "hip" else max(run.alignment, 4) for run in runs)
+    loads = sum(-(-run.length // width) for run, width in zip(runs, widths, strict=True))
+    return loads * depth * columns // (len(unit.depths) * unit.width)
 
 
 def _steps(recipe: Recipe, depth: int, is_contiguous: bool) -> Iterator[Sequence[int]]:
