@@ -1,6 +1,7 @@
 """Whole models in eager, with stock Inductor, with its max-autotune, and with our backend.
 
-It writes models.json, models.txt and models.svg. Needs `pip install transformers matplotlib`.
+It writes models.json, models.txt and models.svg. Needs `pip install transformers diffusers
+gguf matplotlib`.
 """
 
 from __future__ import annotations

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 import torch.nn.functional as F
 import transformers
+from models_quantised import quantised
 from torch import nn
 
 T = TypeVar("T", nn.Module, torch.Tensor)
@@ -65,17 +67,47 @@ def llama_prefill(setup: Setup) -> Workload:
 
 def llama_decode(setup: Setup) -> Workload:
     """One token, with a static cache for 2,048 that is half full."""
-    model, prompt, token = _llama(setup), torch.randint(128256, (1, 1024)), torch.tensor([[7]])
+    return _decoding(_llama(setup), lambda out: out.logits, logits_to_keep=1)
+
+
+def _decoding(model: nn.Module, pick: Callable[[Any], torch.Tensor], **for_prompt: Any) -> Workload:
+    prompt, token = torch.randint(model.config.vocab_size, (1, 1024)), torch.tensor([[7]])
     cache = transformers.StaticCache(model.config, max_cache_len=2048)
     with torch.no_grad():
-        model(prompt, past_key_values=cache, logits_to_keep=1)
+        model(prompt, past_key_values=cache, **for_prompt)
 
     def rewind() -> None:
         for layer in cache.layers:
             layer.cumulative_length.fill_(prompt.size(1))
 
-    step = _inference(model, token, past_key_values=cache, pick=lambda out: out.logits)
+    step = _inference(model, token, past_key_values=cache, pick=pick)
     return Workload(model, step.run, rewind)
+
+
+def llama8b_decode(setup: Setup, weights: str | None = None) -> Workload:
+    """The same step through four layers of Llama 3 8B, with no head."""
+    config = transformers.LlamaConfig(
+        vocab_size=1024,
+        hidden_size=4096,
+        intermediate_size=14336,
+        num_hidden_layers=setup.depth(4),
+        num_attention_heads=32,
+        num_key_value_heads=8,
+    )
+    model = setup.cast(transformers.LlamaModel(config)).eval()
+    return _decoding(quantised(model, weights, setup.dtype), lambda out: out.last_hidden_state)
+
+
+def flux_block(setup: Setup, weights: str) -> Workload:
+    """One of Flux's double blocks, for an image of 1024x1024 and a prompt of 512 tokens."""
+    from diffusers.models.transformers.transformer_flux import FluxTransformerBlock
+
+    model = quantised(setup.cast(FluxTransformerBlock(3072, 24, 128)), weights, setup.dtype)
+    inputs = (
+        setup.cast(torch.randn(size)) for size in ((1, 4096, 3072), (1, 512, 3072), (1, 3072))
+    )
+    angles = torch.rand(4608, 64).repeat_interleave(2, 1) * 6
+    return _inference(model, *inputs, (angles.cos(), angles.sin()), pick=lambda out: out[1])
 
 
 def bert(setup: Setup) -> Workload:
@@ -193,7 +225,23 @@ def dlrm(setup: Setup) -> Workload:
 
 SUITE: dict[str, Callable[[Setup], Workload]] = {
     each.__name__.replace("_", "-"): each
-    for each in (llama_prefill, llama_decode, bert, vit, gpt2_train, vae_decoder, dlrm)
+    for each in (
+        llama_prefill,
+        llama_decode,
+        bert,
+        vit,
+        gpt2_train,
+        vae_decoder,
+        dlrm,
+        llama8b_decode,
+    )
+}
+SUITE |= {
+    f"llama8b-decode-{name}": functools.partial(llama8b_decode, weights=name)
+    for name in ("int4", "q4_k")
+}
+SUITE |= {
+    f"flux-block-{name}": functools.partial(flux_block, weights=name) for name in ("q4_k", "fp8")
 }
 
 

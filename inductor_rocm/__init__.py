@@ -1,7 +1,7 @@
 """A torch.compile backend for AMD GPUs.
 
 `torch.compile(model, backend="inductor_rocm")` needs no import. The public names are `explain`,
-`Report`, the `errors` module and `heuristics`; every other module is private.
+`Report`, `dequantize_gguf`, the `errors` module and `heuristics`; every other module is private.
 """
 
 from __future__ import annotations
@@ -16,11 +16,16 @@ if not (_package / "heuristics").is_dir():
     __path__.append(str(_package.parent))
 
 if TYPE_CHECKING:
+    from inductor_rocm.ops.gemm.packed.gguf import dequantize_gguf
     from inductor_rocm.tools.explain.explain import explain
     from inductor_rocm.tools.explain.model import Report
 
-__all__ = ["Report", "explain"]
-_MODULES = {"Report": ".tools.explain.model", "explain": ".tools.explain.explain"}
+__all__ = ["Report", "dequantize_gguf", "explain"]
+_MODULES = {
+    "dequantize_gguf": ".ops.gemm.packed.gguf",
+    "Report": ".tools.explain.model",
+    "explain": ".tools.explain.explain",
+}
 
 
 def __getattr__(name: str) -> Any:

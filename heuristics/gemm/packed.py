@@ -76,7 +76,9 @@ class Streamed(NamedTuple):
 @functools.lru_cache(maxsize=256)
 def rank_streamed(target: Target, problem: Streamed) -> list[StreamConfig]:
     """Sort by time, marking each config down for the better ones that are like it."""
-    clocks = {config: streamed_clocks(target, problem, config) for config in _configs(target, problem)}
+    clocks = {
+        config: streamed_clocks(target, problem, config) for config in _configs(target, problem)
+    }
     earlier: Counter[object] = Counter()
     for config in sorted(clocks, key=clocks.__getitem__):
         kinds = config.lanes, config.num_warps, (config.lanes, config.block_n, config.block_k)
@@ -106,12 +108,17 @@ def _configs(target: Target, problem: Streamed) -> Iterator[StreamConfig]:
     chip, depths = target.chip, DEPTHS[1:] if problem.along_k else DEPTHS[:3]
     settings = itertools.product(_ways(chip, problem), COLUMNS, depths, _WAVES)
     for (lanes, rows, lanes_n), columns, depth, waves in settings:
-        sums = columns * (rows if lanes != Lanes.MATRIX else MATRIX_SIDE * lanes_n // chip.wave_size)
+        sums = columns * (
+            rows if lanes != Lanes.MATRIX else MATRIX_SIDE * lanes_n // chip.wave_size
+        )
         fits = sums <= _MOST_SUMS and columns * depth <= _MOST_WEIGHTS
         fits &= 4 * waves * rows * columns * lanes_n <= _MOST_LDS_BYTES
         if not fits or (lanes == Lanes.PAIRS and columns == 1):
             continue
-        tiles, step = -(-problem.n // (columns * lanes_n)), depth * waves * chip.wave_size // lanes_n
+        tiles, step = (
+            -(-problem.n // (columns * lanes_n)),
+            depth * waves * chip.wave_size // lanes_n,
+        )
         for split, stages in itertools.product(_SPLITS, (1, 2)):
             config = StreamConfig(
                 block_m=rows,
@@ -125,20 +132,27 @@ def _configs(target: Target, problem: Streamed) -> Iterator[StreamConfig]:
             )
             fills_the_chip = split > 1 and tiles * split > 4 * target.cus
             is_idle = step * split * stages > 2 * problem.k and (waves * split * stages > 1)
-            has_room = _vgprs(problem, config) <= min(space.vgpr_limit(chip, waves), _MOST_VGPRS) + _GUESSED_VGPRS
+            has_room = (
+                _vgprs(problem, config)
+                <= min(space.vgpr_limit(chip, waves), _MOST_VGPRS) + _GUESSED_VGPRS
+            )
             if has_room and not fills_the_chip and not is_idle:
                 yield config
 
 
 def _vgprs(problem: Streamed, config: StreamConfig) -> int:
     columns = config.block_n // config.lanes_n
-    words = (columns * config.block_k * problem.bits / 32 + _loads(problem, config)) * config.num_stages
+    words = (
+        columns * config.block_k * problem.bits / 32 + _loads(problem, config)
+    ) * config.num_stages
     rows = 4 if config.lanes == Lanes.MATRIX else config.block_m
     return int(_BASE_VGPRS + words + 2 * rows * columns + 4 * rows)
 
 
 def _loads(problem: Streamed, config: StreamConfig) -> int:
-    return problem.loads[DEPTHS.index(config.block_k)][COLUMNS.index(config.block_n // config.lanes_n)]
+    return problem.loads[DEPTHS.index(config.block_k)][
+        COLUMNS.index(config.block_n // config.lanes_n)
+    ]
 
 
 def _ops(chip: Chip, config: StreamConfig) -> tuple[float, float]:
@@ -147,9 +161,15 @@ def _ops(chip: Chip, config: StreamConfig) -> tuple[float, float]:
     if config.lanes == Lanes.VECTOR:
         return 1.4 + rows, 2.1 * rows
     if config.lanes == Lanes.PAIRS:
-        return (0.9 + 0.3 * rows, 0.6 * max(rows, 2)) if chip.backend == "cuda" else (0.9 + 0.5 * rows, 1.1 * rows)
+        return (
+            (0.9 + 0.3 * rows, 0.6 * max(rows, 2))
+            if chip.backend == "cuda"
+            else (0.9 + 0.5 * rows, 1.1 * rows)
+        )
     # RDNA's matrix instructions take turns with the vector unit's.
-    shared = 32 * MATRIX_SIDE / chip.flops_per_clock["fp16"] * 4 if chip.matrix_unit == "wmma" else 0.3
+    shared = (
+        32 * MATRIX_SIDE / chip.flops_per_clock["fp16"] * 4 if chip.matrix_unit == "wmma" else 0.3
+    )
     return 4.5 + shared + 1.5 * (chip.matrix_operand_copies - 1), 1.0
 
 
@@ -159,26 +179,49 @@ def streamed_clocks(target: Target, problem: Streamed, config: StreamConfig) -> 
     columns, threads = config.block_n // config.lanes_n, config.num_warps * chip.wave_size
     tiles_m, split = -(-problem.m // config.block_m), config.split_k
     share = -(-tiles_m * -(-problem.n // config.block_n) * split // target.processors)
-    resident = chip.resident_workgroups(vgprs=_vgprs(problem, config), lds_bytes=0, num_warps=config.num_warps)
+    resident = chip.resident_workgroups(
+        vgprs=_vgprs(problem, config), lds_bytes=0, num_warps=config.num_warps
+    )
     steps = -(-problem.k * config.lanes_n // (config.block_k * threads * split))
 
     for_weight, for_depth = _ops(chip, config)
-    step_ops = config.block_k * (columns * for_weight + for_depth) + _OPS_FOR_A_LOAD * _loads(problem, config)
+    step_ops = config.block_k * (columns * for_weight + for_depth) + _OPS_FOR_A_LOAD * _loads(
+        problem, config
+    )
     ops = steps * step_ops + _OPS_FOR_A_SUM * min(config.block_m, 8) * columns
     issuing = share * threads * ops / (chip.vector_lanes * chip.cus_per_processor * _ISSUED_SHARE)
 
     # A load takes the cache a turn for each line that its lanes touch.
     lane_bytes = (config.block_k if problem.along_k else max(columns, 8)) * problem.bits / 8
-    lanes, runs = (chip.wave_size // config.lanes_n, config.lanes_n)[:: 1 if problem.along_k else -1]
+    lanes, runs = (chip.wave_size // config.lanes_n, config.lanes_n)[
+        :: 1 if problem.along_k else -1
+    ]
     lines = runs * (_LINES_FOR_A_RUN + lanes * lane_bytes / _LINE_BYTES)
-    a_lines = max(config.block_m * chip.wave_size / config.lanes_n * config.block_k * 2 / _LINE_BYTES, 1)
-    turns = steps * config.num_warps * (_loads(problem, config) * lines + config.block_k / 8 * a_lines * _A_SHARE)
+    a_lines = max(
+        config.block_m * chip.wave_size / config.lanes_n * config.block_k * 2 / _LINE_BYTES, 1
+    )
+    turns = (
+        steps
+        * config.num_warps
+        * (_loads(problem, config) * lines + config.block_k / 8 * a_lines * _A_SHARE)
+    )
     loading = share * turns * _CLOCKS_FOR_A_LINE / chip.cus_per_processor
 
     together = lanes * lane_bytes * (config.num_warps if problem.along_k else 1)
     waste = 1 + _BURST_BYTES / together
     again = 1 + (tiles_m - 1) / 3  # from a cache
-    memory = problem.n * problem.k * problem.bits / 8 * waste * again * target.clock_ghz / target.bandwidth_gbs
+    memory = (
+        problem.n
+        * problem.k
+        * problem.bits
+        / 8
+        * waste
+        * again
+        * target.clock_ghz
+        / target.bandwidth_gbs
+    )
     waiting = -(-share // max(resident, 1)) * (steps + _STEPS_TO_START) * fitted.latency
-    overlapped = sum(part**_OVERLAP for part in (memory, issuing, loading, waiting)) ** (1 / _OVERLAP)
+    overlapped = sum(part**_OVERLAP for part in (memory, issuing, loading, waiting)) ** (
+        1 / _OVERLAP
+    )
     return overlapped + (1 + (split > 1)) * LAUNCH_SECONDS * target.clock_ghz * 1e9

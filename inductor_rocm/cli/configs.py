@@ -12,7 +12,7 @@ from inductor_rocm.cli.arguments import dtype, word
 from inductor_rocm.cli.listings import Entry, Listing, attention_listing, gemm_listing
 from inductor_rocm.errors import InvalidValue
 from inductor_rocm.heuristics.attention.problem import KERNELS, MASKS
-from inductor_rocm.heuristics.config import ITEM_BYTES, LAYOUTS
+from inductor_rocm.heuristics.config import ITEM_BYTES, LAYOUTS, WEIGHT_BITS
 from inductor_rocm.heuristics.stages import triton_release
 from inductor_rocm.heuristics.targets import PRODUCTS, Target, find_target
 from inductor_rocm.support.dependencies import require_torch, require_triton
@@ -37,7 +37,11 @@ def register(commands: Any) -> None:
         "--dtype", type=dtype, choices=ITEM_BYTES, default="fp16", help="default: fp16"
     )
     parser.add_argument(
-        "--weights", type=dtype, choices=["int8"], help="how B is stored, if not as --dtype"
+        "--weights",
+        type=dtype,
+        choices=WEIGHT_BITS,
+        metavar="FORMAT",
+        help=f"B's packed format: {', '.join(WEIGHT_BITS)}",
     )
     parser.add_argument(
         "--layout", type=word, choices=LAYOUTS, help="as for `tune`; default: rc, nn.Linear's"

@@ -41,12 +41,14 @@ def gemm_listing(target: Target, args: argparse.Namespace, triton: str) -> Listi
     problem |= {"dtype": args.dtype, "weights": args.weights, "layout": layout}
 
     def task(runtime: Any) -> Any:
-        from inductor_rocm.ops.gemm.shapes import dense_problem
+        from inductor_rocm.ops.gemm.packed.task import PackedTask
+        from inductor_rocm.ops.gemm.shapes import dense_problem, packed_problem
         from inductor_rocm.ops.gemm.task import GemmTask
 
+        if args.weights:
+            return PackedTask(packed_problem(sizes, args.dtype, args.weights), runtime)
         dense = dense_problem(sizes, args.dtype, layout, False, target.chip.fp8_family)
-        b = replace(dense.b, dtype=args.weights or dense.b.dtype)
-        return GemmTask(replace(dense, b=b), runtime)
+        return GemmTask(dense, runtime)
 
     ranked = ranking(target, **problem, triton=triton)
     weights = f", {args.weights} weights" if args.weights else ""

@@ -77,7 +77,11 @@ def with_epilogue(
 
     fused = list(names.parameters())
     parameters = [
-        (name, f"{'const ' * (name not in template.writes)}{cpp_type(kind)}* __restrict__", "*" + parameter_type(kind))
+        (
+            name,
+            f"{'const ' * (name not in template.writes)}{cpp_type(kind)}* __restrict__",
+            "*" + parameter_type(kind),
+        )
         for name, kind in operands.items()
     ]
     parameters += [parameter[:3] for parameter in fused]

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch._inductor import ir
-from torch._inductor.lowering import lowerings
+from torch._inductor.lowering import fallback_node_due_to_unsupported_type, lowerings, pointwise_cat
 from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
@@ -39,6 +40,38 @@ def ready_value(node: torch.fx.Node) -> Any:
     """The value of a node that has been lowered already, or else of a view of an input, or None."""
     is_earlier = node < V.graph.current_node and node in V.graph.env
     return V.graph.env[node] if is_earlier else view_of_input(node)
+
+
+def computed_in_line(nodes: Sequence[torch.fx.Node]) -> Node | None:
+    """Lower ops again, from the graph's inputs on, with none of their results stored for reuse.
+
+    Return the last one's, or None if they need more than inputs that have not been written to.
+    """
+    values: dict[torch.fx.Node, Any] = {}
+    for node in nodes:
+        if node.op != "call_function":
+            values[node] = _lowered(node)
+            if node.op == "placeholder" and view_of_input(node) is None:
+                return None
+            continue
+        if fallback_node_due_to_unsupported_type(node):
+            return None
+        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
+        with V.graph.set_current_node(node), V.set_current_node(node):
+            is_cat = node.target is aten.cat.default and _joins_alike(node)
+            values[node] = (
+                _cat(*args) if is_cat else V.graph.call_function(node.target, args, kwargs)
+            )
+    return values[nodes[-1]]
+
+
+def _joins_alike(cat: Any) -> bool:
+    result, parts = cat.meta["val"], [part.meta["val"] for part in cat.args[0]]
+    return not cat.kwargs and all(part.dtype == result.dtype and part.numel() for part in parts)
+
+
+def _cat(parts: Sequence[Node], axis: int = 0) -> Node:
+    return pointwise_cat(parts, axis % len(parts[0].get_size()))
 
 
 def is_input(node: Node) -> bool:

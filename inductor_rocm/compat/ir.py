@@ -96,7 +96,9 @@ def run_of(node: Node, start: int, length: int) -> Node:
     """A part of the memory from a node's first element on, in the dtype of its buffer."""
     storage, layout = ir.as_storage_and_layout(node, freeze=True)
     dtype = V.graph.get_dtype(node.get_name())
-    run = ir.FixedLayout(layout.device, dtype, [sympy.Integer(length)], [sympy.S.One], layout.offset + start)
+    run = ir.FixedLayout(
+        layout.device, dtype, [sympy.Integer(length)], [sympy.S.One], layout.offset + start
+    )
     return ir.TensorBox(ir.ReinterpretView(data=storage, layout=run))
 
 
@@ -176,7 +178,9 @@ def row_by_row_products(a: Node, b: Node) -> Node:
         factors = load_a([index[1], inner[0]]), load_b([inner[0], index[0]])
         return ops.mul(*(ops.to_dtype(each, torch.float32) for each in factors))
 
-    sums = ir.Reduction.create(a.get_device(), torch.float32, torch.float32, term, [n, m], [k], "sum")
+    sums = ir.Reduction.create(
+        a.get_device(), torch.float32, torch.float32, term, [n, m], [k], "sum"
+    )
     sums.realize()
     return transposed(sums)
 
@@ -278,11 +282,18 @@ def as_traced(node: torch.fx.Node) -> Node | Expr:
     value = node.meta["val"]
     if not torch.is_tensor(value):
         return value
-    return described(node.name, value.device, value.dtype, value.size(), value.stride(), value.storage_offset())
+    return described(
+        node.name, value.device, value.dtype, value.size(), value.stride(), value.storage_offset()
+    )
 
 
 def described(
-    name: str, device: torch.device, dtype: torch.dtype, size: Sequence[Any], stride: Sequence[Any], offset: Any = 0
+    name: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    size: Sequence[Any],
+    stride: Sequence[Any],
+    offset: Any = 0,
 ) -> Node:
     """A tensor that is in no graph, for code that only asks how it lies in memory."""
     size, stride, (offset,) = map(convert_shape_to_inductor, (size, stride, [offset]))

@@ -15,6 +15,7 @@ import torch
 
 from inductor_rocm.runtime.base import Runtime
 from inductor_rocm.tuning.dtypes import STORAGE
+from inductor_rocm.tuning.task import AnyTask
 
 T = TypeVar("T")
 Demand = Callable[[Mapping[str, int]], bool]  # of a kernel's config
@@ -32,6 +33,7 @@ class Case:
     demands: Mapping[str, Demand] = field(default_factory=dict)  # some kernel must meet each
     reference: Callable[..., Any] | None = None  # if `function` does not take float64
     library: Callable[..., Any] | None = None  # if eager has a faster way than `function`
+    tasks: Sequence[AnyTask] = ()  # whose kernels run only beside a library, and so are run alone
     trains: bool = False
     tf32: bool = False
 

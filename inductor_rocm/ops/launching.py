@@ -37,23 +37,12 @@ def launch(
     `tensors` has a `Blank` for each output, and the inputs in memory. A template applies the
     `epilogues` through Inductor's hook `modification`.
     """
-    results = add_launches(task.launches(config), tensors, task.runtime.device, epilogues)
+    graph = _Graph(dict(tensors), task.runtime.device, epilogues)
+    for each in task.launches(config):
+        graph.add(each)
     selector.launched.append((task, config))
     if is_checked_at_first_run(selector, task):
-        first_output.add_to_graph(task.problem, selector.tuner.key(task), config, results)
-    return results
-
-
-def add_launches(
-    launches: Sequence[Launch],
-    tensors: Mapping[str, ir.Node | Blank],
-    device: torch.device,
-    epilogues: Sequence[OwnEpilogue] = (),
-) -> dict[str, ir.Node]:
-    """As `launch`, for kernels that are not tuned."""
-    graph = _Graph(dict(tensors), device, epilogues)
-    for each in launches:
-        graph.add(each)
+        first_output.add_to_graph(task.problem, selector.tuner.key(task), config, graph.tensors)
     return graph.tensors
 
 

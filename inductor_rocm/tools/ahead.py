@@ -15,8 +15,8 @@ from inductor_rocm.compat import private_api, settings
 from inductor_rocm.compat.compile import graph_devices
 from inductor_rocm.errors import InvalidValue, NoGpu
 from inductor_rocm.ops.gemm.problem import GemmProblem
-from inductor_rocm.ops.gemm.task import GemmTask
 from inductor_rocm.options import Options
+from inductor_rocm.tuning.task import task_for
 from inductor_rocm.tuning.tuner import Tuner
 
 
@@ -59,7 +59,7 @@ class AheadOfTime:
         allow_tf32 = any(problem.dtype == "tf32" for problem in problems)
         with _noting() as store, settings.allowing_tf32(allow_tf32):
             tuner = Tuner(self._options, store)
-            tasks = (GemmTask.of(each, self._runtime, self._options) for each in problems)
+            tasks = (task_for(each, self._runtime, self._options) for each in problems)
             return [tuner.result(task, problems) for task in tasks]
 
     def model(

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from inductor_rocm.cache.entry import Config
@@ -23,9 +23,25 @@ from inductor_rocm.tuning.tensors import Tensor
 from inductor_rocm.tuning.vendor.prober import Prober
 
 C = TypeVar("C", bound=Config)
-T = TypeVar("T", bound="Task[Any, Any]")
+T = TypeVar("T", bound="type[Task[Any, Any]]")
 
 _PLANNED_CONFIGS = 32  # tuning seldom gets further down the ranking
+
+_BY_PROBLEM: dict[type, type[Task[Any, Any]]] = {}
+
+
+def serves(problem_type: type) -> Callable[[T], T]:
+    """For an op with several kinds of problem, which are tuned together: name a task's kind."""
+
+    def register(task_type: T) -> T:
+        _BY_PROBLEM[problem_type] = task_type
+        return task_type
+
+    return register
+
+
+def task_for(problem: Any, runtime: Runtime, options: Options) -> Any:
+    return _BY_PROBLEM[type(problem)](problem, runtime, options)
 
 
 class Shortlist(NamedTuple):
@@ -50,9 +66,11 @@ class Task(ABC, Generic[P, C]):
     def target(self) -> Target:
         return self.runtime.target
 
-    def about(self: T, problem: Any) -> T:
+    def about(self, problem: Any) -> Any:
         """The task for another problem of the same op."""
-        return self if problem == self.problem else replace(self, problem=problem)
+        if problem == self.problem:
+            return self
+        return _BY_PROBLEM.get(type(problem), type(self))(problem, self.runtime, self.options)
 
     # Our kernels
 

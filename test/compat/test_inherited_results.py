@@ -212,3 +212,16 @@ def test_unique_along_a_dimension(arch, dim):
     x = torch.randint(3, (3, 2, 3), device=DEVICE).repeat_interleave(2, dim)
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         check(unique, arch, x)
+
+
+@on("gfx1100")
+def test_a_gradient_is_not_computed_from_an_input_that_has_changed(arch):
+    def step(x, count):
+        y = x * (count[1:] + 1).float()
+        count.add_(3)
+        return y.sum()
+
+    x, count = torch.randn(7, device=DEVICE, requires_grad=True), torch.arange(8, device=DEVICE)
+    (gradient,) = torch.autograd.grad(ours(step, arch)(x, count), x)
+    assert gradient.tolist() == [2, 3, 4, 5, 6, 7, 8]
+    assert count[0] == 3

@@ -17,13 +17,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from inductor_rocm import backend
 from inductor_rocm.cache.store import Store
-from inductor_rocm.heuristics.gemm.hip import HipGemmConfig, rank_hip_gemm
+from inductor_rocm.heuristics import GemmConfig
+from inductor_rocm.heuristics.gemm.hip import rank_hip_gemm
 from inductor_rocm.heuristics.targets import find_target
 from inductor_rocm.ops.attention.problem import AttentionProblem
 from inductor_rocm.ops.attention.task import AttentionTask
 from inductor_rocm.ops.conv.problem import ConvProblem
 from inductor_rocm.ops.conv.task import ConvTask
 from inductor_rocm.ops.gemm import task as gemm_task
+from inductor_rocm.ops.gemm.packed.problem import PackedProblem
+from inductor_rocm.ops.gemm.packed.task import PackedTask
 from inductor_rocm.ops.gemm.problem import GemmProblem
 from inductor_rocm.ops.gemm.task import GemmTask
 from inductor_rocm.options import parse_options
@@ -119,7 +122,7 @@ class Rig:
         return rank_hip_gemm(*args, **kwargs) if self.offers_hip else []
 
     def _planted(self, candidate, task, config, timed=None):
-        if timed is None or isinstance(config, HipGemmConfig):
+        if timed is None or type(config) is not GemmConfig:
             return candidate
         place = task.problem.ranked(TARGET).index(config)
         self.built.append(place)
@@ -153,7 +156,9 @@ class Rig:
 
 def task_of(problem, runtime=None, **options):
     runtime = runtime or (GpuRuntime if ON_GPU else EmulatedRuntime)(TORCH_DEVICE, TARGET)
-    return TASKS[type(problem)](problem, runtime, parse_options(options))
+    return (TASKS | {PackedProblem: PackedTask})[type(problem)](
+        problem, runtime, parse_options(options)
+    )
 
 
 class FailingAllocations(TorchDispatchMode):
@@ -218,6 +223,4 @@ class PlantedStopwatch:
             return self.rig.claimed_by_problem(self.problem, is_library)
         if is_library:
             return claims.get(key, claims.get("library", seconds))
-        return claims.get(
-            "hip" if isinstance(key, HipGemmConfig) else self.ranked.index(key), seconds
-        )
+        return claims.get("hip" if str(key).startswith("hip") else self.ranked.index(key), seconds)

@@ -20,6 +20,7 @@ from inductor_rocm.compat.inductor_fixes import (  # noqa: F401  # importing reg
     needed_copies,
     negation,
     neutral_operands,
+    overwritten_inputs,
     patterns,
     pooling,
     reductions,

@@ -19,7 +19,9 @@ aten = torch.ops.aten
 
 def install() -> None:
     for table in (fast_random_decomps(), decompositions):  # the first is a copy
-        for op in [op for op in table if getattr(op, "overloadpacket", None) in (aten.mm, aten.bmm)]:
+        for op in [
+            op for op in table if getattr(op, "overloadpacket", None) in (aten.mm, aten.bmm)
+        ]:
             table[op] = corrected(table[op], _as_without_the_option)
 
 

@@ -22,6 +22,7 @@ from inductor_rocm.tuning.launch import Launch, TritonTemplate
 from inductor_rocm.tuning.operands import randomise
 from inductor_rocm.tuning.problem import Tensors, Where
 from inductor_rocm.tuning.rivals import Rivals
+from inductor_rocm.tuning.task import serves
 from inductor_rocm.tuning.tensors import Dim, Operand, Tensor, operand_of
 from inductor_rocm.tuning.vendor.prober import Prober
 
@@ -115,7 +116,8 @@ class _Operands(GemmOperands):
         return None  # it takes no slice of a matrix
 
 
-class BlockScaledTask(GemmTask, problem_type=BlockScaledProblem):
+@serves(BlockScaledProblem)
+class BlockScaledTask(GemmTask):
     problem: BlockScaledProblem
     operands_type = _Operands
 

@@ -12,12 +12,24 @@ import torch.nn.functional as F
 
 from inductor_rocm.ops.check import Case, Check, Skip, in_hip, in_triton, randn, sized
 from inductor_rocm.ops.gemm.packed.formats import FORMATS
+from inductor_rocm.ops.gemm.packed.widening import WideningProblem, WideningTask
+from inductor_rocm.ops.gemm.shapes import packed_problem
+from inductor_rocm.options import Options
 from inductor_rocm.runtime.base import Runtime
 from inductor_rocm.tuning.verify import tolerance
 
 _SQUARE, _TILED = (2048, 2048, 2048), ("gemm.hip.jinja", "gemm/tiled.h")
 # One format of each kind of decoding, with the rows that bring out each way to multiply.
-_PACKED = {"int8": 4, "int4": 1, "gptq": 1, "fp8-rows": 16, "mxfp4": 2, "nf4": 1, "q4_k": 100, "q6_k": 1}
+_PACKED = {
+    "int8": 4,
+    "int4": 1,
+    "gptq": 1,
+    "fp8-rows": 16,
+    "mxfp4": 2,
+    "nf4": 1,
+    "q4_k": 100,
+    "q6_k": 1,
+}
 
 
 def _int8(*size: int) -> torch.Tensor:
@@ -103,8 +115,9 @@ def _in_bf16(a: torch.Tensor, b: torch.Tensor, *_: torch.Tensor) -> torch.Tensor
     return a.bfloat16() @ b.bfloat16()
 
 
-def _packed(runtime: Runtime, weights: str, rows: int, **settings: Any) -> Case:
+def _packed(runtime: Runtime, weights: str, rows: int, kernels: str = "triton") -> Case:
     (n, k), row = sized(runtime, (4096, 4096), (72, 512)), FORMATS[weights]
+    problem = packed_problem((rows, n, k), "fp16", weights)
     stored = row.sample(n, k, torch.half, "cpu")
     weight = row.weight(stored, n, torch.half).double()
     x = randn(rows, k) / (weight.std().item() * k**0.5)
@@ -113,12 +126,12 @@ def _packed(runtime: Runtime, weights: str, rows: int, **settings: Any) -> Case:
         [x, *stored],
         tolerance("fp16", k),
         reference=lambda x, *_: x @ weight.T.to(x.device),
-        **settings,
+        tasks=[WideningTask(WideningProblem(problem), runtime, Options(kernels=kernels))],
     )
 
 
 def _packed_in_hip(weights: str, rows: int) -> Check:
-    return in_hip(_packed, "gemm/packed/gemm.hip.jinja", "gemm/packed/decoding.h", weights=weights, rows=rows)
+    return in_hip(_packed, "packed_gemm.hip.jinja", weights=weights, rows=rows, kernels="hip")
 
 
 def _on_matrix_unit(runtime: Runtime, case: Callable[[Runtime], Case]) -> Case:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,22 +18,23 @@ from inductor_rocm.ops.epilogues import epilogue_seconds
 from inductor_rocm.ops.gemm import hip_launches, no_blas
 from inductor_rocm.ops.gemm.lookahead import later_matmuls
 from inductor_rocm.ops.gemm.matmul import Matmul
+from inductor_rocm.ops.gemm.packed import unread
 from inductor_rocm.ops.gemm.packed.custom_op import PackedMatmul
-from inductor_rocm.ops.gemm.packed.rewrite import is_unread
 from inductor_rocm.ops.gemm.packed.task import PackedTask
 from inductor_rocm.ops.gemm.padding import Copies, Padding, find_padding
 from inductor_rocm.ops.gemm.problem import GemmProblem
 from inductor_rocm.ops.gemm.readers import READERS
 from inductor_rocm.ops.gemm.siblings import Group, find_group
 from inductor_rocm.ops.gemm.task import GemmTask
-from inductor_rocm.ops.launching import Blank, add_launches, is_checked_at_first_run, launch
+from inductor_rocm.ops.launching import Blank, is_checked_at_first_run, launch
 from inductor_rocm.runtime.base import Runtime
-from inductor_rocm.tuning.selection import LibraryChoice, Selector
+from inductor_rocm.tuning.problem import Problem
+from inductor_rocm.tuning.selection import LibraryChoice, Selector, whole_seconds
+from inductor_rocm.tuning.task import task_for
 from inductor_rocm.tuning.vendor import call
 
 aten = torch.ops.aten
 
-_MOST_FUSED_ROWS = 4  # each row reads the packed weights again, if mostly from a cache
 _MOST_SUMS_WITH_EPILOGUE = 64  # for each lane; with more, a sibling's epilogue might spill
 
 
@@ -78,14 +80,16 @@ class _GemmLowering:
             return written.bias_term()
 
         is_own_node = node.target is op  # and not, say, a convolution that is lowered as a matmul
-        if is_own_node and is_unread(node) and _has_few_rows(written):
-            return _with_weights_fused(written)
+        if is_own_node and (output := unread.fused(node, written)) is not None:
+            return output
         matmul = written.in_memory()
         problem = matmul.problem()
         may_group = is_own_node and self._may_group(problem)
         if may_group and (output := self._with_siblings(node, matmul)) is not None:
             return output
-        surcharge = epilogue_seconds(node, problem, target) + problem.widening_seconds(target)
+        surcharge = epilogue_seconds(node, problem, target) + self._widening_seconds(
+            self._task(problem)
+        )
         padding = self._padding(node, problem) if is_own_node else None
         if padding is None or not self._pays(padding):
             return self._compute(written, matmul, as_stock, surcharge)
@@ -103,20 +107,44 @@ class _GemmLowering:
         if not task.has_kernel:
             has_library = self._options.blas != "none" and self._selector.tuner.rivals(task).names
             if not has_library and isinstance(matmul, PackedMatmul):
-                return ir.library_call(as_stock, "only Triton reads these weights, and it cannot build for this chip")
+                return ir.library_call(
+                    as_stock, "only Triton reads these weights, and it cannot build for this chip"
+                )
             if not has_library and (reduced := no_blas.by_reduction(written)) is not None:
                 return reduced
         choice = self._select(task, surcharge)
         if isinstance(choice, LibraryChoice):
             if isinstance(task, PackedTask):
-                written, as_stock = _widened(matmul, task)
+                written, as_stock = self._widened(matmul, task)
             by_library = functools.partial(_by_library, written, choice.library, as_stock)
             return ir.library_call(by_library, choice.reason)
         task = task.about(replace(task.problem, alpha=matmul.alpha, beta=matmul.beta))
         return launch(self._selector, task, choice, matmul.tensors())["out"]
 
+    def _widened(self, matmul: Matmul, task: PackedTask) -> tuple[Matmul, Callable[[], ir.Node]]:
+        """Write the weights out. Return the matmul of those, and Inductor's own lowering of it."""
+        (widening,), blank = task.widenings, Blank(matmul.b.get_size(), matmul.b.get_dtype())
+        tensors = matmul.tensors() | {"b": blank}
+        b = launch(self._selector, widening, self._selector.best(widening), tensors)["b"]
+        factors = {"alpha": matmul.alpha, "beta": matmul.beta}
+        dense = Matmul(matmul.a, b, matmul.out_dtype, bias=matmul.bias, **factors)
+        if matmul.bias is None and matmul.alpha == 1:
+            return dense, functools.partial(hooks.stock_lowering(aten.mm.default), matmul.a, b)
+        bias = dense.bias_term() if matmul.bias is None else matmul.bias
+        addmm = hooks.stock_lowering(aten.addmm.default)
+        return replace(dense, bias=bias), functools.partial(addmm, bias, matmul.a, b, **factors)
+
+    def _widening_seconds(self, task: GemmTask) -> float:
+        """What a library loses because the weights must first be written out for it."""
+        if not (isinstance(task, PackedTask) and self._options.library_allowed and task.widenings):
+            return 0.0
+        upcoming = self._upcoming([task.problem, *task.problem.parts()])
+        timings = [self._selector.timing(each, upcoming) for each in task.widenings]
+        timed = sum(whole_seconds(each)[0] for each in timings)
+        return timed if timed < math.inf else task.problem.widening_seconds(self._target)
+
     def _task(self, problem: GemmProblem) -> GemmTask:
-        return GemmTask.of(problem, self._runtime, self._options)
+        return task_for(problem, self._runtime, self._options)
 
     def _timing(self, problem: GemmProblem) -> Entry | None:
         return self._selector.timing(self._task(problem))
@@ -154,10 +182,14 @@ class _GemmLowering:
         if not group.looks_faster(target):
             return None
         task = self._task(group.problem)
-        if self._options.kernels == "hip" and isinstance(task, PackedTask) and not task.hip_configs():
+        if (
+            self._options.kernels == "hip"
+            and isinstance(task, PackedTask)
+            and not task.hip_configs()
+        ):
             return None
         try:
-            config = self._select(task, group.problem.widening_seconds(target))
+            config = self._select(task, self._widening_seconds(task))
         except (KernelDoesNotFit, NoWorkingKernel):  # they may still work apart
             return None
         if isinstance(config, LibraryChoice):
@@ -191,12 +223,17 @@ class _GemmLowering:
                 self._launched[node] = epilogue.matrix
         return results["out"]
 
-    def _upcoming(self, first: Sequence[GemmProblem]) -> Iterator[GemmProblem]:
+    def _upcoming(self, first: Sequence[GemmProblem]) -> Iterator[Problem]:
         """Predict the problems that the graph will ask for, so that they are tuned together."""
         yield from first
         grouped, target = set(self._considered), self._target
         for node, matmul in later_matmuls(self._runtime.device, target.chip):
             yield (problem := matmul.problem())
+            if (
+                isinstance(task := self._task(problem), PackedTask)
+                and self._options.library_allowed
+            ):
+                yield from (widening.problem for widening in task.widenings)
             if padding := self._padding(node, problem):
                 yield padding.padded
             may_group = node not in grouped and self._may_group(problem)
@@ -204,31 +241,6 @@ class _GemmLowering:
                 grouped.update(group.nodes)
                 if group.looks_faster(target):
                     yield group.problem
-
-
-def _has_few_rows(matmul: Matmul) -> bool:
-    *batch, rows, _ = matmul.size
-    return not batch and ir.is_constant(rows) and ir.hint(rows) <= _MOST_FUSED_ROWS
-
-
-def _with_weights_fused(matmul: Matmul) -> ir.Node:
-    """For weights that are dequantised in a way that we could not read. They are never written."""
-    result = ir.scaled(ir.row_by_row_products(matmul.a, matmul.b), matmul.alpha, torch.float32)
-    result = result if matmul.bias is None else ir.added(result, matmul.bias_term())
-    return ir.contiguous(ir.converted(result, matmul.out_dtype))
-
-
-def _widened(matmul: Matmul, task: PackedTask) -> tuple[Matmul, Callable[[], ir.Node]]:
-    """Write the weights out. Return the matmul of those, and Inductor's own lowering of it."""
-    blank = Blank(matmul.b.get_size(), matmul.b.get_dtype())
-    b = add_launches([task.widening()], matmul.tensors() | {"b": blank}, task.runtime.device)["b"]
-    factors = {"alpha": matmul.alpha, "beta": matmul.beta}
-    dense = Matmul(matmul.a, b, matmul.out_dtype, bias=matmul.bias, **factors)
-    if matmul.bias is None and matmul.alpha == 1:
-        return dense, functools.partial(hooks.stock_lowering(aten.mm.default), matmul.a, b)
-    bias = dense.bias_term() if matmul.bias is None else matmul.bias
-    addmm = hooks.stock_lowering(aten.addmm.default)
-    return replace(dense, bias=bias), functools.partial(addmm, bias, matmul.a, b, **factors)
 
 
 def _by_library(matmul: Matmul, library: str | None, as_stock: Callable[[], ir.Node]) -> ir.Node:

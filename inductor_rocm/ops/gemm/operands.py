@@ -21,7 +21,9 @@ aten = torch.ops.aten
 class GemmOperands(Operands[GemmProblem]):
     def __init__(self, plan: Plan[GemmProblem], device: torch.device) -> None:
         super().__init__(plan, device)
-        self.checks_library = not settings.library_rounds_sums(self.problem.dtype)  # none would pass
+        self.checks_library = not settings.library_rounds_sums(
+            self.problem.dtype
+        )  # none would pass
 
     def fill(self, name: str, memory: torch.Tensor, generator: torch.Generator) -> None:
         """The outputs get about unit variance."""

@@ -77,13 +77,20 @@ def _scaled_mm_v2(
     is_plain = len(scale_a) == len(scale_b) == 1 and not any([*swizzle_a, *swizzle_b])
     recipes = (*recipe_a, *recipe_b)
     is_by_block = {*recipes} <= {_BLOCKS_OF_A_ROW, _SQUARE_BLOCKS}
-    if not is_plain or contraction_dim or not (is_by_block or {*recipes} <= {_TENSOR_WISE, _ROW_WISE}):
+    if (
+        not is_plain
+        or contraction_dim
+        or not (is_by_block or {*recipes} <= {_TENSOR_WISE, _ROW_WISE})
+    ):
         return _OTHER_SCALES
     scales = [scale_a[0], scale_b[0]]
     if is_by_block:  # into the first op's layout. Square blocks come with K first, and padded.
         depth = ir.ceiling_quotient(a.get_size()[1], BLOCK)
         pairs = zip(scales, recipes, strict=True)
-        scales = [ir.first_rows(x if kind == _SQUARE_BLOCKS else ir.transposed(x), depth) for x, kind in pairs]
+        scales = [
+            ir.first_rows(x if kind == _SQUARE_BLOCKS else ir.transposed(x), depth)
+            for x, kind in pairs
+        ]
         scales[0] = ir.transposed(scales[0])
     return _scaled_mm(a, b, scales[0], scales[1], bias, None, out_dtype, use_fast_accum)
 

@@ -53,7 +53,9 @@ def dense_problem(
     )
 
 
-def packed_problem(shape: Sequence[int], dtype: str, weights: str, bias: bool = False) -> PackedProblem:
+def packed_problem(
+    shape: Sequence[int], dtype: str, weights: str, bias: bool = False
+) -> PackedProblem:
     """The problem of a linear layer of `m, n, k`, whose weights are in the format of that name."""
     if len(shape) != 3:
         raise InvalidValue("a batch of packed weights is not read as stored. Leave the batch out.")

@@ -13,7 +13,7 @@ from inductor_rocm.ops.gemm.problem import INPUTS, GemmProblem
 from inductor_rocm.tuning.plan import halved, packed_strides
 from inductor_rocm.tuning.tensors import DIVISORS, Dim
 
-_MIN_K = 512  # with less, a tile's start and end would outweigh its loop
+_LEAST = 512  # of K; with less, a tile's start and end would outweigh its loop
 _FILLING_TILE, _FILLING_TILES_PER_CU = 128, 2
 
 
@@ -24,12 +24,13 @@ def ever_smaller(
     yield problem
     problem = _without_gaps(problem)
     enough_tiles = min(_tiles(problem), _FILLING_TILES_PER_CU * target.cus)
+    shortened = "k" if "b" in problem.tensors() else "n"  # packed weights keep their K
     while True:
         yield problem
         halves = [half for axis in ("batch", "m", "n") if (half := _halved(problem, axis))]
         if filling := [half for half in halves if _tiles(half) >= enough_tiles]:
             problem = min(filling, key=bytes_of)
-        elif "b" in problem.tensors() and (half := _halved(problem, "k")) and half.k.value >= _MIN_K:
+        elif (half := _halved(problem, shortened)) and getattr(half, shortened).value >= _LEAST:
             problem = half
         else:
             return

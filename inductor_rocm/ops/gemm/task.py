@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar
 
 from inductor_rocm.compat import settings
 from inductor_rocm.heuristics import GemmConfig
@@ -13,12 +12,10 @@ from inductor_rocm.ops.gemm import hip_launches, launches, libraries
 from inductor_rocm.ops.gemm.operands import GemmOperands
 from inductor_rocm.ops.gemm.problem import GemmProblem
 from inductor_rocm.ops.gemm.smaller import ever_smaller
-from inductor_rocm.options import Options
-from inductor_rocm.runtime.base import Runtime
 from inductor_rocm.tuning.launch import Launch
 from inductor_rocm.tuning.plan import padded, total_bytes
 from inductor_rocm.tuning.rivals import Rivals
-from inductor_rocm.tuning.task import Task
+from inductor_rocm.tuning.task import Task, serves
 from inductor_rocm.tuning.tensors import Tensor
 from inductor_rocm.tuning.vendor import call, support
 from inductor_rocm.tuning.vendor.prober import Prober
@@ -26,22 +23,10 @@ from inductor_rocm.tuning.vendor.prober import Prober
 _LEAST_SLICE_BYTES = MIB
 
 
+@serves(GemmProblem)
 class GemmTask(Task[GemmProblem, GemmConfig]):
     operands_type = GemmOperands
     free_settings = ("block_m", "block_n", "block_k", "num_warps", "num_stages", "split_k")
-
-    _by_problem: ClassVar[dict[type, type[GemmTask]]] = {}
-
-    def __init_subclass__(cls, problem_type: type[GemmProblem]) -> None:
-        """A graph's matmuls are tuned together, so any task must find that of any other."""
-        cls._by_problem[problem_type] = cls
-
-    @classmethod
-    def of(cls, problem: GemmProblem, runtime: Runtime, options: Options) -> GemmTask:
-        return cls._by_problem.get(type(problem), GemmTask)(problem, runtime, options)
-
-    def about(self, problem: GemmProblem) -> Any:
-        return self if problem == self.problem else self.of(problem, self.runtime, self.options)
 
     def triton_configs(self) -> Sequence[GemmConfig]:
         return self.problem.ranked(self.target)

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import re
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast
 
 from inductor_rocm.compat.compiled import CompiledGraph
@@ -14,6 +14,7 @@ from inductor_rocm.heuristics.targets import Target
 from inductor_rocm.ops.check import Check, Demand
 from inductor_rocm.tools.explain.build import measure_kernels
 from inductor_rocm.tuning.plan import Plan
+from inductor_rocm.tuning.task import AnyTask
 
 _KERNELS = ("triton_", "hip_")  # how their names start in a generated module
 _SEEDS = "aten.randint"  # Inductor leaves the seeds of its random numbers to ATen
@@ -64,9 +65,10 @@ class Evidence:
                 found.append({name: getattr(facts, name) for name in names} | {"sources": sources})
         return found
 
-    def differs_from_reference(self) -> str | None:
+    def differs_from_reference(self, others: Sequence[AnyTask] = ()) -> str | None:
         """Run each config again as the tuner would, and hold it to its op's reference."""
-        for task, config in (each for graph in self.graphs for each in graph.launched):
+        launched = [each for graph in self.graphs for each in graph.launched]
+        for task, config in launched + [(task, task.configs[0]) for task in others]:
             plan = Plan(task.problem, task.arena_tensors(), task.scratch_bytes(config), 0)
             with task.runtime.session():
                 operands = task.operands_type(plan, task.runtime.device)

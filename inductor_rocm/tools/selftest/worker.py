@@ -84,7 +84,9 @@ class _Attempt:
         excuses = [str(w.message) for w in caught if w.category is HipFallbackWarning]
         if lack := evidence.lacks(self._check, case.demands):
             return found | {"status": results.FELL_BACK, "detail": "; ".join([lack, *excuses[:1]])}
-        if fault := _wrongness(error, case.tolerance) or evidence.differs_from_reference():
+        if fault := _wrongness(error, case.tolerance) or evidence.differs_from_reference(
+            case.tasks
+        ):
             return found | {"status": results.WRONG, "detail": fault}
         found["status"] = results.PASSED
         if not self._runtime.has_clock:

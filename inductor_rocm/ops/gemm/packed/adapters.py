@@ -43,7 +43,9 @@ def split(matrix: Matrix) -> tuple[Matrix, list[Adapter]]:
     if node.target is aten.addmm.default and node.kwargs.get("beta", 1) == 1:
         options.append((args[0], _product(args[1], args[2], is_transposed, [alpha])))
     elif node.target in _SUMS and all(_is_like(each, node) for each in args):
-        options.append((args[0], _adapter(Matrix(args[1], is_transposed), [alpha, _SUMS[node.target]])))  # type: ignore[arg-type]
+        options.append(
+            (args[0], _adapter(Matrix(args[1], is_transposed), [alpha, _SUMS[node.target]]))
+        )  # type: ignore[arg-type]
         if alpha == 1 and node.target is aten.add.Tensor:
             options.append((args[1], _adapter(Matrix(args[0], is_transposed), [])))  # type: ignore[arg-type]
     for rest, adapter in options:
@@ -53,7 +55,9 @@ def split(matrix: Matrix) -> tuple[Matrix, list[Adapter]]:
     return matrix, []
 
 
-def _adapter(matrix: Matrix, factors: Sequence[Any], divisors: Sequence[Any] = ()) -> Adapter | None:
+def _adapter(
+    matrix: Matrix, factors: Sequence[Any], divisors: Sequence[Any] = ()
+) -> Adapter | None:
     node, is_transposed = _before_copies(matrix)
     if node.target is aten.mm.default:
         found = _product(*node.args, is_transposed, factors)  # type: ignore[call-arg]
@@ -62,12 +66,18 @@ def _adapter(matrix: Matrix, factors: Sequence[Any], divisors: Sequence[Any] = (
     for order in orders:
         term, number = node.args[::order]
         if _is_like(term, node) and _is_one_number(number):
-            more = ([*factors, number], divisors) if node.target is aten.mul.Tensor else (factors, [*divisors, number])
+            more = (
+                ([*factors, number], divisors)
+                if node.target is aten.mul.Tensor
+                else (factors, [*divisors, number])
+            )
             return _adapter(Matrix(term, is_transposed), *more)  # type: ignore[arg-type]
     return None
 
 
-def _product(first: Any, second: Any, is_transposed: bool, factors: Sequence[Any]) -> Adapter | None:
+def _product(
+    first: Any, second: Any, is_transposed: bool, factors: Sequence[Any]
+) -> Adapter | None:
     (rows, rank), columns = Subgraph.shape(first), Subgraph.shape(second)[1]
     is_thin = 0 < rank <= _HIGHEST_RANK * min(rows, columns)
     return Adapter(first, second, is_transposed, factors) if is_thin else None

@@ -95,7 +95,10 @@ class Arithmetic:
                 moves = ([(self._widened(i, True), step) for i, step in f.moves] for f in fields)
                 moved = (replace(f, moves=tuple(own)) for f, own in zip(fields, moves, strict=True))
                 return replace(expr, fields=tuple(moved))
-        is_exact = is_exact or expr.dtype == torch.bool or self._recipe.is_shared(expr)
+        is_coarse = expr.dtype in (torch.half, torch.bfloat16) and _eps(expr.dtype) > _eps(
+            self._dtype
+        )
+        is_exact = is_exact or is_coarse or expr.dtype == torch.bool or self._recipe.is_shared(expr)
         args = [self._widened(argument, is_exact) for argument in expr.args]
         if expr.op == "view":
             return _as(replace(expr, args=tuple(args)), FLOAT)
@@ -107,8 +110,7 @@ class Arithmetic:
         if not expr.dtype.is_floating_point:
             return self._integer(expr, args)
         result = _as(args[0], FLOAT) if expr.op == "cast" else Apply(expr.op, tuple(args), FLOAT)
-        rounds = is_exact or torch.finfo(expr.dtype).eps > torch.finfo(self._dtype).eps
-        return _as(_as(result, expr.dtype), FLOAT) if rounds else result
+        return _as(_as(result, expr.dtype), FLOAT) if is_exact else result
 
     def _holder(self, *exprs: Expr) -> torch.dtype:
         fits = all(_within(self._unwrapped_bounds(each), _limits(INT)) for each in exprs)
@@ -144,7 +146,9 @@ class Arithmetic:
         own, term = self._factors(expr.args[is_first]), _as(shared[0], FLOAT)
         if expr.op == "sub" and is_first:
             return _plus(_times(own, "mul", Constant(-1.0, FLOAT)), "add", term)
-        return _times(own, expr.op, term) if expr.op in ("mul", "div") else _plus(own, expr.op, term)
+        return (
+            _times(own, expr.op, term) if expr.op in ("mul", "div") else _plus(own, expr.op, term)
+        )
 
     def _is_small(self, expr: Expr) -> bool:
         is_integer = expr.dtype in (INT, LONG)
@@ -159,7 +163,9 @@ def _times(own: Factors, op: str, factor: Expr) -> Factors:
 def _plus(own: Factors, op: str, term: Expr) -> Factors:
     name, op = ("offset", op) if own.scale else ("zero", "sub" if op == "add" else "add")
     old = getattr(own, name)
-    return own._replace(**{name: term if old is None and op == "add" else _with(old, op, term, -0.0)})
+    return own._replace(
+        **{name: term if old is None and op == "add" else _with(old, op, term, -0.0)}
+    )
 
 
 def _with(one: Expr | None, op: str, other: Expr, neutral: float) -> Expr:
@@ -179,6 +185,10 @@ def _any_shift(op: str, value: Expr, count: Expr) -> Expr:
 
 def _as(expr: Expr, dtype: torch.dtype) -> Expr:
     return expr if expr.dtype == dtype else Apply("cast", (expr,), dtype)
+
+
+def _eps(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).eps
 
 
 def _limits(dtype: torch.dtype) -> tuple[int, int]:

@@ -78,7 +78,9 @@ class PackedMatmul(Matmul):
         lengths = (each.length for each in self.recipe.tensors if not each.table)
         described = zip(self.stored, self.sources, lengths, strict=True)
         given = (ir.run_of(node, source.start, length) for node, source, length in described)
-        runs = self.recipe.with_tables(given, lambda table: ir.constant(table.constants, self.a.get_device()))
+        runs = self.recipe.with_tables(
+            given, lambda table: ir.constant(table.constants, self.a.get_device())
+        )
         return tensors | dict(zip(stored_names(self.recipe, number), runs, strict=True))
 
     def problem(self) -> PackedProblem:
@@ -88,11 +90,24 @@ class PackedMatmul(Matmul):
 
 
 def read(
-    a: ir.Node, stored: Sequence[ir.Node], text: str, bias: ir.Node | None, alpha: float, beta: float
+    a: ir.Node,
+    stored: Sequence[ir.Node],
+    text: str,
+    bias: ir.Node | None,
+    alpha: float,
+    beta: float,
 ) -> PackedMatmul:
     recipe, sources = _decoded(text)
     strides = (1, recipe.k) if recipe.runs_along_k else (recipe.n, 1)
     b = ir.described("weights", a.get_device(), a.get_dtype(), (recipe.k, recipe.n), strides)
     return PackedMatmul(
-        a, b, a.get_dtype(), bias=bias, alpha=alpha, beta=beta, recipe=recipe, sources=sources, stored=stored
+        a,
+        b,
+        a.get_dtype(),
+        bias=bias,
+        alpha=alpha,
+        beta=beta,
+        recipe=recipe,
+        sources=sources,
+        stored=stored,
     )

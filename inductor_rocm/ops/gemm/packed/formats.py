@@ -52,7 +52,9 @@ class Format(NamedTuple):
             )
         return _read(self, n, k, dtype)
 
-    def sample(self, n: int, k: int, dtype: torch.dtype, device: torch.device | str) -> list[Tensor]:
+    def sample(
+        self, n: int, k: int, dtype: torch.dtype, device: torch.device | str
+    ) -> list[Tensor]:
         """Random tensors that are valid in this format, and give weights of a modest size."""
         reading, generator = self.read(n, k, dtype), torch.Generator(device).manual_seed(n + k)
         shapes = self.tensors(n, k, dtype)
@@ -70,12 +72,18 @@ def _read(row: Format, n: int, k: int, dtype: torch.dtype) -> Reading:
     from torch._subclasses import FakeTensorMode
 
     with FakeTensorMode():
-        tensors = [torch.empty(shape, dtype=kind, device="cpu") for shape, kind in row.tensors(n, k, dtype)]
-        graph = make_fx(lambda *stored: row.weight(stored, n, dtype), select_decomp_table())(*tensors).graph
+        tensors = [
+            torch.empty(shape, dtype=kind, device="cpu") for shape, kind in row.tensors(n, k, dtype)
+        ]
+        graph = make_fx(lambda *stored: row.weight(stored, n, dtype), select_decomp_table())(
+            *tensors
+        ).graph
     inputs = graph.find_nodes(op="placeholder")
     reading = Reader().read(Subgraph(graph.output_node().args[0]), is_transposed=True)
     if isinstance(reading, str):
-        raise InvalidValue(f"{n}x{k} weights in this format are not read as packed, because {reading}.")
+        raise InvalidValue(
+            f"{n}x{k} weights in this format are not read as packed, because {reading}."
+        )
     places = [*map(inputs.index, reading.tensors)]
     return reading._replace(tensors=places)
 
@@ -105,7 +113,9 @@ def _awq(words: Tensor, zeros: Tensor, scales: Tensor) -> Tensor:
 
 def _fp8_blocks(values: Tensor, scales: Tensor) -> Tensor:
     n, k = values.shape
-    return values.float() * scales.repeat_interleave(_GROUP, 0)[:n].repeat_interleave(_GROUP, 1)[:, :k]
+    return (
+        values.float() * scales.repeat_interleave(_GROUP, 0)[:n].repeat_interleave(_GROUP, 1)[:, :k]
+    )
 
 
 def _mxfp4(codes: Tensor, exponents: Tensor) -> Tensor:
@@ -118,9 +128,13 @@ def looked_up(codes: Tensor, scales: Tensor, table: Tensor, block: int) -> Tenso
     return table[codes.int()] * scales.repeat_interleave(block)[: len(codes)]
 
 
-def nf4(codes: Tensor, scales: Tensor, table: Tensor | None = None, block: int = _NF4_BLOCK) -> Tensor:
+def nf4(
+    codes: Tensor, scales: Tensor, table: Tensor | None = None, block: int = _NF4_BLOCK
+) -> Tensor:
     table = torch.tensor(NF4_VALUES, device=codes.device) if table is None else table
-    return looked_up(fields(codes.view(-1).view(torch.uint8), 4, order=(1, 0)), scales, table, block)
+    return looked_up(
+        fields(codes.view(-1).view(torch.uint8), 4, order=(1, 0)), scales, table, block
+    )
 
 
 def nested_scales(codes: Tensor, scales: Tensor, table: Tensor, offset: Tensor) -> Tensor:
@@ -131,7 +145,11 @@ def _gptq_row(width: int) -> Format:
     def tensors(n: int, k: int, dtype: torch.dtype) -> Shapes:
         words, groups = 32 // width, k // _GROUP
         integers = (k // words, n), (groups, n // words)
-        return [*((shape, torch.int32) for shape in integers), ((groups, n), dtype), ((k,), torch.int32)]
+        return [
+            *((shape, torch.int32) for shape in integers),
+            ((groups, n), dtype),
+            ((k,), torch.int32),
+        ]
 
     return Format(tensors, functools.partial(_gptq, width), _GROUP, 32 // width)
 
@@ -145,7 +163,13 @@ def _gguf_row(name: str) -> Format:
     )
 
 
-_E4M3, _INT8, _BYTE, _INT32, _FP32 = torch.float8_e4m3fn, torch.int8, torch.uint8, torch.int32, torch.float32
+_E4M3, _INT8, _BYTE, _INT32, _FP32 = (
+    torch.float8_e4m3fn,
+    torch.int8,
+    torch.uint8,
+    torch.int32,
+    torch.float32,
+)
 
 FORMATS: Mapping[str, Format] = {
     "int8": Format(lambda n, k, t: [((n, k), _INT8), ((n, 1), t)], _in_groups, 1),
@@ -167,7 +191,11 @@ FORMATS: Mapping[str, Format] = {
     "gptq": _gptq_row(4),
     "gptq-int8": _gptq_row(8),
     "awq": Format(
-        lambda n, k, t: [((k, n // 8), _INT32), ((k // _GROUP, n // 8), _INT32), ((k // _GROUP, n), t)],
+        lambda n, k, t: [
+            ((k, n // 8), _INT32),
+            ((k // _GROUP, n // 8), _INT32),
+            ((k // _GROUP, n), t),
+        ],
         _awq,
         _GROUP,
         8,
@@ -175,7 +203,9 @@ FORMATS: Mapping[str, Format] = {
     "fp8": Format(lambda n, k, _: [((n, k), _E4M3)], lambda values: values, 1),
     "fp8-rows": Format(lambda n, k, _: [((n, k), _E4M3), ((n, 1), _FP32)], _in_groups, 1),
     "fp8-blocks": Format(
-        lambda n, k, _: [((n, k), _E4M3), ((-(-n // _GROUP), -(-k // _GROUP)), _FP32)], _fp8_blocks, 1
+        lambda n, k, _: [((n, k), _E4M3), ((-(-n // _GROUP), -(-k // _GROUP)), _FP32)],
+        _fp8_blocks,
+        1,
     ),
     "mxfp4": Format(lambda n, k, _: [((n, k // 2), _BYTE), ((n, k // 32), _BYTE)], _mxfp4, 32),
     "nf4": Format(

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from inductor_rocm.errors import InvalidValue
 from inductor_rocm.ops.gemm.packed.reference import E2M1_VALUES
 
 IQ4_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
@@ -129,7 +130,9 @@ class BlockType(NamedTuple):
 
     def dequantise(self, stored: Tensor) -> Tensor:
         """From uint8, with whole blocks along the last axis."""
-        return self.decode(stored.reshape(-1, self.nbytes)).reshape(*stored.shape[:-1], -1)
+        return self.decode(stored.reshape(-1, self.nbytes)).reshape(
+            *stored.shape[:-1], stored.shape[-1] // self.nbytes * self.weights
+        )
 
 
 BLOCK_TYPES = {
@@ -147,3 +150,19 @@ BLOCK_TYPES = {
     "IQ4_XS": BlockType(256, 136, iq4_xs),
     "MXFP4": BlockType(32, 17, mxfp4),
 }
+
+
+def dequantize_gguf(blocks: Tensor, kind: str) -> Tensor:
+    """Return the fp32 weights of GGUF blocks, such as those of the type "Q4_K".
+
+    `blocks` is uint8, with whole blocks along its last axis, as the package `gguf` reads them.
+    """
+    if (block_type := BLOCK_TYPES.get(str(kind).upper())) is None:
+        raise InvalidValue(
+            f"the block type {kind!r} is not one of {', '.join(BLOCK_TYPES)}. Choose a file in one of those."
+        )
+    if blocks.dtype != torch.uint8 or not blocks.dim() or blocks.shape[-1] % block_type.nbytes:
+        raise InvalidValue(
+            f"{kind} needs uint8 with a multiple of {block_type.nbytes} bytes along the last axis, and got {blocks.dtype} of {list(blocks.shape)}."
+        )
+    return block_type.dequantise(blocks)

@@ -38,7 +38,12 @@ TEMPLATE = "gemm/packed/decoder.hip.jinja"
 
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
 _SIGNS |= {"shr": ">>", "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
-_FUNCTIONS = {"floordiv": "floor_div", "mod": "floor_mod", "shl": "shifted_left", "index": "wrapped"}
+_FUNCTIONS = {
+    "floordiv": "floor_div",
+    "mod": "floor_mod",
+    "shl": "shifted_left",
+    "index": "wrapped",
+}
 _MANTISSA_BITS = {torch.float16: 8, torch.bfloat16: 7}  # that a byte can fill
 _MOST_TABLE_BYTES = 2048  # in LDS
 
@@ -84,7 +89,9 @@ def _grouping(arithmetic: Arithmetic, unit: Unit) -> _Grouping:
     checked = (parts(x) for each in factors.shared for x in indices_in(each))
     fields = (field for each in checked for x in each if isinstance(x, Code) for field in x.fields)
     indices = [field for field in dict.fromkeys(fields) if field in unit.places]
-    others = [f.position for x in every if isinstance(x, Code) for f in x.fields if f not in indices]
+    others = [
+        f.position for x in every if isinstance(x, Code) for f in x.fields if f not in indices
+    ]
     if (size := unit.group([*others, *(x for x in every if isinstance(x, Position))])) >= CHUNK:
         return _Grouping(factors, size, indices)
     return _Grouping(Factors(arithmetic.weight), len(unit.depths))
@@ -93,7 +100,9 @@ def _grouping(arithmetic: Arithmetic, unit: Unit) -> _Grouping:
 class _Writer:
     """Its expressions are about the weight at depth `i` and column `j` of `unit`."""
 
-    def __init__(self, recipe: Recipe, unit: Unit, dtype: torch.dtype, aligned: Sequence[bool]) -> None:
+    def __init__(
+        self, recipe: Recipe, unit: Unit, dtype: torch.dtype, aligned: Sequence[bool]
+    ) -> None:
         self._recipe, self._unit, self._dtype, self._aligned = recipe, unit, dtype, aligned
         self._arithmetic = Arithmetic(recipe, dtype)
         self._tables: dict[int, int] = {}  # the words of each tensor that is kept in LDS
@@ -105,13 +114,18 @@ class _Writer:
         unit = self._unit
         factors, group, indices = _grouping(self._arithmetic, unit)
         number, gain, bias = self._number(factors.number)
-        shared = {name: x and self._expr(x) for name, x in factors._asdict().items() if name != "number"}
+        shared = {
+            name: x and self._expr(x) for name, x in factors._asdict().items() if name != "number"
+        }
         sources = [*map(self._source, unit.sources)]
         return templates.parsed(templates.text(TEMPLATE)).render(
             recipe=self._recipe,
             unit=unit,
             group=group,
-            checks=[", ".join(map(self._expr, each.args)) for each in indices_in(self._arithmetic.weight)],
+            checks=[
+                ", ".join(map(self._expr, each.args))
+                for each in indices_in(self._arithmetic.weight)
+            ],
             indices=[self._field(field) for field in indices],
             names=names,
             offset_type=self._offset_type,
@@ -143,8 +157,14 @@ class _Writer:
         }
 
     def _pick(self, pick: Pick) -> tuple[int, int, str]:
-        at = addresses.total(addresses.digits(pick.position.k, "uint32_t(k)", "/"), pick.position.offset)
-        return pick.word, sum(1 << word for word in pick.choices), f"unit.words + {pick.first}, {at}"
+        at = addresses.total(
+            addresses.digits(pick.position.k, "uint32_t(k)", "/"), pick.position.offset
+        )
+        return (
+            pick.word,
+            sum(1 << word for word in pick.choices),
+            f"unit.words + {pick.first}, {at}",
+        )
 
     def _pair(self, number: Expr) -> dict[str, Any] | None:
         """How to make two numbers at once in the matmul's own type, if there is a quick way."""
@@ -154,7 +174,9 @@ class _Writer:
         places = np.stack([self._unit.places[field] for field in code.fields])
 
         def share_a_word(partner: int) -> bool:
-            low, high = np.moveaxis(places.reshape(len(places), -1, 2, partner, self._unit.width), 2, 0)
+            low, high = np.moveaxis(
+                places.reshape(len(places), -1, 2, partner, self._unit.width), 2, 0
+            )
             apart = high - low
             return bool(((apart == apart[0]) & (apart % 8 == 0) & (low // 32 == high // 32)).all())
 
@@ -163,12 +185,27 @@ class _Writer:
         kind = cpp_type(self._dtype)
         if not is_e2m1:
             text = f"biased_pair<{kind}, {str(bool(partner)).lower()}>({low}, {high})"
-            return {"partner": partner or 1, "gain": 1, "bias": f"pair_bias<{kind}>()", "text": text}
+            return {
+                "partner": partner or 1,
+                "gain": 1,
+                "bias": f"pair_bias<{kind}>()",
+                "text": text,
+            }
         if not partner:
             first, second = (f"{kind}(number(unit, {i}, j) * GAIN).bits" for i in ("i", "i + 1"))
-            return {"partner": 1, "gain": 1, "bias": 0, "text": f"{first} | uint32_t({second}) << 16"}
+            return {
+                "partner": 1,
+                "gain": 1,
+                "bias": 0,
+                "text": f"{first} | uint32_t({second}) << 16",
+            }
         gain = "SHRUNK_E2M1" if self._dtype == torch.half else 1
-        return {"partner": partner, "gain": gain, "bias": 0, "text": f"e2m1_pair<{kind}>({low}, {high})"}
+        return {
+            "partner": partner,
+            "gain": gain,
+            "bias": 0,
+            "text": f"e2m1_pair<{kind}>({low}, {high})",
+        }
 
     def _number(self, expr: Expr) -> tuple[str, str, str]:
         """The quickest way to a float, and the gain and the bias that make that the number."""
@@ -179,8 +216,17 @@ class _Writer:
                 return f"exact_float({self._byte(code)})", "1", "0"
             case Apply("cast", (Apply("view", (Code() as code,), dtype),)) if dtype == E2M1:
                 places = self._unit.places.get(code.fields[0])
-                if len(code.fields) == 1 and not code.flipped and places is not None and not (places % 4).any():
-                    return f"e2m1_in_word(unit.words, {self._places[code.fields[0]]}(i, j))", "E2M1_GAIN", "0"
+                if (
+                    len(code.fields) == 1
+                    and not code.flipped
+                    and places is not None
+                    and not (places % 4).any()
+                ):
+                    return (
+                        f"e2m1_in_word(unit.words, {self._places[code.fields[0]]}(i, j))",
+                        "E2M1_GAIN",
+                        "0",
+                    )
                 if self._is_in_a_byte(code):
                     return f"e2m1_in_byte({self._byte(code)})", "E2M1_GAIN", "0"
         return self._expr(expr), "1", "0"
@@ -192,7 +238,9 @@ class _Writer:
         """Move the code to its byte of a word, and with it the codes in the other three bytes."""
         first, moved, at = f"{self._places[code.fields[0]]}(i, j)", [], shift
         for field in code.fields:
-            moved.append(f"in_byte<{field.width}, {at}>(unit.words, {self._places[field]}(i, j), {first})")
+            moved.append(
+                f"in_byte<{field.width}, {at}>(unit.words, {self._places[field]}(i, j), {first})"
+            )
             at += field.width
         word = " | ".join(moved)
         if code.flipped:
@@ -204,11 +252,16 @@ class _Writer:
             case Constant(value, dtype):
                 return _constant(value, dtype)
             case Position(offset, down, across):
-                terms = [*addresses.digits(down, "int64_t(row)", "/"), *addresses.digits(across, "int64_t(column)", "/")]
+                terms = [
+                    *addresses.digits(down, "int64_t(row)", "/"),
+                    *addresses.digits(across, "int64_t(column)", "/"),
+                ]
                 return f"int64_t({addresses.total(terms, offset)})"
             case Code():
                 return self._code(expr)
-            case Apply("cast", (Code() as code,)) if expr.dtype == FLOAT and self._is_in_a_byte(code):
+            case Apply("cast", (Code() as code,)) if expr.dtype == FLOAT and self._is_in_a_byte(
+                code
+            ):
                 return f"exact_float({self._byte(code)})"
             case Apply("cast", (Code() as code,)) if expr.dtype == FLOAT and code.width <= 8:
                 return f"exact_float(Byte({self._code(code)}, 0))"
@@ -229,7 +282,11 @@ class _Writer:
             return f"{kind}(as_unsigned({args[0]}) {'%' if op == 'mod' else '/'} {args[1]})"
         if op in ("add", "sub", "mul") and expr.dtype != FLOAT:
             return f"wrapping_{op}({args[0]}, {args[1]})"
-        return f"({args[0]} {_SIGNS[op]} {args[1]})" if op in _SIGNS else f"{_FUNCTIONS[op]}({', '.join(args)})"
+        return (
+            f"({args[0]} {_SIGNS[op]} {args[1]})"
+            if op in _SIGNS
+            else f"{_FUNCTIONS[op]}({', '.join(args)})"
+        )
 
     def _code(self, code: Code) -> str:
         kind, moved, at = cpp_type(code.dtype), [], 0
@@ -242,14 +299,19 @@ class _Writer:
     def _field(self, field: Field) -> str:
         if field in self._places:
             return f"bits<{field.width}>(unit.words, {self._places[field]}(i, j))"
-        address, stored = self._address(field.position, "row", "column"), self._recipe.tensors[field.tensor]
+        address, stored = (
+            self._address(field.position, "row", "column"),
+            self._recipe.tensors[field.tensor],
+        )
         memory, moves = f"tensor{field.tensor}", []
         for index, step in field.moves:
             is_own = not self._recipe.is_shared(index)
             if is_own and stored.nbytes <= _MOST_TABLE_BYTES and stored.dtype.itemsize > 1:
                 memory, self._tables[field.tensor] = f"table{field.tensor}", stored.nbytes
             shift = step.bit_length() - 1
-            fits = isinstance(index, Code) and self._is_in_a_byte(index) and index.width + shift <= 8
+            fits = (
+                isinstance(index, Code) and self._is_in_a_byte(index) and index.width + shift <= 8
+            )
             if is_own and fits and step == 1 << shift:
                 moves.append((f"{self._byte(index, shift)}.value()", 1))  # type: ignore[arg-type]
             else:
@@ -260,13 +322,19 @@ class _Writer:
             address = self._address(field.position, "row", "unit.n")
         remainders = self._recipe.remainders(field.position, 64)
         alignment = math.gcd(stored.dtype.itemsize, *(each // 8 for each in remainders))
-        start = f"{memory} + Offset({address.words} + {addresses.total(moves)} + ({address.bits}) / 8)"
+        start = (
+            f"{memory} + Offset({address.words} + {addresses.total(moves)} + ({address.bits}) / 8)"
+        )
         if across is None:
             length = -(-field.width // 8)
-            return f"read_bits<{field.width}, {length}, {alignment}>({start}, ({address.bits}) % 8, 0)"
+            return (
+                f"read_bits<{field.width}, {length}, {alignment}>({start}, ({address.bits}) % 8, 0)"
+            )
         steps = [8 * step for _, step in field.moves] + [digit.stride for digit in field.position.k]
         firsts = locate(field.position.n, np.arange(0, self._recipe.n, self._unit.width)).tolist()
-        alignment = math.gcd(8 * self._alignment(field.tensor), field.position.offset, *steps, *firsts) // 8
+        alignment = (
+            math.gcd(8 * self._alignment(field.tensor), field.position.offset, *steps, *firsts) // 8
+        )
         length, at = -(-(across * (self._unit.width - 1) + field.width) // 8), f"j * {across}"
         return f"read_bits<{field.width}, {length}, {alignment}>({start}, 0, {at})"
 
@@ -277,11 +345,21 @@ class _Writer:
             return None
         places = locate(position.n, np.arange(self._recipe.n)).reshape(-1, width)
         step = int(places[0, 1])
-        is_whole = not any(self._recipe.remainders(replace(position, n=()), 8) | {*places[:, 0] % 8})
-        return step if is_whole and 0 < step <= field.width and (np.diff(places) == step).all() else None
+        is_whole = not any(
+            self._recipe.remainders(replace(position, n=()), 8) | {*places[:, 0] % 8}
+        )
+        return (
+            step
+            if is_whole and 0 < step <= field.width and (np.diff(places) == step).all()
+            else None
+        )
 
     def _alignment(self, tensor: int) -> int:
-        return ALIGNMENT_BYTES if self._aligned[tensor] else self._recipe.tensors[tensor].dtype.itemsize
+        return (
+            ALIGNMENT_BYTES
+            if self._aligned[tensor]
+            else self._recipe.tensors[tensor].dtype.itemsize
+        )
 
     @staticmethod
     def _address(position: Position, row: str, column: str) -> addresses.Address:
@@ -292,7 +370,11 @@ class _Writer:
 
 def _constant(value: float, dtype: torch.dtype) -> str:
     if not dtype.is_floating_point:
-        return f"{cpp_type(dtype)}({int(value) % 2**64:#x}ull)" if value < 0 else f"{cpp_type(dtype)}({int(value)})"
+        return (
+            f"{cpp_type(dtype)}({int(value) % 2**64:#x}ull)"
+            if value < 0
+            else f"{cpp_type(dtype)}({int(value)})"
+        )
     if math.isfinite(value):
         return f"{float(value)!r}f"
     return "not_a_number()" if math.isnan(value) else f"{'-' * (value < 0)}infinity()"

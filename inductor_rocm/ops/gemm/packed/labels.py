@@ -26,7 +26,9 @@ def label(recipe: Recipe) -> str:
     blocks = [recipe.block(p) for p in positions(recipe.weight) if not recipe.is_own(p)]
     lengths = (recipe.k, recipe.n)
     axes = zip(*blocks, strict=True)
-    sides = [min(sizes) for sizes, whole in zip(axes, lengths, strict=False) if 1 < min(sizes) < whole]
+    sides = [
+        min(sizes) for sizes, whole in zip(axes, lengths, strict=False) if 1 < min(sizes) < whole
+    ]
     return "/".join(filter(None, [_number(recipe, own[0]), "x".join(map(str, sides))]))
 
 
@@ -44,7 +46,10 @@ def _agrees(recipe: Recipe, kind: BlockType) -> bool:
     """Whether it makes the same weights of a few random blocks."""
     along_k = recipe.runs_along_k
     length, lines = (recipe.k, recipe.n) if along_k else (recipe.n, recipe.k)
-    row_bytes, given = length // kind.weights * kind.nbytes, [x for x in recipe.tensors if not x.table]
+    row_bytes, given = (
+        length // kind.weights * kind.nbytes,
+        [x for x in recipe.tensors if not x.table],
+    )
     if length % kind.weights or [stored.nbytes for stored in given] != [lines * row_bytes]:
         return False
     count = min(_PROBED_ROWS, lines)

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
-from typing import Any
+from pathlib import Path
 
 from inductor_rocm import templates
 from inductor_rocm.codegen.fuser.dtypes import cpp_type
@@ -21,28 +20,25 @@ from inductor_rocm.ops.gemm.packed.recipe import indices_in
 from inductor_rocm.ops.gemm.packed.triton_decoder import TileDecoder
 from inductor_rocm.ops.gemm.packed.units import Unit, find_unit, streamed_unit
 from inductor_rocm.tuning.launch import (
-    Arithmetic,
     HipLaunch,
     Launch,
     Measure,
-    TritonLaunch,
     TritonTemplate,
     ceiling_quotient,
     tile_constants,
 )
 from inductor_rocm.tuning.standalone import measured
 
-NAME, WIDEN = "packed_gemm", "widen"
+NAME = "packed_gemm"
 HIP_BODY = "gemm/packed/gemm.hip.jinja"
-TILED = "gemm/packed/tiled.h"
+DECODING, TILED = "gemm/packed/decoding.h", "gemm/packed/tiled.h"
 # The class and the header of each way to multiply in the streaming kernel.
 LANES = {
     Lanes.VECTOR: ("VectorLanes", "gemm/packed/streamed.h"),
     Lanes.PAIRS: ("PairLanes", "gemm/packed/pair_lanes.h"),
     Lanes.MATRIX: ("MatrixLanes", "gemm/packed/matrix_lanes.h"),
 }
-_WIDEN_THREADS = 256
-_WIDENED_UNITS = {True: (16, 1), False: (8, 8)}  # by whether the weights run along K
+_WRITERS = ("addresses", "arithmetic", "units", "hip_decoder", "triton_decoder")
 _DEEPEST_TILED_UNIT, _WIDEST_TILED_UNIT = 32, 4
 
 HipConfig = StreamConfig | HipGemmConfig
@@ -52,24 +48,34 @@ def _named_parts(problem: PackedProblem) -> dict[str, PackedProblem]:
     return problem.named_parts()  # type: ignore[return-value]
 
 
-def _tile_decoder(part: PackedProblem, number: str, tile: tuple[int, int], chip: Chip) -> tuple[list[str], TileDecoder]:
+def tile_decoder(
+    part: PackedProblem, number: str, tile: tuple[int, int], chip: Chip
+) -> tuple[list[str], TileDecoder]:
     pointers = [name.upper() for name in part.weight_names(number)]
-    return pointers, TileDecoder(part.recipe, part.torch_dtype, chip, tile, pointers, part.aligned, number)
+    return pointers, TileDecoder(
+        part.recipe, part.torch_dtype, chip, tile, pointers, part.aligned, number
+    )
 
 
 def triton_launches(problem: PackedProblem, config: GemmConfig, chip: Chip) -> list[Launch]:
-    template = _triton_template(problem, config.block_m == 1, (config.block_k, config.block_n), chip)
+    template = _triton_template(
+        problem, config.block_m == 1, (config.block_k, config.block_n), chip
+    )
     return launches.triton_launches(problem, config, chip, template)
 
 
 @functools.lru_cache(maxsize=256)
-def _triton_template(problem: PackedProblem, is_one_row: bool, tile: tuple[int, int], chip: Chip) -> TritonTemplate:
-    decoders = []
+def _triton_template(
+    problem: PackedProblem, is_one_row: bool, tile: tuple[int, int], chip: Chip
+) -> TritonTemplate:
+    generated = []
     for number, part in _named_parts(problem).items():
-        pointers, decoder = _tile_decoder(part, number, tile, chip)
+        pointers, decoder = tile_decoder(part, number, tile, chip)
         shape, statements, total = decoder.one_row() if is_one_row else ("", decoder.weights(), "")
-        decoders.append({"arguments": pointers, "shape": shape, "statements": statements, "total": total})
-    source = f"{{%- set decoders = {decoders!r} -%}}\n{launches.source(problem, 'packed')}"
+        generated.append(
+            {"arguments": pointers, "shape": shape, "statements": statements, "total": total}
+        )
+    source = f"{{%- set decoders = {generated!r} -%}}\n{launches.source(problem, 'packed')}"
     return TritonTemplate(NAME, source, launches.grid)
 
 
@@ -91,13 +97,15 @@ def hip_launches_for(problem: PackedProblem, config: HipConfig, chip: Chip) -> l
     biases = {number: f"bias{number}" for number in named if problem.bias and not splits}
     measures = {"m": Measure("a", 0), "k": Measure("a", 1)}
     for name, axes in ({"a": "mk"} | dict.fromkeys(biases.values(), "mn")).items():
-        measures |= {f"{name}_{axis}": Measure(name, at, is_stride=True) for at, axis in enumerate(axes)}
+        measures |= {
+            f"{name}_{axis}": Measure(name, at, is_stride=True) for at, axis in enumerate(axes)
+        }
     dims = {name: measured(each, tensors) for name, each in measures.items()}
     tiles = [ceiling_quotient(part.n.value, config.block_n) for part in named.values()]
     ends = itertools.pairwise(itertools.accumulate(tiles, initial=0))
     described = [
         {
-            "decoder": _hip_decoder(part, number, unit_for(part, config, chip)),
+            "decoder": unit_decoder(part, number, unit_for(part, config, chip)),
             "bias": biases.get(number),
             "output": output,
             "first_tile": first,
@@ -106,7 +114,9 @@ def hip_launches_for(problem: PackedProblem, config: HipConfig, chip: Chip) -> l
         for (number, part), output, (first, end) in zip(named.items(), stored, ends, strict=True)
     ]
     is_streamed, along_k = isinstance(config, StreamConfig), problem.layout[0] == "r"
-    lanes, header = LANES[Lanes(config.lanes)] if isinstance(config, StreamConfig) else (None, TILED)
+    lanes, header = (
+        LANES[Lanes(config.lanes)] if isinstance(config, StreamConfig) else (None, TILED)
+    )
     element = cpp_type(problem.torch_dtype)
     body = templates.parsed(templates.text(HIP_BODY)).render(
         T=element,
@@ -125,7 +135,7 @@ def hip_launches_for(problem: PackedProblem, config: HipConfig, chip: Chip) -> l
         name=NAME,
         config=vars(config) | {"siblings": len(problem.siblings)},
         threads=config.num_warps * chip.wave_size,
-        headers=[*_headers(problem), header],
+        headers=[*headers(problem), header],
         max_width=hip_launches.store_width(problem, held),
         body=body,
         writes=stored[1:],
@@ -148,60 +158,31 @@ def _settings(config: HipConfig) -> dict[str, int]:
     if isinstance(config, HipGemmConfig):
         return hip_launches.settings(config)
     sizes = {"BLOCK_M": config.block_m, "BLOCK_N": config.block_n, "LANES_N": config.lanes_n}
-    return sizes | {"WAVES": config.num_warps, "STAGES": config.num_stages, "SPLIT_K": config.split_k}
+    return sizes | {
+        "WAVES": config.num_warps,
+        "STAGES": config.num_stages,
+        "SPLIT_K": config.split_k,
+    }
 
 
-def _hip_decoder(part: PackedProblem, number: str, unit: Unit | None) -> str:
+def unit_decoder(part: PackedProblem, number: str, unit: Unit | None) -> str:
     assert unit is not None
     names = tuple(part.weight_names(number))
     return hip_decoder.decoder(part.recipe, unit, part.torch_dtype, names, part.aligned)
 
 
-def _headers(problem: PackedProblem) -> list[str]:
+def headers(problem: PackedProblem) -> list[str]:
     """The code that reports a bad index is large, so only a kernel that reads one gets it."""
     has_index = any(indices_in(part.recipe.weight) for part in _named_parts(problem).values())
     return ["gemm/packed/checked.h"] * has_index
 
 
-def triton_widening(problem: PackedProblem, chip: Chip) -> Launch:
-    """It writes "b", which has the weights' own axis innermost."""
-    recipe = problem.recipe
-    tile = (256, 16) if recipe.runs_along_k else (32, 128)
-    pointers, decoder = _tile_decoder(problem, "", tile, chip)
-    lines = "\n".join(decoder.weights())
-    source = (
-        f"{{%- set arguments = {pointers!r} -%}}\n{{%- macro decode() -%}}\n{lines}\n{{%- endmacro -%}}\n"
-        + templates.triton_source("gemm/packed/widen")
-    )
-    sizes = {"DEPTH": recipe.k, "COLUMNS": recipe.n, "BLOCK_K": tile[0], "BLOCK_N": tile[1]}
-    return TritonLaunch(
-        template=TritonTemplate(WIDEN, source, _tiles_of_weights),
-        config=GemmConfig(block_m=1, block_n=tile[1], block_k=tile[0], num_warps=4, num_stages=1),
-        constants=sizes | {"TRANSPOSED": recipe.runs_along_k},
-        arguments=problem.weight_names(),
-        output="b",
-        axes=[1, 0] if recipe.runs_along_k else None,
-    )
-
-
-def hip_widening(problem: PackedProblem) -> Launch | None:
-    along_k = problem.recipe.runs_along_k
-    if (unit := find_unit(problem.recipe, *_WIDENED_UNITS[along_k])) is None:
-        return None
-    body = templates.parsed(templates.text("gemm/packed/widen.hip.jinja")).render(
-        T=cpp_type(problem.torch_dtype), threads=_WIDEN_THREADS, along_k=along_k, decoder=_hip_decoder(problem, "", unit)
-    )
-    headers = [*_headers(problem), "gemm/packed/decoding.h"]
-    return HipLaunch(
-        template=HipTemplate(name=WIDEN, config={}, threads=_WIDEN_THREADS, headers=headers, max_width=CHUNK if along_k else unit.width, body=body),
-        constants={"WORKGROUPS": ceiling_quotient(len(unit.starts) * problem.recipe.n // unit.width, _WIDEN_THREADS)},
-        grid=lambda _, constants, *__: (constants["WORKGROUPS"], 1, 1),
-        arguments=problem.weight_names(),
-        scalars={},
-        output="b",
-        axes=[1, 0] if along_k else None,
-    )
-
-
-def _tiles_of_weights(_: Sequence[Any], meta: Mapping[str, Any], cdiv: Arithmetic, __: Arithmetic) -> tuple[Any, ...]:
-    return cdiv(meta["DEPTH"], meta["BLOCK_K"]) * cdiv(meta["COLUMNS"], meta["BLOCK_N"]), 1, 1
+@functools.cache
+def decoders() -> list[str]:
+    """The text that turns a recipe into a part of a kernel, for the tuning cache's key."""
+    writers = (Path(__file__).with_name(f"{name}.py").read_text("utf-8") for name in _WRITERS)
+    return [
+        *writers,
+        templates.text(hip_decoder.TEMPLATE),
+        templates.with_headers(f'#include "{DECODING}"\n'),
+    ]

@@ -28,7 +28,9 @@ def _int8_matmul(_: Chip, a: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
     return a @ (weight * scales[:, None]).to(a.dtype).T
 
 
-def _int4_matmul(chip: Chip, a: Tensor, words: Tensor, group: int, scales_and_zeros: Tensor) -> Tensor:
+def _int4_matmul(
+    chip: Chip, a: Tensor, words: Tensor, group: int, scales_and_zeros: Tensor
+) -> Tensor:
     """Each word has two steps of 16 along K, in the order of the vendor's matrix instruction."""
     n, inner = 8 * words.shape[0], words.shape[3]
     codes = formats.fields(words, 4, order=(0, 4, 1, 5, 2, 6, 3, 7))
@@ -40,14 +42,24 @@ def _int4_matmul(chip: Chip, a: Tensor, words: Tensor, group: int, scales_and_ze
     return a @ ((codes.reshape(n, -1, group) - 8) * scales + zeros).flatten(1).to(a.dtype).T
 
 
-def _blockwise(_: Chip, codes: Tensor, scales: Tensor, table: Tensor, block: int, dtype: torch.dtype) -> Tensor:
+def _blockwise(
+    _: Chip, codes: Tensor, scales: Tensor, table: Tensor, block: int, dtype: torch.dtype
+) -> Tensor:
     return formats.looked_up(codes.flatten(), scales, table, block).view(codes.shape).to(dtype)
 
 
 def _four_bit(
-    _: Chip, codes: Tensor, scales: Tensor, block: int, kind: str | Tensor, shape: Sequence[int], dtype: torch.dtype
+    _: Chip,
+    codes: Tensor,
+    scales: Tensor,
+    block: int,
+    kind: str | Tensor,
+    shape: Sequence[int],
+    dtype: torch.dtype,
 ) -> Tensor:
-    table = torch.tensor(_FOUR_BIT_TABLES[kind], device=codes.device) if isinstance(kind, str) else kind
+    table = (
+        torch.tensor(_FOUR_BIT_TABLES[kind], device=codes.device) if isinstance(kind, str) else kind
+    )
     codes = formats.fields(codes.reshape(-1).view(torch.uint8), 4, order=(1, 0))[: math.prod(shape)]
     return formats.looked_up(codes, scales, table, block).view(shape).to(dtype)
 
@@ -71,7 +83,13 @@ def _four_bit_matmul(
 
 
 def _four_bit_vector(
-    chip: Chip, a: Tensor, codes: Tensor, shape: Sequence[int], scales: Tensor, table: Tensor, block: int
+    chip: Chip,
+    a: Tensor,
+    codes: Tensor,
+    shape: Sequence[int],
+    scales: Tensor,
+    table: Tensor,
+    block: int,
 ) -> Tensor:
     return F.linear(a, _four_bit(chip, codes, scales, block, table, shape, a.dtype))
 
@@ -80,7 +98,9 @@ def _has_int4_layout(node: Node, chip: Chip) -> bool:
     """PyTorch packs in this way on NVIDIA's GPUs and on CDNA, where N is padded to 16."""
     words = node.args[1].meta["val"]  # type: ignore[union-attr]
     is_packed = words.dim() == 4 and words.dtype == torch.int32 and words.is_contiguous()
-    return is_packed and (chip.backend == "cuda" or (chip.matrix_unit == "mfma" and words.shape[0] % 2 == 0))
+    return is_packed and (
+        chip.backend == "cuda" or (chip.matrix_unit == "mfma" and words.shape[0] % 2 == 0)
+    )
 
 
 def _is_on_a_gpu(node: Node, _: Chip) -> bool:
@@ -103,7 +123,11 @@ def spell_out(node: Node, chip: Chip) -> bool:
     function, applies = _SPELLINGS.get(str(node.target), (None, None))
     if function is None or (applies and not applies(node, chip)):
         return False
-    if any(0 in map(joint_graph.example, x.meta["val"].shape) for x in node.all_input_nodes if torch.is_tensor(x.meta["val"])):
+    if any(
+        0 in map(joint_graph.example, x.meta["val"].shape)
+        for x in node.all_input_nodes
+        if torch.is_tensor(x.meta["val"])
+    ):
         return False
     spelt = joint_graph.inline(node, functools.partial(function, chip), *node.args, **node.kwargs)
     node.replace_all_uses_with(spelt)

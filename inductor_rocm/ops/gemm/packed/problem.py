@@ -95,7 +95,10 @@ class PackedProblem(GemmProblem):
 
     def streamed(self, chip: Chip) -> Streamed:
         parts: Any = self.parts()
-        pairs = (paired_code(Arithmetic(x.recipe, self.torch_dtype).factors.number, self.torch_dtype) for x in parts)
+        pairs = (
+            paired_code(Arithmetic(x.recipe, self.torch_dtype).factors.number, self.torch_dtype)
+            for x in parts
+        )
         widest = max((part.recipe for part in parts), key=lambda recipe: recipe.nbytes)
         return Streamed(
             m=self.m.value,
@@ -104,7 +107,10 @@ class PackedProblem(GemmProblem):
             dtype=self.arithmetic(chip),
             bits=self.bits,
             along_k=self.recipe.runs_along_k,
-            loads=tuple(tuple(count_loads(widest, depth, columns, chip) for columns in COLUMNS) for depth in DEPTHS),
+            loads=tuple(
+                tuple(count_loads(widest, depth, columns, chip) for columns in COLUMNS)
+                for depth in DEPTHS
+            ),
             has_pairs=all(code for code, _ in pairs),
             fixed_m=not self.m.dynamic,
         )
@@ -123,8 +129,12 @@ class PackedProblem(GemmProblem):
         recipe = self.recipe.narrowed(n.value)
         return replace(self, n=n, recipe=recipe, b=widened(recipe))
 
+    @property
+    def weights_name(self) -> str:
+        return _name(self.recipe) + "+u" * (not all(self.aligned))
+
     def _inputs(self) -> dict[str, str]:
-        return super()._inputs() | {"b": _name(self.recipe) + "+u" * (not all(self.aligned))}
+        return super()._inputs() | {"b": self.weights_name}
 
 
 @functools.lru_cache(maxsize=1024)

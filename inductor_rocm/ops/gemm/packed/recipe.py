@@ -85,7 +85,9 @@ class Stored(NamedTuple):
 
     dtype: torch.dtype
     length: int
-    table: bytes = b""  # its contents, if they are constants and so come from no tensor of the model
+    table: bytes = (
+        b""  # its contents, if they are constants and so come from no tensor of the model
+    )
 
     @property
     def nbytes(self) -> int:
@@ -109,8 +111,10 @@ class Recipe:
     @property
     def own_fields(self) -> list[Field]:
         """The fields that belong to one weight alone, widest first. Scales are not among them."""
-        fields = (field for code in self.codes for field in code.fields)
-        own = [field for field in fields if not field.moves and self.is_own(field.position)]
+        fields = [field for code in self.codes for field in code.fields if not field.moves]
+        own = [field for field in fields if self.is_own(field.position)]
+        if not own and fields and not self.is_shared(self.weight):  # words, with shifts in memory
+            own = [max(fields, key=lambda f: f.width / math.prod(self.block(f.position)))]
         return sorted(own, key=lambda field: -field.width)
 
     @property
@@ -134,9 +138,15 @@ class Recipe:
         narrow, lengths = replace(self, n=n), [0] * len(self.tensors)
         for field in (field for code in self.codes for field in code.fields):
             stored = self.tensors[field.tensor]
-            end = -(-(narrow.extremes(field.position)[1] + field.width) // (8 * stored.dtype.itemsize))
-            lengths[field.tensor] = max(lengths[field.tensor], stored.length if field.moves else end)
-        tensors = (x._replace(length=length) for x, length in zip(self.tensors, lengths, strict=True))
+            end = -(
+                -(narrow.extremes(field.position)[1] + field.width) // (8 * stored.dtype.itemsize)
+            )
+            lengths[field.tensor] = max(
+                lengths[field.tensor], stored.length if field.moves else end
+            )
+        tensors = (
+            x._replace(length=length) for x, length in zip(self.tensors, lengths, strict=True)
+        )
         return replace(narrow, tensors=tuple(tensors))
 
     def block(self, position: Position) -> tuple[int, int]:
@@ -148,7 +158,11 @@ class Recipe:
 
     def is_shared(self, expr: Expr) -> bool:
         """Whether it is the same for a block of weights, as a scale is."""
-        return not any(map(self.is_own, positions(expr)))
+        every = {*positions(expr)}
+        indexing = {position for index in indices_in(expr) for position in positions(index)}
+        blocks = [self.block(position) for position in every - indexing]  # indices often repeat
+        is_one_block = math.prod(map(min, zip(*blocks, strict=True))) >= _LEAST_BLOCK or not blocks
+        return is_one_block and not any(map(self.is_own, every))
 
     def remainders(self, position: Position, modulus: int) -> set[int]:
         down = remainders(position.k, self.k, modulus)

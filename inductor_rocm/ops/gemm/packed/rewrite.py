@@ -14,7 +14,7 @@ import torch
 from torch.fx import Graph, Node
 
 from inductor_rocm.compat import graphs, joint_graph
-from inductor_rocm.ops.gemm.packed import adapters, labels, opaque
+from inductor_rocm.ops.gemm.packed import adapters, labels, opaque, unread
 from inductor_rocm.ops.gemm.packed.adapters import Adapter, Matrix
 from inductor_rocm.ops.gemm.packed.custom_op import encoded, packed_mm
 from inductor_rocm.ops.gemm.packed.reading.closed_forms import WIDE_FLOATS
@@ -27,12 +27,6 @@ aten = torch.ops.aten
 
 _MATMULS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
 _MOST_TENSORS = 8
-_UNREAD = "inductor_rocm_unread_weights"
-
-
-def is_unread(matmul: Node) -> bool:
-    """Whether its weights are dequantised in the graph, in a way that no recipe says."""
-    return _UNREAD in matmul.meta
 
 
 class Rewrite:
@@ -73,12 +67,14 @@ class Rewrite:
         size = f"{columns}x{rows}" if not matrix.is_transposed else f"{rows}x{columns}"
         if isinstance(reading, str):
             if not is_left:
-                self._notes.append(f"A weight of {size} is not read as it is stored, because {reading}.")
-                node.meta[_UNREAD] = True
-                for each in subgraph.ops if subgraph.reads_only_inputs else ():
-                    joint_graph.never_save(each)
+                self._notes.append(
+                    f"A weight of {size} is not read as it is stored, because {reading}."
+                )
+                unread.mark(node, subgraph)
             return False
-        self._notes.append(f"A weight of {size} is read as it is stored, in {labels.label(reading.recipe)}.")
+        self._notes.append(
+            f"A weight of {size} is read as it is stored, in {labels.label(reading.recipe)}."
+        )
         joint_graph.fix(subgraph.symbols)
         node.replace_all_uses_with(_replacement(node, a, reading, added, is_left))  # type: ignore[arg-type]
         node.graph.erase_node(node)
@@ -103,9 +99,13 @@ class Rewrite:
         return f"a part of it is stored as {unknown.pop()}" if unknown else reading
 
 
-def _replacement(node: Node, a: Node, reading: Reading, added: Sequence[Adapter], is_left: bool) -> Node:
+def _replacement(
+    node: Node, a: Node, reading: Reading, added: Sequence[Adapter], is_left: bool
+) -> Node:
     stored = [_as_argument(node, each) for each in reading.tensors]
-    bias = node.args[0] if node.target is aten.addmm.default and node.kwargs.get("beta") != 0 else None
+    bias = (
+        node.args[0] if node.target is aten.addmm.default and node.kwargs.get("beta") != 0 else None
+    )
     alpha, beta = (node.kwargs.get(name, 1) for name in ("alpha", "beta"))
     text = encoded(reading.recipe, reading.sources)
     if node.target is not aten.bmm.default and not added and not is_left:
@@ -127,4 +127,6 @@ def _replacement(node: Node, a: Node, reading: Reading, added: Sequence[Adapter]
 def _as_argument(node: Node, tensor: Node) -> Node:
     # Inductor lowers no op that takes some of the 8-bit floats.
     is_small_float = tensor.meta["val"].is_floating_point() and tensor.meta["val"].itemsize == 1
-    return joint_graph.call(node, aten.view.dtype, tensor, torch.uint8) if is_small_float else tensor
+    return (
+        joint_graph.call(node, aten.view.dtype, tensor, torch.uint8) if is_small_float else tensor
+    )

@@ -24,7 +24,11 @@ _SCALES = 2**-7, 2**-6
 _SMALL_INTEGER = 8
 # For a float that lies among other bytes: the bits to keep of its top byte, and those to set. That
 # makes it about as large as `_SCALES`, of either sign.
-_TOP_BYTES = {torch.float16: (0x83, 0x20), torch.bfloat16: (0x80, 0x3C), torch.float32: (0x80, 0x3C)}
+_TOP_BYTES = {
+    torch.float16: (0x83, 0x20),
+    torch.bfloat16: (0x80, 0x3C),
+    torch.float32: (0x80, 0x3C),
+}
 _FP8_UNDER_TWO = 0xBF, 0x01  # never "minus zero", which is NaN to one family
 _EXPONENT = 0x03, 0x78  # as an exponent with a bias of 127, it gives 2^-7 to 2^-4
 

@@ -6,7 +6,6 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,21 +18,21 @@ from inductor_rocm.heuristics.gemm.hip import HipGemmConfig, rank_tiled_hip_gemm
 from inductor_rocm.heuristics.gemm.packed import MOST_ROWS, StreamConfig, rank_streamed
 from inductor_rocm.ops.gemm import launches as dense_launches
 from inductor_rocm.ops.gemm.operands import GemmOperands
-from inductor_rocm.ops.gemm.packed import hip_decoder, launches, reference, sampling
+from inductor_rocm.ops.gemm.packed import launches, reference, sampling
 from inductor_rocm.ops.gemm.packed.problem import PackedProblem
+from inductor_rocm.ops.gemm.packed.widening import WideningProblem, WideningTask
 from inductor_rocm.ops.gemm.task import GemmTask
 from inductor_rocm.tuning import standalone
 from inductor_rocm.tuning.launch import Launch
 from inductor_rocm.tuning.plan import Plan, total_bytes
 from inductor_rocm.tuning.rivals import Rivals
-from inductor_rocm.tuning.task import Shortlist
+from inductor_rocm.tuning.task import Shortlist, serves
 from inductor_rocm.tuning.tensors import Tensor
 from inductor_rocm.tuning.vendor.prober import Prober
 
 _FEW_ROWS = 32  # for so few, writing the weights out takes several times as long as our kernel
 _SAMPLED_COLUMNS = 4
 _MOST_CONFIGS = 64  # of each HIP kernel
-_WRITERS = ("arithmetic", "units", "hip_decoder", "triton_decoder")
 
 
 class PackedOperands(GemmOperands):
@@ -45,9 +44,14 @@ class PackedOperands(GemmOperands):
         for number, part in self.problem.named_parts().items():
             assert isinstance(part, PackedProblem)
             columns = torch.arange(min(part.recipe.n, _SAMPLED_COLUMNS))
-            largest = max(largest, part.sampled_weights(self.tensors, number, [columns]).std(correction=0).item())
+            largest = max(
+                largest,
+                part.sampled_weights(self.tensors, number, [columns]).std(correction=0).item(),
+            )
             if (wide := self.tensors.get(f"b{number}")) is not None:
-                reference.widen(part.recipe, [self.tensors[x] for x in part.weight_names(number)], wide)
+                reference.widen(
+                    part.recipe, [self.tensors[x] for x in part.weight_names(number)], wide
+                )
         # The outputs get about unit variance, unless A would then be subnormal in fp16.
         if 0 < largest < math.inf:
             factor = min(max(1 / (largest * math.sqrt(self.problem.k.value)), 2**-10), 2**10)
@@ -64,17 +68,14 @@ class PackedOperands(GemmOperands):
         super().fill(name, memory, generator)
 
 
-class PackedTask(GemmTask, problem_type=PackedProblem):
+@serves(PackedProblem)
+class PackedTask(GemmTask):
     problem: PackedProblem
     operands_type = PackedOperands
 
     @property
     def streams(self) -> bool:
         return self.problem.m.value <= MOST_ROWS
-
-    @property
-    def _has_rivals(self) -> bool:
-        return self.problem.m.value > _FEW_ROWS and self.widening() is not None
 
     @functools.cached_property
     def shortlist(self) -> Shortlist:
@@ -90,13 +91,20 @@ class PackedTask(GemmTask, problem_type=PackedProblem):
         m, n, k, dtype = problem.m.value, problem.columns, problem.k.value, problem.arithmetic(chip)
         streamed, tiled = list[Any](), list[Any]()
         if chip.matrix_unit and problem.torch_dtype.itemsize == 2 and not problem.siblings:
-            tiled = rank_tiled_hip_gemm(self.target, m=m, n=n, k=k, dtype=dtype, layout=problem.layout[0] + "c")
+            tiled = rank_tiled_hip_gemm(
+                self.target, m=m, n=n, k=k, dtype=dtype, layout=problem.layout[0] + "c"
+            )
         if self.streams or (chip.backend == "hip" and not tiled and not problem.siblings):
             streamed = rank_streamed(self.target, problem.streamed(chip))
-        streamed, tiled = ([*itertools.islice(filter(self._serves, each), _MOST_CONFIGS)] for each in (streamed, tiled))
+        streamed, tiled = (
+            [*itertools.islice(filter(self._serves, each), _MOST_CONFIGS)]
+            for each in (streamed, tiled)
+        )
         if m <= MATRIX_SIDE:
             return streamed + tiled
-        return [config for pair in itertools.zip_longest(tiled, streamed) for config in pair if config]
+        return [
+            config for pair in itertools.zip_longest(tiled, streamed) for config in pair if config
+        ]
 
     def breadth(self, configs: Sequence[GemmConfig]) -> int:
         """The streaming kernel builds quickly, and its ranking knows little of each format."""
@@ -105,44 +113,50 @@ class PackedTask(GemmTask, problem_type=PackedProblem):
     def _serves(self, config: StreamConfig | HipGemmConfig) -> bool:
         parts: Any = self.problem.parts()
         chip = self.target.chip
-        return self.problem.can_launch(config, chip) and all(launches.unit_for(each, config, chip) for each in parts)
+        return self.problem.can_launch(config, chip) and all(
+            launches.unit_for(each, config, chip) for each in parts
+        )
 
     def launches(self, config: GemmConfig) -> Sequence[Launch]:
         if isinstance(config, StreamConfig | HipGemmConfig):
             return launches.hip_launches_for(self.problem, config, self.target.chip)
         return launches.triton_launches(self.problem, config, self.target.chip)
 
-    def widening(self) -> Launch | None:
-        """The launch that writes the weights out as "b"."""
-        is_hip = self.options.kernels != "triton" and settings.can_launch_hip()
-        in_hip = is_hip and self.runtime.hip_compiler_identity() and launches.hip_widening(self.problem)
-        if in_hip or not self.runtime.has_triton:
-            return in_hip or None
-        return launches.triton_widening(self.problem, self.target.chip)
+    @functools.cached_property
+    def widenings(self) -> list[WideningTask]:
+        """What writes each matmul's weights out for a library. With a few rows none competes."""
+        parts: Any = self.problem.parts() if self.problem.m.value > _FEW_ROWS else ()
+        tasks = [WideningTask(WideningProblem(part), self.runtime, self.options) for part in parts]
+        return tasks if all(task.has_kernel for task in tasks) else []
 
     def sources(self) -> list[str]:
         """The recipe is part of the problem's name. These turn it into a kernel."""
-        headers = "".join(f'#include "{name}"\n' for name in (*dict(launches.LANES.values()).values(), launches.TILED))
-        hip = [*map(templates.text, (launches.HIP_BODY, hip_decoder.TEMPLATE)), templates.with_headers(headers)]
-        return [dense_launches.source(self.problem, "packed"), _writers(), *hip]
+        headers = "".join(
+            f'#include "{name}"\n'
+            for name in (*dict(launches.LANES.values()).values(), launches.TILED)
+        )
+        hip = templates.text(launches.HIP_BODY), templates.with_headers(headers)
+        return [dense_launches.source(self.problem, "packed"), *hip, *launches.decoders()]
 
     def scratch_bytes(self, config: GemmConfig) -> int:
         """Without writing a kernel, which takes a while."""
         planes = dense_launches.outputs(self.problem, config).planes
-        return total_bytes(standalone.scratch([Launch(output="", scratch=planes)], self.problem.tensors()).values())
+        return total_bytes(
+            standalone.scratch([Launch(output="", scratch=planes)], self.problem.tensors()).values()
+        )
 
     def rivals(self, prober: Prober) -> Rivals:
-        return super().rivals(prober) if self._has_rivals else Rivals()
+        return super().rivals(prober) if self.widenings else Rivals()
 
     def arena_tensors(self) -> dict[str, Tensor]:
         """With the weights again as a library needs them."""
         tensors = self.problem.tensors()
-        for number, part in self.problem.named_parts().items() if self._has_rivals else ():
+        for number, part in self.problem.named_parts().items() if self.widenings else ():
             tensors[f"b{number}"] = Tensor((part.k, part.n), part.b.strides, tensors["a"].dtype)
         return tensors
 
     def check_bytes(self) -> tuple[int, int]:
-        return super().check_bytes() if self._has_rivals else (0, 0)
+        return super().check_bytes() if self.widenings else (0, 0)
 
     def temporary_bytes(self) -> int:
         chunk = min(reference.CHUNK_WEIGHTS, self.problem.k.value * self.problem.columns)
@@ -150,9 +164,4 @@ class PackedTask(GemmTask, problem_type=PackedProblem):
 
     @property
     def workspace_bytes(self) -> int:
-        return super().workspace_bytes if self._has_rivals else 0
-
-
-@functools.cache
-def _writers() -> str:
-    return "".join(Path(__file__).with_name(f"{name}.py").read_text("utf-8") for name in _WRITERS)
+        return super().workspace_bytes if self.widenings else 0

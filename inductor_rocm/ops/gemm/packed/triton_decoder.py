@@ -148,7 +148,9 @@ class TileDecoder:
         inner = [locate(layouts[side], step) for side in "kn" for step in self._steps(side)]
         widest = 32 if field in self._recipe.own_fields else 8
         for bits in (64, 32, 16, 8):
-            fits = stored.nbytes % (bits // 8) == 0 and field.width <= bits <= max(widest, field.width)
+            fits = stored.nbytes % (bits // 8) == 0 and field.width <= bits <= max(
+                widest, field.width
+            )
             is_aligned = self._aligned[field.tensor] or bits <= 8 * stored.dtype.itemsize
             inside, start = [step for step in inner if step % bits], position.offset % bits
             low, high = (start + sum(pick(step, 0) for step in inside) for pick in (min, max))
@@ -207,7 +209,9 @@ class TileDecoder:
         """A mask of the places along these axes at which the matrix has a weight."""
         ragged = [side for side in sides if self._lengths[side] % self._tile[side]]
         varying = [side for side in ragged if any(axis.side == side for axis in axes)]
-        return " & ".join(f"({self._index(side, axes)} < {self._lengths[side]})" for side in varying)
+        return " & ".join(
+            f"({self._index(side, axes)} < {self._lengths[side]})" for side in varying
+        )
 
     def _zero_past_k(self, value: _Named, axes: Sequence[Axis]) -> _Named:
         mask = self._inside(axes, "k")
@@ -236,7 +240,10 @@ class TileDecoder:
             case Code(fields, flipped):
                 read, kind = [*map(self._field, fields)], _type(expr.dtype)
                 shifts = itertools.accumulate((field.width for field in fields), initial=0)
-                texts = [f"{x.text}.to({kind}){f' << {at}' * bool(at)}" for x, at in zip(read, shifts, strict=False)]
+                texts = [
+                    f"{x.text}.to({kind}){f' << {at}' * bool(at)}"
+                    for x, at in zip(read, shifts, strict=False)
+                ]
                 code = self._name(" | ".join(texts), *read)
                 mask = (flipped + 2**31) % 2**32 - 2**31 if expr.dtype == torch.int32 else flipped
                 return self._name(f"{code.text} ^ {mask}", code) if flipped else code
@@ -259,11 +266,15 @@ class TileDecoder:
             is_valid = self._name(f"({index} >= 0) & ({index} < {y})").text
             inside = self._inside([*operands[0].axes])
             holds = f"{is_valid} | ~({inside})" if inside else is_valid
-            self._lines.append(f'tl.device_assert({holds}, "an index of a packed weight is out of bounds")')
+            self._lines.append(
+                f'tl.device_assert({holds}, "an index of a packed weight is out of bounds")'
+            )
             return f"tl.where({is_valid}, {index}, 0)"
         if op in ("floordiv", "mod") and self._arithmetic.bounds(expr.args[0])[0] < 0:
             is_below = f"({x} % {y} < 0).to({_type(expr.dtype)})"  # Triton rounds towards zero
-            return f"{x} // {y} - {is_below}" if op == "floordiv" else f"{x} % {y} + {is_below} * {y}"
+            return (
+                f"{x} // {y} - {is_below}" if op == "floordiv" else f"{x} % {y} + {is_below} * {y}"
+            )
         return f"{x} {_SIGNS[op]} {y}"
 
     def _e2m1(self, code: _Named) -> _Named:
@@ -301,7 +312,9 @@ class TileDecoder:
             address = addresses.in_words(terms, offset, 8)
             byte, shift = f"{address.words} + ({address.bits}) // 8", f"({address.bits}) % 8"
             count, kind = -(-field.width // 8), "tl.uint64" if field.width > 32 else "tl.uint32"
-            word = " | ".join(f"{load(8, f'{byte} + {i}')}.to({kind}) << {8 * i}" for i in range(count))
+            word = " | ".join(
+                f"{load(8, f'{byte} + {i}')}.to({kind}) << {8 * i}" for i in range(count)
+            )
         if field.width <= 32 and field.width != bits:
             word = f"({word}).to(tl.int32)" + f" >> {shift}" * (shift != "0")
             word = f"({word}) & {2**field.width - 1}" if field.width < 32 else word

@@ -127,7 +127,9 @@ def _unit(recipe: Recipe, steps: Sequence[int], width: int) -> Unit | None:
     loads = _Loads(recipe, (starts, depths), (np.arange(0, recipe.n, width), np.arange(width)))
     if not loads.plan():
         return None
-    return Unit(depths, width, starts, numbering, loads.sources, loads.picks, loads.places, loads.words)
+    return Unit(
+        depths, width, starts, numbering, loads.sources, loads.picks, loads.places, loads.words
+    )
 
 
 _Bits = dict[Field, Integers]  # where each field is in the first unit, for each k and column
@@ -148,7 +150,9 @@ class _Loads:
         groups: dict[object, _Bits] = {}
         for field in dict.fromkeys(f for c in self._recipe.codes for f in c.fields if not f.moves):
             layouts = zip((field.position.k, field.position.n), self._axes, strict=True)
-            down, across = (locate(x, firsts[:, None] + offsets) for x, (firsts, offsets) in layouts)
+            down, across = (
+                locate(x, firsts[:, None] + offsets) for x, (firsts, offsets) in layouts
+            )
             if any((each - each[:, :1] != each[0]).any() for each in (down, across)):
                 return False
             shifts = (down[:, 0] % 8).any() or (across[:, 0] % 8).any()
@@ -179,8 +183,12 @@ class _Loads:
         fits = inner.min() >= 0 and inner.max() < size and (inner % 32 + end - least).max() <= 32
         if not fits or self._recipe.is_own(position) or any(d.stride % size for d in position.n):
             return None
-        header = Position(least // size * size, tuple(d for d in position.k if d.stride % size == 0), position.n)
-        is_inside = self._recipe.extremes(header)[1] + size <= 8 * self._recipe.tensors[first.tensor].nbytes
+        header = Position(
+            least // size * size, tuple(d for d in position.k if d.stride % size == 0), position.n
+        )
+        is_inside = (
+            self._recipe.extremes(header)[1] + size <= 8 * self._recipe.tensors[first.tensor].nbytes
+        )
         return (first.tensor, header) if is_inside else None
 
     def _load_header(self, tensor: int, header: Position, size: int, groups: list[_Bits]) -> None:

@@ -58,7 +58,11 @@ class Assembly:
             return Constant(values.number_of(first), first.dtype)
         if isinstance(first, Known):
             position = self._position([value.index for value in spelt], [0] * len(spelt))
-            return position if first.dtype == position.dtype else Apply("cast", (position,), first.dtype)
+            return (
+                position
+                if first.dtype == position.dtype
+                else Apply("cast", (position,), first.dtype)
+            )
         _require_alike([[bit.is_flipped for bit in value.bits] for value in spelt])
         bits = [*map(self._bit, zip(*(value.bits for value in spelt), strict=True))]
         flipped = sum(bit.is_flipped << at for at, bit in enumerate(first.bits))
@@ -95,7 +99,9 @@ class Assembly:
         """Neighbouring bits differ only by a constant, so they share the work."""
         relative = [offset - offsets[0] for offset in offsets]
         if (key := (*indices, *relative)) not in self._positions:
-            self._positions[key] = self._fitted([i + o for i, o in zip(indices, relative, strict=True)])
+            self._positions[key] = self._fitted(
+                [i + o for i, o in zip(indices, relative, strict=True)]
+            )
         return replace(position := self._positions[key], offset=position.offset + offsets[0])
 
     def _fitted(self, indices: Sequence[Index]) -> Position:

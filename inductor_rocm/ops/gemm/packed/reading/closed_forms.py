@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,7 +31,7 @@ INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 @dataclass(frozen=True, eq=False)
 class Unsigned(Word):
-    """Stored bits alone, read as a number. It becomes a `Code` of the recipe."""
+    """Stored bits alone, as a number that has a sign only if they fill it. It becomes a `Code` of the recipe."""
 
     @classmethod
     def of(cls, bits: Sequence[Bit]) -> Unsigned:
@@ -114,19 +115,23 @@ def _looked_up(table: Table) -> Value:
 
 def _assembled(word: Word) -> Value:
     """Put each run of stored bits in its place. Copies of a sign bit count as one."""
-    bits, wide = list(word.bits), torch.int32 if word.dtype.itemsize <= 4 else torch.int64
+    bits: list[Any] = list(word.bits)
+    wide = torch.int32 if word.dtype.itemsize <= 4 else torch.int64
     is_extended = isinstance(bits[-1], Bit) and bits[-1] == bits[-2]
     while is_extended and bits[-1] == bits[-2]:
         bits.pop()
-    if is_extended:
-        bits[-1] = bits[-1].flipped()  # type: ignore[union-attr]
+    is_int32 = is_extended and len(bits) == 32 and all(isinstance(bit, Bit) for bit in bits)
     rest = sum(bit << at for at, bit in enumerate(bits) if isinstance(bit, int))
-    rest -= is_extended << len(bits) - 1
+    if is_extended and not is_int32:
+        bits[-1], rest = bits[-1].flipped(), rest - 2 ** (len(bits) - 1)
     total, at = None, 0
     for is_stored, run in itertools.groupby(bits, lambda bit: isinstance(bit, Bit)):
         members = list(run)
         if is_stored:
-            part = _with("shl", cast(Unsigned.of(members), wide), at, 0)  # type: ignore[arg-type]
+            part = cast(Unsigned.of(members), wide)
+            if len(members) == 32 and wide == torch.int64 and not is_int32:
+                part = _with("and", part, 2**32 - 1, -1)  # the cast has extended its top bit
+            part = _with("shl", part, at, 0)
             total = Formula("or", (total, part), wide) if total else part
         at += len(members)
     assert total is not None

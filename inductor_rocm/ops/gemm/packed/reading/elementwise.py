@@ -31,13 +31,14 @@ _NAMES = {
     "remainder": "mod",
 }
 _ROUNDED = {None: "div", "floor": "floordiv", "trunc": "truncdiv"}
+_COMPOUND = ("ldexp", "addcmul", "addcdiv", "fma")
 _ARITHMETIC = ("add", "sub", "mul", "div")
 
 
 def is_elementwise(node: Node) -> bool:
     tags = getattr(node.target, "tags", ())
-    is_named = getattr(node.target, "namespace", None) == "aten" and _name(node) in _NAMES
-    is_pointwise = torch.Tag.pointwise in tags or is_named or node.target is torch.ops.aten.ldexp.Tensor
+    is_named = hasattr(node.target, "overloadpacket") and _name(node) in (*_NAMES, *_COMPOUND)
+    is_pointwise = torch.Tag.pointwise in tags or is_named
     return is_pointwise and torch.Tag.nondeterministic_seeded not in tags
 
 
@@ -117,10 +118,8 @@ def _kept(node: Node, operands: Mapping[Node, Value]) -> Value:
     if node.target is torch.ops.prims.div.default:
         keywords["rounding_mode"] = "trunc" if is_integer(dtype) else None
     op = _ROUNDED[keywords.pop("rounding_mode", None)] if name == "div" else _NAMES.get(name)  # type: ignore[index]
-    if name == "ldexp" and (exponents := values.as_table(operands[args[1]])):
-        powers = Table(exponents.bits, torch.exp2(exponents.values.float()))
-        product = Formula("mul", (converted(operands[args[0]], powers.dtype), powers), powers.dtype)
-        return converted(product, dtype)
+    if name in _COMPOUND or (name in ("add", "sub") and keywords.get("alpha", 1) != 1):
+        return _compound(name, args, keywords, operands, dtype)
     if name in ("neg", "reciprocal"):
         op, args = ("mul", [*args, -1]) if name == "neg" else ("div", [1, *args])
     if op is None or keywords.pop("alpha", 1) != 1 or keywords or len(args) != 2 + (op == "where"):
@@ -139,8 +138,45 @@ def _kept(node: Node, operands: Mapping[Node, Value]) -> Value:
     return Formula(op, (*conditions, *map(operand, args)), dtype)
 
 
+def _compound(
+    name: str,
+    args: list[Any],
+    keywords: dict[str, Any],
+    operands: Mapping[Node, Value],
+    dtype: torch.dtype,
+) -> Value:
+    """An op that PyTorch computes in several steps, and rounds once."""
+    if dtype not in WIDE_FLOATS:
+        raise Unreadable(f"it applies {name} to {dtype}")
+
+    def wide(x: Any) -> Value:
+        return (
+            converted(operands[x], torch.float32)
+            if isinstance(x, Node)
+            else constant(x, torch.float32)
+        )
+
+    def apply(op: str, *values: Value) -> Value:
+        return Formula(op, values, torch.float32)
+
+    if name == "ldexp":
+        if (exponents := values.as_table(operands[args[1]])) is None:
+            raise Unreadable("its exponents have more than 8 bits")
+        return converted(
+            apply("mul", wide(args[0]), Table(exponents.bits, exponents.values.float().exp2())),
+            dtype,
+        )
+    first, term, *factors = map(wide, args[::-1] if name == "fma" else args)
+    if (factor := keywords.get("alpha", keywords.get("value", 1))) != 1:
+        term = apply("mul", wide(factor), term)
+    term = apply("div" if name == "addcdiv" else "mul", term, *factors) if factors else term
+    return converted(apply("sub" if name == "sub" else "add", first, term), dtype)
+
+
 def _is_supported(formula: Formula) -> bool:
     op, dtype = formula.op, formula.args[-1].dtype
+    if op == "cast":
+        return True
     if op in ("floordiv", "mod"):
         return dtype in INTEGERS and (values.number_of(formula.args[1]) or 0) > 0
     if op in ("and", "or", "xor", "shl", "shr"):

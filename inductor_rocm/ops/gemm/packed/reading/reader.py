@@ -64,23 +64,34 @@ def _read(subgraph: Subgraph, is_transposed: bool) -> Reading:
     k, n = (rows, columns)[::order]
     at = [Index() for _ in batch] + [Index(k=np.arange(k)), Index(n=np.arange(n))][::order]
     walk = Walk(subgraph)
-    regions, found = zip(*walk.element(subgraph.result, at, Region(np.ones(k, bool), np.ones(n, bool))), strict=True)
+    regions, found = zip(
+        *walk.element(subgraph.result, at, Region(np.ones(k, bool), np.ones(n, bool))), strict=True
+    )
     assembly = Assembly(regions)
     recipe = Recipe(k, n, assembly.expr(found), ())
 
-    for node in (each for each in assembly.tensors if isinstance(each, Node) and each in walk.stops):
+    for node in (
+        each for each in assembly.tensors if isinstance(each, Node) and each in walk.stops
+    ):
         is_moved = node.target is torch.ops.prims.device_put.default
         size = math.prod(subgraph.shape(node)) * node.meta["val"].itemsize
         if size > max(_COMPUTED_SHARE * k * n, 2**10) and not is_moved:
             raise Unreadable(walk.stops[node])
     own = recipe.own_fields
     if not own:
-        raise Unreadable(next(iter(walk.stops.values()), "it picks the weights by indices in memory"))
+        raise Unreadable(
+            next(iter(walk.stops.values()), "it picks the weights by indices in memory")
+        )
     if own[0].width > 8 and not _is_shifted(recipe, own[0]):
         raise Unreadable(next(iter(walk.stops.values()), "each weight has more than 8 bits"))
 
-    stored, sources = zip(*(_extent(recipe, number, each, subgraph) for number, each in enumerate(assembly.tensors)), strict=True)
-    starts = [8 * source.start * each.dtype.itemsize for source, each in zip(sources, stored, strict=True)]
+    stored, sources = zip(
+        *(_extent(recipe, number, each, subgraph) for number, each in enumerate(assembly.tensors)),
+        strict=True,
+    )
+    starts = [
+        8 * source.start * each.dtype.itemsize for source, each in zip(sources, stored, strict=True)
+    ]
     given = tuple(source for source, each in zip(sources, stored, strict=True) if not each.table)
     numbered = [subgraph.nodes.index(x) for x in assembly.tensors if isinstance(x, Node)]
     return Reading(Recipe(k, n, _moved(recipe.weight, starts), stored), given, numbered)
@@ -102,7 +113,12 @@ def _extent(recipe: Recipe, number: int, tensor: Any, subgraph: Subgraph) -> tup
         start, end = 0, 1 + sum((size - 1) * stride for size, stride in steps)
     else:
         ends = [(*recipe.extremes(field.position), field.width) for field in fields]
-        start = min(low for low, _, _ in ends) // (8 * ALIGNMENT_BYTES) * ALIGNMENT_BYTES // dtype.itemsize
+        start = (
+            min(low for low, _, _ in ends)
+            // (8 * ALIGNMENT_BYTES)
+            * ALIGNMENT_BYTES
+            // dtype.itemsize
+        )
         end = -(-max(high + width for _, high, width in ends) // (8 * dtype.itemsize))
     dtype = torch.uint8 if dtype.itemsize == 1 else dtype
     return Stored(dtype, end - start), Source(start, tuple(strides))

@@ -45,7 +45,9 @@ class Subgraph:
     @property
     def reads_only_inputs(self) -> bool:
         """Whether all of it can be computed again later, from inputs that nothing changes."""
-        is_kept = (node.op != "call_function" and not joint_graph.is_written(node) for node in self.sources)
+        is_kept = (
+            node.op != "call_function" and not joint_graph.is_written(node) for node in self.sources
+        )
         return all(is_kept)
 
     @property
@@ -107,7 +109,9 @@ class Subgraph:
         if node not in self.ops or is_large or getattr(node.target, "overloadpacket", 0) in _UNSET:
             return None
         args, kwargs = self.arguments(node)
-        if any(isinstance(x, Node) and self.constant(x) is None for x in tree_leaves((args, kwargs))):
+        if any(
+            isinstance(x, Node) and self.constant(x) is None for x in tree_leaves((args, kwargs))
+        ):
             return None
         args, kwargs = map_aggregate((args, kwargs), self._on_the_cpu)
         try:
@@ -127,7 +131,10 @@ class Subgraph:
         def describe(node: Node) -> Hashable:
             traced = node.meta.get("val")
             if node in self.ops:
-                what = node.target, repr(torch.fx.map_arg(self.arguments(node), numbers.__getitem__))
+                what = (
+                    node.target,
+                    repr(torch.fx.map_arg(self.arguments(node), numbers.__getitem__)),
+                )
             else:
                 known = self.constant(node)
                 what = node.op, known is not None and raw(known).numpy().tobytes()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import operator
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from inductor_rocm.ops.gemm.packed.reading import elementwise, values
+from inductor_rocm.ops.gemm.packed.reading import elementwise, values, words
 from inductor_rocm.ops.gemm.packed.reading.closed_forms import cast
 from inductor_rocm.ops.gemm.packed.reading.indices import (
     MOST_CASES,
@@ -38,7 +39,7 @@ from inductor_rocm.ops.gemm.packed.reading.values import (
 aten, prims = torch.ops.aten, torch.ops.prims
 
 Indices = Sequence[Index]  # one for each axis of a tensor
-_MOST_STEPS = 20_000
+_MOST_STEPS, _MOST_TERMS = 20_000, 8
 
 
 class TooLong(Exception):
@@ -74,7 +75,9 @@ class Walk:
         args, kwargs = self._graph.arguments(node)
         if rule := _RULES.get(node.target):
             return rule(self, node, at, region, *args, **kwargs)
-        if not elementwise.is_elementwise(node) or not all(map(self._graph.is_tensor, node.all_input_nodes)):
+        if not elementwise.is_elementwise(node) or not all(
+            map(self._graph.is_tensor, node.all_input_nodes)
+        ):
             raise Unreadable(f"it applies {node.target}")
         sources = node.all_input_nodes
         cases = [self._plain(self._broadcast(source, at, region)) for source in sources]
@@ -89,9 +92,13 @@ class Walk:
         bits = _flat(at, self._graph.strides(node)) * width
         place = self._places.setdefault((node, bits.key), Place(node, bits))
         live = 1 if dtype == torch.bool else width
-        return [(region, Word(tuple(Bit(place, i) if i < live else 0 for i in range(width)), dtype))]
+        return [
+            (region, Word(tuple(Bit(place, i) if i < live else 0 for i in range(width)), dtype))
+        ]
 
-    def _of_constant(self, known: Tensor, at: Indices, region: Region) -> Iterator[tuple[Region, Value]]:
+    def _of_constant(
+        self, known: Tensor, at: Indices, region: Region
+    ) -> Iterator[tuple[Region, Value]]:
         entries = values.raw(known).flatten()
         if (entries == entries[0]).all():
             yield region, Table((), entries[:1].view(known.dtype))
@@ -131,10 +138,14 @@ class Walk:
                 plain.append((region, value))
         return plain
 
-    def _reshaped(self, source: Node, flat: Index, shape: Sequence[int], region: Region) -> Indices:
+    def _reshaped(self, flat: Index, shape: Sequence[int], region: Region) -> Indices:
         at, first = [], next((axis for axis, size in enumerate(shape) if size > 1), 0)
         for axis, size in reversed([*enumerate(shape)]):
-            above = Index() if axis <= first else self._divided(flat, size, math.prod(shape[:axis]), region)
+            above = (
+                Index()
+                if axis <= first
+                else self._divided(flat, size, math.prod(shape[:axis]), region)
+            )
             at.append(flat + above * -size)
             flat = above
         return at[::-1]
@@ -149,7 +160,9 @@ class Walk:
         formula = Formula("floordiv", (total, constant(divisor, torch.int64)), torch.int64)
         return Index(terms={Term(formula, bound): 1})
 
-    def _indices(self, node: Node, at: Indices, region: Region, length: int) -> list[tuple[Region, Any]]:
+    def _indices(
+        self, node: Node, at: Indices, region: Region, length: int
+    ) -> list[tuple[Region, Any]]:
         """Take an element of `node` as an index along an axis of that length."""
         if not values.is_integer(node.meta["val"].dtype) or node.meta["val"].itemsize < 4:
             raise Unreadable("it selects by a mask")
@@ -177,13 +190,15 @@ class Walk:
         if [size for size in old if size > 1] == [size for size in new if size > 1]:
             kept = iter([index for index, size in zip(at, new, strict=True) if size > 1])
             return self.element(x, [next(kept) if size > 1 else Index() for size in old], region)
-        return self.element(x, self._reshaped(x, _flat(at, _dense_strides(new)), old, region), region)
+        return self.element(x, self._reshaped(_flat(at, _dense_strides(new)), old, region), region)
 
     def permute(self, _: Node, at: Indices, region: Region, x: Node, axes: Sequence[int]) -> Cases:
         order = [axis % len(at) for axis in axes]
         return self.element(x, [at[order.index(axis)] for axis in range(len(at))], region)
 
-    def slice(self, _: Node, at: Indices, region: Region, x: Node, axis: int = 0, *bounds: Any) -> Cases:
+    def slice(
+        self, _: Node, at: Indices, region: Region, x: Node, axis: int = 0, *bounds: Any
+    ) -> Cases:
         chosen = _range(self._graph.shape(x)[axis], *bounds)
         return self.element(x, _with(at, axis, at[axis] * chosen.step + chosen.start), region)
 
@@ -193,12 +208,95 @@ class Walk:
         return self.element(x, [*at[:axis], Index() + index % shape[axis], *at[axis:]], region)
 
     def piece(self, _: Node, at: Indices, region: Region, split: Node, number: int) -> Cases:
+        if split.target is aten.unbind.int:
+            (x, *rest), kwargs = self._graph.arguments(split)
+            return self.select(
+                split, at, region, x, rest[0] if rest else kwargs.get("dim", 0), number
+            )
         if split.target not in (aten.split.Tensor, aten.split_with_sizes.default):
             raise Unreadable(f"it applies {split.target}")
         (x, sizes, *rest), kwargs = self._graph.arguments(split)
         axis, number = rest[0] if rest else kwargs.get("dim", 0), number % len(split.meta["val"])
         start = sizes * number if isinstance(sizes, int) else sum(sizes[:number])
         return self.element(x, _with(at, axis, at[axis] + start), region)
+
+    def as_strided(
+        self,
+        _: Node,
+        at: Indices,
+        region: Region,
+        x: Node,
+        __: Any,
+        strides: Sequence[int],
+        offset: Any = None,
+    ) -> Cases:
+        shape, flat = self._graph.shape(x), _flat(at, strides)
+        is_inside = not flat.terms and sum(each.max() for each in flat.within(region)) < math.prod(
+            shape
+        )
+        if offset is not None or not is_inside or not x.meta["val"].is_contiguous():
+            raise Unreadable("it applies as_strided to more than a contiguous tensor")
+        return self.element(x, self._reshaped(flat, shape, region), region)
+
+    def pad(
+        self,
+        node: Node,
+        at: Indices,
+        region: Region,
+        x: Node,
+        widths: Sequence[int],
+        fill: float = 0,
+    ) -> Cases:
+        shape, cases = self._graph.shape(x), list[Any]()
+        for axis, before in zip(range(-1, -len(at) - 1, -1), widths[::2], strict=False):
+            at = _with(at, axis, at[axis] + -before)
+            found = {
+                bool(is_in): part
+                for part, is_in in at[axis].cases(
+                    region, functools.partial(np.isin, test_elements=range(shape[axis]))
+                )
+            }
+            if False in found:
+                cases.append((found[False], constant(fill, node.meta["val"].dtype)))
+            if True not in found:
+                return cases
+            region = found[True]
+        return cases + self.element(x, at, region)
+
+    def sum(
+        self,
+        node: Node,
+        at: Indices,
+        region: Region,
+        x: Node,
+        axes: Sequence[int],
+        keeps: bool = False,
+        **_: Any,
+    ) -> Cases:
+        """Only of a few integers with no bit in common, as where bytes are joined into a word."""
+        shape, dtype = self._graph.shape(x), node.meta["val"].dtype
+        if (
+            len(axes or ()) != 1
+            or not shape
+            or shape[axes[0]] > _MOST_TERMS
+            or not values.is_integer(dtype)
+        ):
+            raise Unreadable(f"it applies {node.target}")
+        axis = axes[0] % len(shape)
+        places = ([*at[:axis], Index() + i, *at[axis + keeps :]] for i in range(shape[axis]))
+        cases: Cases = []
+        for part, terms in _together(
+            region, [self._plain(self.element(x, each, region)) for each in places]
+        ):
+            total: Any = values.as_word(constant(0, dtype))
+            for term in terms:
+                total = words.applied(
+                    "add", total, Word(_bits(elementwise.converted(term, dtype)), dtype)
+                )
+                if total is None:
+                    raise Unreadable(f"it applies {node.target}")
+            cases.append((part, total))
+        return cases
 
     def flip(self, _: Node, at: Indices, region: Region, x: Node, axes: Sequence[int]) -> Cases:
         for axis in axes:
@@ -212,7 +310,9 @@ class Walk:
         own = [i + self._divided(i, size, full // size, region) * -size for i, size, full in axes]
         return self.element(x, own, region)
 
-    def cat(self, node: Node, at: Indices, region: Region, parts: Sequence[Node], dim: int = 0) -> Cases:
+    def cat(
+        self, node: Node, at: Indices, region: Region, parts: Sequence[Node], dim: int = 0
+    ) -> Cases:
         parts = [part for part in parts if 0 not in self._graph.shape(part)]
         starts = [0, *itertools.accumulate(self._graph.shape(part)[dim] for part in parts)]
         cases: Cases = []
@@ -221,12 +321,23 @@ class Walk:
         return cases
 
     def slice_scatter(
-        self, node: Node, at: Indices, region: Region, x: Node, new: Node, axis: int = 0, *bounds: Any
+        self,
+        node: Node,
+        at: Indices,
+        region: Region,
+        x: Node,
+        new: Node,
+        axis: int = 0,
+        *bounds: Any,
     ) -> Cases:
         chosen, cases = _range(self._graph.shape(x)[axis], *bounds), []
         for part, is_new in at[axis].cases(region, lambda i: np.isin(i, chosen)):
             inner = self._divided(at[axis] + -chosen.start, chosen.step, len(chosen), part)
-            cases += self.same(node, _with(at, axis, inner), part, new) if is_new else self.element(x, at, part)
+            cases += (
+                self.same(node, _with(at, axis, inner), part, new)
+                if is_new
+                else self.element(x, at, part)
+            )
         return cases
 
     def select_scatter(
@@ -266,10 +377,14 @@ class Walk:
             cases += self.element(x, [picked.get(a) or next(rest) for a in range(len(shape))], part)
         return cases
 
-    def embedding(self, node: Node, at: Indices, region: Region, x: Node, rows: Node, *_: Any) -> Cases:
+    def embedding(
+        self, node: Node, at: Indices, region: Region, x: Node, rows: Node, *_: Any
+    ) -> Cases:
         return self.index(node, at, region, x, [rows])
 
-    def gather(self, _: Node, at: Indices, region: Region, x: Node, axis: int, index: Node) -> Cases:
+    def gather(
+        self, _: Node, at: Indices, region: Region, x: Node, axis: int, index: Node
+    ) -> Cases:
         if not at or len(self._graph.shape(x)) != len(at):
             raise Unreadable("it gathers a single number")
         found = self._indices(index, at, region, self._graph.shape(x)[axis])
@@ -307,6 +422,9 @@ _RULES: dict[Any, Callable[..., Cases]] = {
     aten.slice.Tensor: Walk.slice,
     aten.select.int: Walk.select,
     operator.getitem: Walk.piece,
+    aten.as_strided.default: Walk.as_strided,
+    aten.constant_pad_nd.default: Walk.pad,
+    aten.sum.dim_IntList: Walk.sum,
     aten.flip.default: Walk.flip,
     prims.rev.default: Walk.flip,
     aten.repeat.default: Walk.repeat,
@@ -321,7 +439,9 @@ _RULES: dict[Any, Callable[..., Cases]] = {
 }
 
 
-def _together(region: Region, operands: Sequence[Sequence[tuple[Region, Any]]]) -> list[tuple[Region, list[Any]]]:
+def _together(
+    region: Region, operands: Sequence[Sequence[tuple[Region, Any]]]
+) -> list[tuple[Region, list[Any]]]:
     """Each region in which every operand has one value, with those values."""
     found: list[tuple[Region, list[Any]]] = [(region, [])]
     for cases in operands:
@@ -349,7 +469,9 @@ def _as_index(value: Value, region: Region, length: int) -> Index:
         if not table.bits:
             return Index() + values.number_of(value)
     else:
-        value = Formula("index", (cast(value, torch.int64), constant(length, torch.int64)), torch.int64)
+        value = Formula(
+            "index", (cast(value, torch.int64), constant(length, torch.int64)), torch.int64
+        )
     return Index(terms={Term(value, length): 1})
 
 
