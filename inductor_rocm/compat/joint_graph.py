@@ -52,6 +52,10 @@ def is_backward(node: Node) -> bool:
     return "backward" in node.meta.get("partitioner_tag", "")
 
 
+def has_backward(graph: Graph) -> bool:
+    return any(map(is_backward, graph.nodes))
+
+
 def is_written(node: Node) -> bool:
     """Whether the graph changes this input in place. It does so with a copy, after its last use."""
     return any(may_write(user) and user.args[0] is node for user in node.users)

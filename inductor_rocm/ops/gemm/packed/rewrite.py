@@ -91,8 +91,8 @@ class Rewrite:
         stored = reading.tensors
         if any(each.meta["val"].device != node.meta["val"].device for each in stored):
             return "a part of it is on another device"
-        if joint_graph.is_backward(node) and any(map(joint_graph.is_written, stored)):
-            return "the forward pass changes it"
+        if any(map(joint_graph.is_written, stored)) and joint_graph.has_backward(node.graph):
+            return "the forward pass changes it before the backward pass reads it"
         if len(reading.recipe.tensors) > _MOST_TENSORS:
             return f"it is made of more than {_MOST_TENSORS} tensors"
         unknown = {each.dtype for each in reading.recipe.tensors} - NAMES.keys()
