@@ -10,7 +10,6 @@ import argparse
 import importlib.util
 import json
 import multiprocessing
-import os
 import sys
 import tempfile
 from collections.abc import Callable
@@ -23,6 +22,7 @@ import torch
 from common import describe_machine
 from models_measure import COMPILERS, Method, Run, measure
 from models_suite import SUITE, Setup
+from turns import share_cores
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 T = TypeVar("T")
@@ -68,9 +68,7 @@ def main() -> int:
     machine = describe_machine()
     print(machine, flush=True)
     args.output.mkdir(parents=True, exist_ok=True)
-    if args.jobs > 1:
-        share = 2 * len(os.sched_getaffinity(0)) // args.jobs
-        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(max(share, 2)))
+    share_cores(args.jobs)
     settings = {name: getattr(args, name) for name in ("dtype", "layers", "no_capture", "jobs")}
     settings["kept_caches"] = args.caches is not None
 

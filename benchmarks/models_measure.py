@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import fcntl
 import functools
 import gc
 import os
@@ -17,13 +16,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from common import cold_stopwatch
 from models_suite import Setup, Workload, build
-from torch._inductor.runtime.benchmarking import benchmarker
 from torch._inductor.utils import clear_caches
+from turns import alone, tune_in_turns
 
 from inductor_rocm.backend import compile_graph
-from inductor_rocm.runtime.stopwatch import Stopwatch
 
 COMPILERS: dict[str, dict[str, Any] | None] = {
     "eager": None,
@@ -48,7 +45,7 @@ class Method:
 def measure(name: str, method: Method) -> dict[str, Run]:
     """Return the figures of each compiler, or its failure."""
     if method.shares_gpu:
-        _tune_in_turns(method.folder)
+        tune_in_turns(method.folder)
     torch.backends.cudnn.allow_tf32 = False  # only the reference is in fp32
     work = build(name, replace(method.setup, is_reference=True), "cuda")
     reference = [each.cpu() for each in work.run(work.model)]
@@ -74,7 +71,7 @@ def measure(name: str, method: Method) -> dict[str, Run]:
             print(
                 f"{name}, {compiler}: first call in {run['first_call_seconds']:.1f} s", flush=True
             )
-    with _alone(method.folder):
+    with alone(method.folder):
         for compiler in reversed(list(steps)) if method.captures else ():
             with _noting_failure(runs[compiler]):
                 steps[compiler] = _captured(steps.pop(compiler))
@@ -83,34 +80,6 @@ def measure(name: str, method: Method) -> dict[str, Run]:
         for compiler, step in steps.items() if method.profiles else ():
             runs[compiler]["kernels"] = _kernels(step)
     return runs
-
-
-@contextlib.contextmanager
-def _alone(folder: Path) -> Iterator[None]:
-    """No other process of the benchmark times anything meanwhile."""
-    with open(folder / "gpu.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
-
-
-def _tune_in_turns(folder: Path) -> None:
-    """Keep other models' compiles from disturbing either tuner.
-
-    Inductor's timer would count the time that a busy host takes to launch, and so choose badly.
-    Ours does not, so stock borrows it.
-    """
-    one_round = Stopwatch.round
-
-    def in_turn(*args: Any) -> Any:
-        with _alone(folder):
-            return one_round(*args)
-
-    def benchmark_gpu(launch: Callable[[], object], **_: object) -> float:
-        launch()  # which may compile
-        times = cold_stopwatch().round(dict.fromkeys(range(10), launch))
-        return 1e3 * statistics.median(times.values())
-
-    Stopwatch.round, benchmarker.benchmark_gpu = in_turn, benchmark_gpu
 
 
 def _use_caches(folder: Path) -> None:

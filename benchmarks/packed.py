@@ -13,21 +13,26 @@ from __future__ import annotations
 import argparse
 import functools
 import importlib.util
+import itertools
 import re
 import statistics
+import tempfile
 import types
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from common import describe_machine, empty_tuning_cache, gpu_seconds
 from few_rows import LAYERS, captured
 from gemm_main_loop import main_loop
+from turns import alone, share_cores, tune_in_turns
 
 from inductor_rocm.heuristics.targets import find_target
 from inductor_rocm.ops.gemm.packed.formats import FORMATS
 from inductor_rocm.ops.gemm.packed.task import PackedTask
-from inductor_rocm.ops.gemm.packed.widening import WideningProblem
 from inductor_rocm.ops.gemm.shapes import packed_problem
 from inductor_rocm.options import parse_options
 from inductor_rocm.runtime.devices import device_target
@@ -102,7 +107,7 @@ def gemlites_layer(n: int, k: int) -> torch.nn.Module:
     return layer
 
 
-def int4(_: Sequence[str]) -> None:
+def int4(_: argparse.Namespace) -> None:
     rivals = {"PyTorch": (lambda x, layer: torch._weight_int4pack_mm(x, *layer), pytorchs_layer)}
     if importlib.util.find_spec("gemlite"):
         rivals["GemLite"] = lambda x, layer: layer(x), gemlites_layer
@@ -129,8 +134,8 @@ def int4(_: Sequence[str]) -> None:
     print(format_table(["", "N x K", *(f"M = {m}" for m in rows)], table), flush=True)
 
 
-def bandwidth(names: Sequence[str]) -> None:
-    n, k = VOCABULARY
+def bandwidth(args: argparse.Namespace) -> None:
+    (n, k), names = VOCABULARY, args.formats
     tune([packed_problem((1, n, k), "bf16", name) for name in names])
     source, x = torch.rand(2**27, device="cuda"), torch.randn(1, k, dtype=T, device="cuda")
     # A kernel copies faster than the copy engine that a captured `copy_` goes to.
@@ -149,27 +154,31 @@ def bandwidth(names: Sequence[str]) -> None:
     print(format_table(["format", "us", "GB/s", "of the copy"], table), flush=True)
 
 
-def prefill(names: Sequence[str]) -> None:
+def prefill_row(name: str, folder: Path) -> list[str]:
     m, n, k = PREFILL
-    x, table = torch.randn(m, k, dtype=T, device="cuda"), []
-    problems = [packed_problem(PREFILL, "bf16", name) for name in names]
-    tune(problems + [WideningProblem(each) for each in problems])
-    for name in names:
-        stored = sampled(name, n, k)
-        layers = {mode: compiled(name, n, mode=mode) for mode in STOCK_MODES}
-        layers["ours"] = checked(name, x, n, stored)
-        for layer in layers.values():
-            layer(x, stored)
+    x, stored = torch.randn(m, k, dtype=T, device="cuda"), sampled(name, n, k)
+    layers = {mode: compiled(name, n, mode=mode) for mode in STOCK_MODES}
+    layers["ours"] = checked(name, x, n, stored)
+    for layer in layers.values():
+        layer(x, stored)
+    with alone(folder):
         graphs = {by: (captured(layer, x, [stored]), 1, None) for by, layer in layers.items()}
         *stock, ours = seconds_for_a_call(graphs).values()
-        table.append(
-            [name, *(f"{each * 1e6:.0f}" for each in (*stock, ours)), f"{min(stock) / ours:.2f}"]
-        )
-    print(f"{m} rows of {n} x {k}: microseconds")
+    return [name, *(f"{each * 1e6:.0f}" for each in (*stock, ours)), f"{min(stock) / ours:.2f}"]
+
+
+def prefill(args: argparse.Namespace) -> None:
+    share_cores(args.jobs)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        ProcessPoolExecutor(args.jobs, get_context("spawn"), tune_in_turns, [Path(folder)]) as pool,
+    ):
+        table = list(pool.map(prefill_row, args.formats, itertools.repeat(Path(folder))))
+    print("{} rows of {} x {}: microseconds".format(*PREFILL))
     print(format_table(["format", "stock", "max-autotune", "ours", "speed-up"], table), flush=True)
 
 
-def instructions(_: Sequence[str]) -> None:
+def instructions(_: argparse.Namespace) -> None:
     """Of the main loop, or of the whole kernel where K takes one step and so there is no loop."""
     table = []
     for arch in ARCHS:
@@ -225,6 +234,7 @@ def main() -> None:
     parser.add_argument(
         "--formats", nargs="+", choices=FORMATS, default=list(FORMATS), metavar="FORMAT"
     )
+    parser.add_argument("--jobs", type=int, default=1, help="formats that prefill compiles at once")
     args = parser.parse_args()
     if unknown := set(args.parts) - set(PARTS):
         parser.error(f"unknown part {min(unknown)!r}: choose from {', '.join(PARTS)}")
@@ -233,7 +243,7 @@ def main() -> None:
     with empty_tuning_cache():
         for part in args.parts or PARTS:
             print()
-            PARTS[part](args.formats)
+            PARTS[part](args)
 
 
 if __name__ == "__main__":

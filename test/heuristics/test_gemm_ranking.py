@@ -133,7 +133,7 @@ def test_times_respect_the_hardware(arch):
     [
         ({"triton": "latest"}, "such as '3.6.0'"),
         ({"triton": 3.6}, "such as '3.6.0'"),
-        ({"weights": "int4"}, "weights must be"),
+        ({"weights": "int5"}, "weights must be"),
         ({"weights": "int8", "dtype": "fp8"}, "Leave `weights` out"),
         ({"dtype": ["fp16"]}, "unknown dtype"),
         ({"layout": None}, "unknown layout"),

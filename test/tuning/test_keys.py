@@ -8,7 +8,7 @@ from rig import task_of
 
 from inductor_rocm import templates
 from inductor_rocm.ops.attention.problem import AttentionProblem
-from inductor_rocm.ops.gemm.shapes import dense_problem
+from inductor_rocm.ops.gemm.shapes import dense_problem, packed_problem
 from inductor_rocm.tuning.keys import cache_key
 from inductor_rocm.tuning.tensors import Dim
 
@@ -16,7 +16,7 @@ DENSE = dense_problem((8, 64, 64), "fp16", "rc", bias=False)
 SIZES = dict.fromkeys(["batch", "heads", "queries", "keys"], Dim(64))
 PROBLEMS = {
     "dense": DENSE,
-    "int8": dataclasses.replace(DENSE, b=dataclasses.replace(DENSE.b, dtype="int8")),
+    "int8": packed_problem((8, 64, 64), "fp16", "int8"),
     "siblings": dataclasses.replace(DENSE, siblings=(DENSE,)),
     "conv": dense_conv(1, (6, 6), 16, 16, 3),
     "attention": AttentionProblem(dtype="fp16", head_dim=64, value_dim=64, **SIZES),
@@ -26,10 +26,10 @@ PROBLEMS = {
 @pytest.mark.parametrize(
     ("edited", "retuned"),
     [
-        ("gemm/formats/int8.py.jinja", {"int8"}),
-        ("gemm/formats/int8.h", {"int8"}),
+        ("gemm/weights/packed.py.jinja", {"int8"}),
+        ("gemm/packed/streamed.h", {"int8"}),
         ("gemm/finish/siblings.py.jinja", {"siblings"}),
-        ("gemm/few_rows.h", {"dense", "int8"}),
+        ("gemm/few_rows.h", {"dense"}),
         ("gemm/loop.py.jinja", {"dense", "int8", "siblings"}),
         ("conv/conv.py.jinja", {"conv"}),
         ("attention/forward.py.jinja", {"attention"}),

@@ -20,11 +20,13 @@ from inductor_rocm.runtime.gpu import GpuRuntime
 from inductor_rocm.tools.selftest.checks import CHECKS
 
 TEMPLATES = Path(templates.__file__).parent
-# What these checks put in the slots of the GEMM's Triton template.
+# What these checks put in the slots of the GEMM's templates, or run beside them.
 SLOTS = {
-    "gemm/fp16": ["tiles/dense", "rows/plain", "formats/plain", "finish/one"],
+    "gemm/fp16": ["tiles/dense", "rows/plain", "weights/dense", "finish/one"],
     "gemm/siblings": ["tiles/siblings", "finish/siblings"],
-    "gemm/int8-weights": ["formats/int8"],
+    "gemm/fp8-blocks": ["weights/block_scaled"],
+    "gemm/int8-weights": ["weights/packed", "packed/widen"],
+    "hip-gemm/int4-weights": ["packed/decoder.hip.jinja", "packed/widen.hip.jinja"],
 }
 
 FATAL_LAUNCHES = """
@@ -153,7 +155,7 @@ def unchecked(folder):
         stem, dot, suffix = name.partition(".")
         name, (op, _, part) = name if dot else f"{name}.py.jinja", stem.partition("_")
         places = [name, f"hip/{name}", f"{op}/{name}", f"{op}/{part or 'forward'}.{suffix}"]
-        return next(filter(files.__contains__, places), None)
+        return next(filter(files.__contains__, [*places, f"{part}/{op}/{part}.{suffix}"]), None)
 
     named = [source for check in CHECKS.values() for source in check.sources]
     named += [f"gemm/{part}" for check, parts in SLOTS.items() if CHECKS[check] for part in parts]
