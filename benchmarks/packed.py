@@ -13,7 +13,6 @@ from __future__ import annotations
 import argparse
 import functools
 import importlib.util
-import itertools
 import re
 import statistics
 import tempfile
@@ -28,7 +27,7 @@ import torch.nn.functional as F
 from common import describe_machine, empty_tuning_cache, gpu_seconds
 from few_rows import LAYERS, captured
 from gemm_main_loop import main_loop
-from turns import alone, share_cores, tune_in_turns
+from turns import share_cores, tune_in_turns
 
 from inductor_rocm.heuristics.targets import find_target
 from inductor_rocm.ops.gemm.packed.formats import FORMATS
@@ -154,16 +153,15 @@ def bandwidth(args: argparse.Namespace) -> None:
     print(format_table(["format", "us", "GB/s", "of the copy"], table), flush=True)
 
 
-def prefill_row(name: str, folder: Path) -> list[str]:
+def prefill_row(name: str) -> list[str]:
     m, n, k = PREFILL
     x, stored = torch.randn(m, k, dtype=T, device="cuda"), sampled(name, n, k)
     layers = {mode: compiled(name, n, mode=mode) for mode in STOCK_MODES}
     layers["ours"] = checked(name, x, n, stored)
     for layer in layers.values():
         layer(x, stored)
-    with alone(folder):
-        graphs = {by: (captured(layer, x, [stored]), 1, None) for by, layer in layers.items()}
-        *stock, ours = seconds_for_a_call(graphs).values()
+    graphs = {by: (captured(layer, x, [stored]), 1, None) for by, layer in layers.items()}
+    *stock, ours = seconds_for_a_call(graphs).values()
     return [name, *(f"{each * 1e6:.0f}" for each in (*stock, ours)), f"{min(stock) / ours:.2f}"]
 
 
@@ -173,7 +171,7 @@ def prefill(args: argparse.Namespace) -> None:
         tempfile.TemporaryDirectory() as folder,
         ProcessPoolExecutor(args.jobs, get_context("spawn"), tune_in_turns, [Path(folder)]) as pool,
     ):
-        table = list(pool.map(prefill_row, args.formats, itertools.repeat(Path(folder))))
+        table = list(pool.map(prefill_row, args.formats))
     print("{} rows of {} x {}: microseconds".format(*PREFILL))
     print(format_table(["format", "stock", "max-autotune", "ours", "speed-up"], table), flush=True)
 

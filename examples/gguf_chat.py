@@ -62,7 +62,7 @@ def read_tensors(path, device):
     )
     if architecture not in ARCHITECTURES:
         raise InvalidValue(
-            f"its architecture is {architecture}, and this example knows {', '.join(ARCHITECTURES)}."
+            f"it is a {architecture} model, and this example knows {', '.join(ARCHITECTURES)}."
         )
     if "split.count" in reader.fields and reader.fields["split.count"].contents() > 1:
         raise InvalidValue(
@@ -118,7 +118,7 @@ def load(path, device):
 
 @torch.no_grad()
 def generate(model, step, prompt, count, stops):
-    """Yield the likeliest tokens. The prompt goes through the same step, so there is one compile."""
+    """Yield the likeliest tokens. The prompt goes through the same step, which compiles once."""
     cache = transformers.StaticCache(model.config, max_cache_len=len(prompt) + count)
     config = model.config
     width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads

@@ -7,12 +7,32 @@ from dataclasses import MISSING, dataclass, fields
 ITEM_BYTES = {"fp16": 2, "bf16": 2, "tf32": 4, "fp32": 4, "int8": 1, "fp8": 1}
 # For each format that can be asked for by name, the bits of a weight with its share of the scales.
 WEIGHT_BITS = {
-    **{"int8": 8, "int8-groups": 8.1875, "int4": 4.25, "compressed-tensors": 4.125},
-    **{"gptq": 4.15625, "gptq-int8": 8.1875, "awq": 4.15625},
-    **{"fp8": 8, "fp8-rows": 8, "fp8-blocks": 8, "mxfp4": 4.25, "nf4": 4.5, "nf4-nested": 4.125},
-    **{"q4_0": 4.5, "q4_1": 5, "q5_0": 5.5, "q5_1": 6, "q8_0": 8.5},
-    **{"q2_k": 2.625, "q3_k": 3.4375, "q4_k": 4.5, "q5_k": 5.5, "q6_k": 6.5625},
-    **{"iq4_nl": 4.5, "iq4_xs": 4.25, "gguf-mxfp4": 4.25},
+    "int8": 8,
+    "int8-groups": 8.1875,
+    "int4": 4.25,
+    "compressed-tensors": 4.125,
+    "gptq": 4.15625,
+    "gptq-int8": 8.1875,
+    "awq": 4.15625,
+    "fp8": 8,
+    "fp8-rows": 8,
+    "fp8-blocks": 8,
+    "mxfp4": 4.25,
+    "nf4": 4.5,
+    "nf4-nested": 4.125,
+    "q4_0": 4.5,
+    "q4_1": 5,
+    "q5_0": 5.5,
+    "q5_1": 6,
+    "q8_0": 8.5,
+    "q2_k": 2.625,
+    "q3_k": 3.4375,
+    "q4_k": 4.5,
+    "q5_k": 5.5,
+    "q6_k": 6.5625,
+    "iq4_nl": 4.5,
+    "iq4_xs": 4.25,
+    "gguf-mxfp4": 4.25,
 }
 LAYOUTS = ("rc", "rr", "cr", "cc")
 

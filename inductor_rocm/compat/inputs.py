@@ -59,9 +59,8 @@ def computed_in_line(nodes: Sequence[torch.fx.Node]) -> Node | None:
         args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
         with V.graph.set_current_node(node), V.set_current_node(node):
             is_cat = node.target is aten.cat.default and _joins_alike(node)
-            values[node] = (
-                _cat(*args) if is_cat else V.graph.call_function(node.target, args, kwargs)
-            )
+            lower: Any = _cat if is_cat else V.graph.call_function
+            values[node] = lower(*args) if is_cat else lower(node.target, args, kwargs)
     return values[nodes[-1]]
 
 

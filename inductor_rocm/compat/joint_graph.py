@@ -63,14 +63,14 @@ def is_written(node: Node) -> bool:
 
 def is_symbol(value: object) -> bool:
     is_symbolic = isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
-    return is_symbolic and bool(free_symbols(value))  # type: ignore[arg-type]
+    return is_symbolic and bool(free_symbols(value))
 
 
 def example(size: int | torch.SymInt) -> int:
     """The value that a size had when the graph was traced, or 0 if it depends on data."""
     if isinstance(size, int):
         return size
-    return 0 if has_free_unbacked_symbols(size) else int(size.node.hint)
+    return 0 if has_free_unbacked_symbols(size) else int(size.node.hint)  # type: ignore[arg-type]
 
 
 def may_fix(symbols: Sequence[Any]) -> bool:
@@ -154,7 +154,7 @@ def inline(before: Node, function: Callable[..., torch.Tensor], *given: Any, **n
             nodes[node] = _add_constant(before, getattr(traced, node.target))
         elif node.op == "call_function":
             nodes[node] = call(before, node.target, *args, **kwargs)
-    return args[0]  # type: ignore[return-value]
+    return args[0]
 
 
 def _fake_mode(node: Node) -> Any:

@@ -29,7 +29,7 @@ PROBLEMS = {
         ("gemm/weights/packed.py.jinja", {"int8"}),
         ("gemm/packed/streamed.h", {"int8"}),
         ("gemm/finish/siblings.py.jinja", {"siblings"}),
-        ("gemm/few_rows.h", {"dense"}),
+        ("gemm/few_rows.h", {"dense", "int8"}),
         ("gemm/loop.py.jinja", {"dense", "int8", "siblings"}),
         ("conv/conv.py.jinja", {"conv"}),
         ("attention/forward.py.jinja", {"attention"}),

@@ -1,4 +1,4 @@
-"""The backward pass may compute a value again from an input that the forward pass has changed since.
+"""The backward pass may recompute a value from an input that the forward pass has since changed.
 
 So `y = x * (steps + 1); steps += 1` gives `x` the gradient of the next step.
 """

@@ -26,7 +26,7 @@ _PACKED = [
     *(f"{name}_{sign}16" for name in ("add", "sub", "mad", "min", "max") for sign in "iu"),
     *("mul_lo_u16", "lshlrev_b16", "lshrrev_b16", "ashrrev_i16"),
 ]
-_FLOAT4 = np.outer([1, -1], np.float32([0, 0.5, 1, 1.5, 2, 3, 4, 6])).astype(np.float32).ravel()
+_FLOAT4 = np.outer([1.0, -1.0], [0.0, 0.5, 1, 1.5, 2, 3, 4, 6]).astype(np.float32).ravel()
 
 
 def _element(operand: Operand, bits: int, high: int, negate: int = 0) -> Operand:

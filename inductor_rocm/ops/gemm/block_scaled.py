@@ -1,4 +1,4 @@
-"""`_scaled_mm` with a scale for each 128 of K, as DeepSeek's fp8 models have. ROCm has no such op."""
+"""`_scaled_mm` with a scale for each 128 of K, as in DeepSeek's models. ROCm has no such op."""
 
 from __future__ import annotations
 

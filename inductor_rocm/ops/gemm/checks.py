@@ -20,7 +20,7 @@ from inductor_rocm.tuning.verify import tolerance
 
 _SQUARE, _TILED = (2048, 2048, 2048), ("gemm.hip.jinja", "gemm/tiled.h")
 # One format of each kind of decoding, with the rows that bring out each way to multiply.
-_PACKED = {
+PACKED_ROWS = {
     "int8": 4,
     "int4": 1,
     "gptq": 1,
@@ -130,7 +130,8 @@ def _packed(runtime: Runtime, weights: str, rows: int, kernels: str = "triton") 
     )
 
 
-def _packed_in_hip(weights: str, rows: int) -> Check:
+def _packed_in_hip(weights: str) -> Check:
+    rows = PACKED_ROWS[weights]
     return in_hip(_packed, "packed_gemm.hip.jinja", weights=weights, rows=rows, kernels="hip")
 
 
@@ -159,5 +160,5 @@ CHECKS = {
     "hip-gemm/fp16": in_hip(_on_matrix_unit, *_TILED, case=_dense),
     "hip-gemm/bf16-batched": in_hip(_on_matrix_unit, *_TILED, case=_batched),
     "hip-gemm/few-rows": in_hip(_few_rows, "gemm.hip.jinja", "gemm/few_rows.h", rows=4),
-    **{f"hip-gemm/{name}-weights": _packed_in_hip(name, rows) for name, rows in _PACKED.items()},
+    **{f"hip-gemm/{name}-weights": _packed_in_hip(name) for name in PACKED_ROWS},
 }

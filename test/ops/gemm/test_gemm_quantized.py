@@ -199,7 +199,7 @@ def test_int8_weights_at_any_size(arch, seed, launches):
     x, w = strided(rng, (m, k), dtype), strided(rng, (n, k), torch.int8)
     args = x, w, randn(n, dtype=dtype) / 64, strided(rng, (n,), dtype)
     assert_matches_eager(ours(layer, arch), layer, *args)
-    assert reading_int8(launches)
+    assert reading_int8(launches) if all(w.stride()) else launches.gemms  # if it is not expanded
 
 
 @on("gfx950")

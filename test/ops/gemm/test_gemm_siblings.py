@@ -110,7 +110,9 @@ def test_int8_weights_keep_their_own_scales(arch, launches):
 
     args = randn(4, 128), [int8(n, 128) for n in (40, 16)], [randn(n, 1) / 64 for n in (40, 16)]
     assert_matches_eager(ours(quantized, arch), quantized, *args)
-    assert [(each.template, each.constants["SIBLINGS"]) for each in launches] == [("packed_gemm", 1)]
+    assert [(each.template, each.constants["SIBLINGS"]) for each in launches] == [
+        ("packed_gemm", 1)
+    ]
 
 
 @on("gfx1100")

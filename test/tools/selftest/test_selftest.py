@@ -14,7 +14,10 @@ from inductor_rocm import heuristics, templates
 from inductor_rocm.cli import main
 from inductor_rocm.heuristics import rank_attention, rank_gemm
 from inductor_rocm.heuristics.chips import CHIPS
-from inductor_rocm.heuristics.targets import PRODUCTS
+from inductor_rocm.heuristics.targets import PRODUCTS, find_target
+from inductor_rocm.ops.gemm.checks import PACKED_ROWS
+from inductor_rocm.ops.gemm.packed.task import PackedTask
+from inductor_rocm.ops.gemm.shapes import packed_problem
 from inductor_rocm.runtime.emulated import EmulatedRuntime
 from inductor_rocm.runtime.gpu import GpuRuntime
 from inductor_rocm.tools.selftest.checks import CHECKS
@@ -27,6 +30,10 @@ SLOTS = {
     "gemm/fp8-blocks": ["weights/block_scaled"],
     "gemm/int8-weights": ["weights/packed", "packed/widen"],
     "hip-gemm/int4-weights": ["packed/decoder.hip.jinja", "packed/widen.hip.jinja"],
+    "hip-gemm/mxfp4-weights": ["packed/pair_lanes.h"],
+    "hip-gemm/gptq-weights": ["packed/checked.h", "packed/streamed.h"],
+    "hip-gemm/fp8-rows-weights": ["packed/matrix_lanes.h"],
+    "hip-gemm/q4_k-weights": ["packed/tiled.h"],
 }
 
 FATAL_LAUNCHES = """
@@ -190,3 +197,14 @@ def test_the_forms_that_checks_demand_rank_first_on_every_chip(emulated):
         sizes = {"heads": q.size(1), "kv_heads": k.size(1), "head_dim": q.size(3)}
         sizes |= {"batch": 1, "seqlen_q": 1, "seqlen_k": k.size(2)}
         assert rank_attention(target, **sizes, dtype="fp16", kernel="decode")[0].splits > 1, arch
+
+
+@pytest.mark.skipif(ON_GPU, reason="builds for AMD")
+def test_the_checks_of_packed_weights_reach_each_way_to_multiply():
+    runtime = EmulatedRuntime.of(find_target("gfx942"))
+    for check, parts in SLOTS.items():
+        for header in (f"gemm/{part}" for part in parts if part.endswith(".h")):
+            weights = check.removeprefix("hip-gemm/").removesuffix("-weights")
+            problem = packed_problem((PACKED_ROWS[weights], 4096, 4096), "fp16", weights)
+            task = PackedTask(problem, runtime)
+            assert header in task.launches(task.configs[0])[0].template.headers

@@ -38,16 +38,16 @@ class Adapter(NamedTuple):
 def split(matrix: Matrix) -> tuple[Matrix, list[Adapter]]:
     """Return what is left of a matrix without the adapters that were added to it, and those."""
     node, is_transposed = _before_copies(matrix)
-    args, alpha = node.args, node.kwargs.get("alpha", 1)
+    args: Any = node.args
+    alpha = node.kwargs.get("alpha", 1)
     options: list[tuple[Any, Adapter | None]] = []
     if node.target is aten.addmm.default and node.kwargs.get("beta", 1) == 1:
         options.append((args[0], _product(args[1], args[2], is_transposed, [alpha])))
     elif node.target in _SUMS and all(_is_like(each, node) for each in args):
-        options.append(
-            (args[0], _adapter(Matrix(args[1], is_transposed), [alpha, _SUMS[node.target]]))
-        )  # type: ignore[arg-type]
+        factors = [alpha, _SUMS[node.target]]
+        options.append((args[0], _adapter(Matrix(args[1], is_transposed), factors)))
         if alpha == 1 and node.target is aten.add.Tensor:
-            options.append((args[1], _adapter(Matrix(args[0], is_transposed), [])))  # type: ignore[arg-type]
+            options.append((args[1], _adapter(Matrix(args[0], is_transposed), [])))
     for rest, adapter in options:
         if adapter and _is_like(rest, node) and not isinstance(alpha, Node):
             base, earlier = split(Matrix(rest, is_transposed))
@@ -60,18 +60,15 @@ def _adapter(
 ) -> Adapter | None:
     node, is_transposed = _before_copies(matrix)
     if node.target is aten.mm.default:
-        found = _product(*node.args, is_transposed, factors)  # type: ignore[call-arg]
+        found = _product(node.args[0], node.args[1], is_transposed, factors)
         return found and found._replace(divisors=divisors)
-    orders = {aten.mul.Tensor: (1, -1), aten.div.Tensor: (1,)}.get(node.target, ())  # type: ignore[arg-type]
-    for order in orders:
-        term, number = node.args[::order]
+    is_product = node.target is aten.mul.Tensor
+    args: Any = node.args
+    orders = [args, args[::-1]] if is_product else [args] * (node.target is aten.div.Tensor)
+    for term, number in orders:
         if _is_like(term, node) and _is_one_number(number):
-            more = (
-                ([*factors, number], divisors)
-                if node.target is aten.mul.Tensor
-                else (factors, [*divisors, number])
-            )
-            return _adapter(Matrix(term, is_transposed), *more)  # type: ignore[arg-type]
+            more = ([*factors, number], divisors) if is_product else (factors, [*divisors, number])
+            return _adapter(Matrix(term, is_transposed), *more)
     return None
 
 
@@ -87,7 +84,8 @@ def _before_copies(matrix: Matrix) -> Matrix:
     node, is_transposed = matrix
     while node.args and isinstance(source := node.args[0], Node) and _is_float_matrix(source):
         if node.target is aten.permute.default:
-            is_transposed ^= node.args[1][0] % 2 == 1  # type: ignore[index, operator]
+            axes: Any = node.args[1]
+            is_transposed ^= axes[0] % 2 == 1
         elif node.target not in _COPIES or not _is_like(source, node):
             break
         node = source

@@ -79,7 +79,7 @@ def _read(row: Format, n: int, k: int, dtype: torch.dtype) -> Reading:
             *tensors
         ).graph
     inputs = graph.find_nodes(op="placeholder")
-    reading = Reader().read(Subgraph(graph.output_node().args[0]), is_transposed=True)
+    reading = Reader().read(Subgraph(*graph.output_node().all_input_nodes), is_transposed=True)
     if isinstance(reading, str):
         raise InvalidValue(
             f"{n}x{k} weights in this format are not read as packed, because {reading}."

@@ -159,10 +159,12 @@ def dequantize_gguf(blocks: Tensor, kind: str) -> Tensor:
     """
     if (block_type := BLOCK_TYPES.get(str(kind).upper())) is None:
         raise InvalidValue(
-            f"the block type {kind!r} is not one of {', '.join(BLOCK_TYPES)}. Choose a file in one of those."
+            f"the block type {kind!r} is not one of {', '.join(BLOCK_TYPES)}. "
+            "Choose a file in one of those."
         )
     if blocks.dtype != torch.uint8 or not blocks.dim() or blocks.shape[-1] % block_type.nbytes:
         raise InvalidValue(
-            f"{kind} needs uint8 with a multiple of {block_type.nbytes} bytes along the last axis, and got {blocks.dtype} of {list(blocks.shape)}."
+            f"{kind} needs uint8 with a multiple of {block_type.nbytes} bytes along the last "
+            f"axis, and got {blocks.dtype} of {list(blocks.shape)}."
         )
     return block_type.dequantise(blocks)

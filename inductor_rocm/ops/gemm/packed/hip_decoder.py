@@ -65,7 +65,7 @@ def has_pairs(recipe: Recipe, unit: Unit, dtype: torch.dtype) -> bool:
 
 
 def paired_code(number: Expr, dtype: torch.dtype) -> tuple[Code | None, bool]:
-    """The code of a number that is a small integer or a 4-bit float, and whether it is the latter."""
+    """The code of a small integer or of a 4-bit float, and whether it is the latter."""
     match number:
         case Apply("cast", (Code() as code,)) if code.width <= _MANTISSA_BITS.get(dtype, 0):
             return code, False

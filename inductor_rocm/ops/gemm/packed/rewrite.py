@@ -51,7 +51,7 @@ class Rewrite:
 
     def _rewrite(self, node: Node, is_left: bool) -> bool:
         """With the weights on the left, it computes the transpose of the result."""
-        a, weights = node.args[-2:][:: -1 if is_left else 1]  # type: ignore[misc]
+        a, weights = node.args[-2:][:: -1 if is_left else 1]
         assert isinstance(weights, Node)
         matrix, added = Matrix(weights, is_left), list[Adapter]()
         if node.target is not aten.bmm.default:
@@ -106,7 +106,8 @@ def _replacement(
     bias = (
         node.args[0] if node.target is aten.addmm.default and node.kwargs.get("beta") != 0 else None
     )
-    alpha, beta = (node.kwargs.get(name, 1) for name in ("alpha", "beta"))
+    factors: Any = node.kwargs
+    alpha, beta = factors.get("alpha", 1), factors.get("beta", 1)
     text = encoded(reading.recipe, reading.sources)
     if node.target is not aten.bmm.default and not added and not is_left:
         return joint_graph.call(node, packed_mm, a, stored, text, bias, alpha, beta)

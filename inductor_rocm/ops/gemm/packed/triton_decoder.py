@@ -194,7 +194,7 @@ class TileDecoder:
 
     def _terms(self, position: Position) -> tuple[addresses.Terms, dict[Axis, int]]:
         """Its terms that are not multiples of an axis, and the factor of each axis it varies on."""
-        terms, factors = [], {}
+        terms, factors = [], dict[Axis, int]()
         for side in "nk":
             regular, axes = self._regular(side, position), [a for a in self._axes if a.side == side]
             outer = tuple(d for d in regular if not d.size or d.below * d.size > self._tile[side])
@@ -257,7 +257,8 @@ class TileDecoder:
         if op == "cast":
             return f"{args[0]}.to({_type(expr.dtype)})"
         if op == "view":
-            return f"{args[0]}.to(tl.int{8 * expr.dtype.itemsize}).to({_type(expr.dtype)}, bitcast=True)"
+            bits = f"{args[0]}.to(tl.int{8 * expr.dtype.itemsize})"
+            return f"{bits}.to({_type(expr.dtype)}, bitcast=True)"
         if op == "where":
             return f"tl.where({', '.join(args)})"
         x, y = args

@@ -7,10 +7,11 @@ and masks are constants, and a scale is read once.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -109,7 +110,7 @@ def _steps(recipe: Recipe, depth: int, is_contiguous: bool) -> Iterator[Sequence
         for field in recipe.own_fields
     ]
     least = CHUNK.bit_length() - 1
-    best = [*neighbours[:least], *sharing[0], CHUNK, *sum(sharing[1:], []), *neighbours]
+    best = [*neighbours[:least], *sharing[0], CHUNK, *itertools.chain(*sharing[1:]), *neighbours]
     for count in range(len(neighbours), least - 1, -1):
         if not is_contiguous:
             yield sorted([*dict.fromkeys(best)][:count])
@@ -160,13 +161,13 @@ class _Loads:
             groups.setdefault(key, {})[field] = field.position.offset + down[0][:, None] + across[0]
         rest = [*groups.values()]
         for size in _HEADER_BITS:
-            headers: dict[object, list[_Bits]] = {}
+            headers: dict[Any, list[_Bits]] = {}
             for group in rest:
                 headers.setdefault(self._header(group, size), []).append(group)
             rest = headers.pop(None, [])
-            for header, members in headers.items():
+            for (tensor, header), members in headers.items():
                 if len(members) > 2:
-                    self._load_header(*header, size, members)  # type: ignore[misc]
+                    self._load_header(tensor, header, size, members)
                 else:
                     rest += members
         return all(map(self._load, rest))

@@ -1,4 +1,4 @@
-"""Weights that the graph dequantises in a way that no recipe says. A few rows need no copy of them."""
+"""Weights whose dequantisation gives no recipe. A few rows still need no copy of them."""
 
 from __future__ import annotations
 

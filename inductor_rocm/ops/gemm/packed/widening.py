@@ -88,7 +88,7 @@ class WideningTask(Task[WideningProblem, GemmConfig]):
         return self.problem.matmul.recipe.runs_along_k
 
     @property
-    def shortlist(self) -> Shortlist:  # type: ignore[override]
+    def shortlist(self) -> Shortlist:
         """HIP's kernel takes far fewer instructions, so Triton's serves only where it cannot."""
         triton, hip = super().shortlist
         return Shortlist(hip or triton, ())

@@ -50,4 +50,6 @@ def check_layer(dequantise, tensors, arch, kernels, rows, dtype=torch.half):
 def sampled(name, n, k, dtype=torch.half):
     """A format's dequantisation, and tensors for it."""
     row = FORMATS[name]
-    return (lambda *stored: row.weight(stored, n, dtype)), row.sample(n, k, dtype, DEVICE)
+    return (lambda *stored, dtype=dtype: row.weight(stored, n, dtype)), row.sample(
+        n, k, dtype, DEVICE
+    )

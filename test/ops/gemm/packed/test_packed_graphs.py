@@ -4,7 +4,7 @@ import pytest
 import spellings
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, ON_GPU, assert_accurate, forced, needs_gpu, on, ours, randn
+from harness import DEVICE, ON_GPU, assert_accurate, forced, in_float64, needs_gpu, on, ours, randn
 from hip_helpers import recording
 from packed_helpers import LANGUAGES, assert_like_a_matmul, packed_launches, run, sampled
 
@@ -31,10 +31,8 @@ def check(model, arch, kernels, args, stored, packed=1, **options):
 
     tensors = [own for _, own in stored]
     result, launched = run(whole, arch, kernels, args, tensors, **options)
-    wide = [
-        x.double() if torch.is_tensor(x) else x for x in (*args, *(f(*own) for f, own in stored))
-    ]
-    assert_accurate(result, whole(args, tensors), model(*wide))
+    weights = [dequantise(*in_float64(own), dtype=torch.double) for dequantise, own in stored]
+    assert_accurate(result, whole(args, tensors), model(*in_float64(args), *weights))
     assert len(packed_launches(launched)) == packed
     return launched
 

@@ -69,7 +69,7 @@ def test_a_format_is_read_exactly_whatever_its_bits(name):
     ]
     if name.startswith("gptq"):
         tensors[-1] = tensors[-1] % 12 - 6  # a negative index counts from the end
-    recipe, weights = read(lambda *stored: row.weight(stored, n, torch.half), tensors)
+    _, weights = read(lambda *stored: row.weight(stored, n, torch.half), tensors)
     assert_same(weights, row.weight(tensors, n, torch.half))
     large = row.read(1024, 4096, torch.half).recipe
     assert 8 * large.nbytes / (1024 * 4096) == pytest.approx(WEIGHT_BITS[name], abs=0.04)

@@ -31,7 +31,7 @@ INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 @dataclass(frozen=True, eq=False)
 class Unsigned(Word):
-    """Stored bits alone, as a number that has a sign only if they fill it. It becomes a `Code` of the recipe."""
+    """Stored bits alone, which become a `Code`. The number has a sign only if they fill it."""
 
     @classmethod
     def of(cls, bits: Sequence[Bit]) -> Unsigned:
@@ -79,7 +79,7 @@ def _linear(table: Table) -> Value | None:
     if not table.dtype.is_floating_point:
         least = int(entries.min())
         steps = _with("mul", cast(Unsigned.of(bits), torch.int64), int(step), 1)
-        return _with("add", steps, least, 0) if (codes * step + least == entries).all() else None
+        return _with("add", steps, least, 0) if np.all(codes * step + least == entries) else None
     with np.errstate(all="ignore"):
         start = np.float32(entries.min() / step)
         if not ((np.float32(codes) + start) * np.float32(step) == entries).all():

@@ -7,7 +7,8 @@ vectors hold such an index exactly, however large the matrix is.
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Iterator, Mapping
+import math
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -108,3 +109,20 @@ class Index:
 
 def _within(values: Integers, mask: Mask) -> Integers:
     return values if len(values) == 1 else values[mask]
+
+
+Indices = Sequence[Index]  # one for each axis of a tensor
+
+
+def replaced(at: Indices, axis: int, index: Index) -> Indices:
+    changed = list(at)
+    changed[axis] = index
+    return changed
+
+
+def flattened(at: Indices, strides: Sequence[int]) -> Index:
+    return sum((index * stride for index, stride in zip(at, strides, strict=True)), Index())
+
+
+def dense_strides(shape: Sequence[int]) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) * (size > 1) for axis, size in enumerate(shape)]

@@ -80,7 +80,7 @@ def _read(subgraph: Subgraph, is_transposed: bool) -> Reading:
     own = recipe.own_fields
     if not own:
         raise Unreadable(
-            next(iter(walk.stops.values()), "it picks the weights by indices in memory")
+            next(iter(walk.stops.values()), "no weight has stored bits of its own at a fixed place")
         )
     if own[0].width > 8 and not _is_shifted(recipe, own[0]):
         raise Unreadable(next(iter(walk.stops.values()), "each weight has more than 8 bits"))

@@ -130,6 +130,7 @@ class Subgraph:
 
         def describe(node: Node) -> Hashable:
             traced = node.meta.get("val")
+            what: Hashable
             if node in self.ops:
                 what = (
                     node.target,

@@ -19,9 +19,13 @@ from inductor_rocm.ops.gemm.packed.reading.closed_forms import cast
 from inductor_rocm.ops.gemm.packed.reading.indices import (
     MOST_CASES,
     Index,
+    Indices,
     Region,
     Term,
     Unreadable,
+    dense_strides,
+    flattened,
+    replaced,
 )
 from inductor_rocm.ops.gemm.packed.reading.subgraph import Subgraph
 from inductor_rocm.ops.gemm.packed.reading.values import (
@@ -38,7 +42,6 @@ from inductor_rocm.ops.gemm.packed.reading.values import (
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
-Indices = Sequence[Index]  # one for each axis of a tensor
 _MOST_STEPS, _MOST_TERMS = 20_000, 8
 
 
@@ -89,7 +92,7 @@ class Walk:
     def _stored(self, node: Node, at: Indices, region: Region) -> Cases:
         dtype = node.meta["val"].dtype
         width = 8 * dtype.itemsize
-        bits = _flat(at, self._graph.strides(node)) * width
+        bits = flattened(at, self._graph.strides(node)) * width
         place = self._places.setdefault((node, bits.key), Place(node, bits))
         live = 1 if dtype == torch.bool else width
         return [
@@ -103,22 +106,22 @@ class Walk:
         if (entries == entries[0]).all():
             yield region, Table((), entries[:1].view(known.dtype))
             return
-        flat = _flat(at, _dense_strides(known.shape))
-        tables = [values.as_table(term.value) for term in flat.terms]
+        flat = flattened(at, dense_strides(known.shape))
+        tables: list[Any] = [values.as_table(term.value) for term in flat.terms]
         if not tables:
             axis, places = flat.along_one_axis(region)
             picked = entries.numpy()[places.clip(0, len(entries) - 1)].astype(np.int64)
             if known.dtype in (torch.int64, torch.int32):  # it may serve as an index
-                yield region, Known(Index(**{axis: picked}), known.dtype)  # type: ignore[arg-type]
+                yield region, Known(Index(**{axis: picked}), known.dtype)
                 return
-            for part, word in Index(**{axis: picked}).cases(region):  # type: ignore[arg-type]
+            for part, word in Index(**{axis: picked}).cases(region):
                 yield part, Table((), torch.tensor([word]).to(entries.dtype).view(known.dtype))
             return
-        bits = None if None in tables else values.joint_bits(tables, region)  # type: ignore[arg-type]
+        bits = None if None in tables else values.joint_bits(tables, region)
         if bits is None:
             raise Unreadable("it looks up a table with more than 8 bits")
         pairs = zip(tables, flat.terms.values(), strict=True)
-        offsets = sum(values.spread(table, bits) * step for table, step in pairs)  # type: ignore[arg-type]
+        offsets = sum(values.spread(table, bits) * step for table, step in pairs)
         for part, start in Index(flat.k, flat.n).cases(region):
             yield part, values.pruned(Table(bits, entries[offsets + start].view(known.dtype)))
 
@@ -190,7 +193,9 @@ class Walk:
         if [size for size in old if size > 1] == [size for size in new if size > 1]:
             kept = iter([index for index, size in zip(at, new, strict=True) if size > 1])
             return self.element(x, [next(kept) if size > 1 else Index() for size in old], region)
-        return self.element(x, self._reshaped(_flat(at, _dense_strides(new)), old, region), region)
+        return self.element(
+            x, self._reshaped(flattened(at, dense_strides(new)), old, region), region
+        )
 
     def permute(self, _: Node, at: Indices, region: Region, x: Node, axes: Sequence[int]) -> Cases:
         order = [axis % len(at) for axis in axes]
@@ -200,7 +205,7 @@ class Walk:
         self, _: Node, at: Indices, region: Region, x: Node, axis: int = 0, *bounds: Any
     ) -> Cases:
         chosen = _range(self._graph.shape(x)[axis], *bounds)
-        return self.element(x, _with(at, axis, at[axis] * chosen.step + chosen.start), region)
+        return self.element(x, replaced(at, axis, at[axis] * chosen.step + chosen.start), region)
 
     def select(self, _: Node, at: Indices, region: Region, x: Node, axis: int, index: int) -> Cases:
         shape = self._graph.shape(x)
@@ -218,7 +223,7 @@ class Walk:
         (x, sizes, *rest), kwargs = self._graph.arguments(split)
         axis, number = rest[0] if rest else kwargs.get("dim", 0), number % len(split.meta["val"])
         start = sizes * number if isinstance(sizes, int) else sum(sizes[:number])
-        return self.element(x, _with(at, axis, at[axis] + start), region)
+        return self.element(x, replaced(at, axis, at[axis] + start), region)
 
     def as_strided(
         self,
@@ -230,7 +235,7 @@ class Walk:
         strides: Sequence[int],
         offset: Any = None,
     ) -> Cases:
-        shape, flat = self._graph.shape(x), _flat(at, strides)
+        shape, flat = self._graph.shape(x), flattened(at, strides)
         is_inside = not flat.terms and sum(each.max() for each in flat.within(region)) < math.prod(
             shape
         )
@@ -249,7 +254,7 @@ class Walk:
     ) -> Cases:
         shape, cases = self._graph.shape(x), list[Any]()
         for axis, before in zip(range(-1, -len(at) - 1, -1), widths[::2], strict=False):
-            at = _with(at, axis, at[axis] + -before)
+            at = replaced(at, axis, at[axis] + -before)
             found = {
                 bool(is_in): part
                 for part, is_in in at[axis].cases(
@@ -300,7 +305,7 @@ class Walk:
 
     def flip(self, _: Node, at: Indices, region: Region, x: Node, axes: Sequence[int]) -> Cases:
         for axis in axes:
-            at = _with(at, axis, at[axis] * -1 + (self._graph.shape(x)[axis] - 1))
+            at = replaced(at, axis, at[axis] * -1 + (self._graph.shape(x)[axis] - 1))
         return self.element(x, at, region)
 
     def repeat(self, node: Node, at: Indices, region: Region, x: Node, _: Any) -> Cases:
@@ -317,7 +322,9 @@ class Walk:
         starts = [0, *itertools.accumulate(self._graph.shape(part)[dim] for part in parts)]
         cases: Cases = []
         for own, number in at[dim].cases(region, lambda i: np.searchsorted(starts, i, "right") - 1):
-            cases += self.same(node, _with(at, dim, at[dim] + -starts[number]), own, parts[number])
+            cases += self.same(
+                node, replaced(at, dim, at[dim] + -starts[number]), own, parts[number]
+            )
         return cases
 
     def slice_scatter(
@@ -334,7 +341,7 @@ class Walk:
         for part, is_new in at[axis].cases(region, lambda i: np.isin(i, chosen)):
             inner = self._divided(at[axis] + -chosen.start, chosen.step, len(chosen), part)
             cases += (
-                self.same(node, _with(at, axis, inner), part, new)
+                self.same(node, replaced(at, axis, inner), part, new)
                 if is_new
                 else self.element(x, at, part)
             )
@@ -357,10 +364,10 @@ class Walk:
             return [
                 (part, Word(_bits(value)[8 * new * number :][: 8 * new], dtype))
                 for own, number in (at[-1] + whole * -(old // new)).cases(region)
-                for part, value in self._plain(self.element(x, _with(at, -1, whole), own))
+                for part, value in self._plain(self.element(x, replaced(at, -1, whole), own))
             ]
         count = new // old
-        places = [_with(at, -1, at[-1] * count + i) for i in range(count)] if count > 1 else [at]
+        places = [replaced(at, -1, at[-1] * count + i) for i in range(count)] if count > 1 else [at]
         pieces = [self._plain(self.element(x, each, region)) for each in places]
         return [(part, _joined(found, dtype)) for part, found in _together(region, pieces)]
 
@@ -388,7 +395,7 @@ class Walk:
         if not at or len(self._graph.shape(x)) != len(at):
             raise Unreadable("it gathers a single number")
         found = self._indices(index, at, region, self._graph.shape(x)[axis])
-        return [case for part, i in found for case in self.element(x, _with(at, axis, i), part)]
+        return [case for part, i in found for case in self.element(x, replaced(at, axis, i), part)]
 
 
 _RULES: dict[Any, Callable[..., Cases]] = {
@@ -490,17 +497,3 @@ def _joined(pieces: Sequence[Value], dtype: torch.dtype) -> Value:
 
 def _range(length: int, start: int | None = None, end: int | None = None, step: int = 1) -> range:
     return range(length)[start:end:step]
-
-
-def _with(at: Indices, axis: int, index: Index) -> Indices:
-    changed = list(at)
-    changed[axis] = index
-    return changed
-
-
-def _flat(at: Indices, strides: Sequence[int]) -> Index:
-    return sum((index * stride for index, stride in zip(at, strides, strict=True)), Index())
-
-
-def _dense_strides(shape: Sequence[int]) -> list[int]:
-    return [math.prod(shape[axis + 1 :]) * (size > 1) for axis, size in enumerate(shape)]
