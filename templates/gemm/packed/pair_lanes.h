@@ -1,7 +1,8 @@
 // As `VectorLanes`, but two 16-bit numbers at a time, which takes about half the instructions.
 //
 // `pair(unit, i, j)` has the numbers at depths i and i + PARTNER. They are exact in 16 bits, the
-// products are summed in fp32, and the scale is still applied once for each group.
+// products are summed in fp32, and the scale is still applied once for each group. Weights that turn
+// out not to share a scale are taken one at a time.
 
 #include "gemm/packed/streamed.h"
 
@@ -19,6 +20,7 @@ template <class T, int ROWS, int LANES_N> struct PairDots {
   DEVICE static int across() { return thread_id() % ACROSS; }
   DEVICE static int down() { return thread_id() / ACROSS; }
   DEVICE static int own_row(int i) { return i; }
+  DEVICE static bool in_lanes_that_share(bool holds) { return holds; }
 
   DEVICE static float dot(uint32_t x, uint32_t y, float sum) {
     typedef _Float16 Halves __attribute__((ext_vector_type(2)));
@@ -58,6 +60,7 @@ template <class T, int ROWS, int> struct PairDots {
   DEVICE static int across() { return thread_id() % WAVE / 4; }
   DEVICE static int down() { return thread_id() / WAVE * 4 + thread_id() % 4; }
   DEVICE static int own_row(int i) { return across() / 2 == down() % 4 ? 2 * i + across() % 2 : ROWS; }
+  DEVICE static bool in_lanes_that_share(bool holds) { return __all_sync(~0u, holds); }
 
   DEVICE void add(const uint32_t (&x)[OWN_ROWS][2], const uint32_t (&pairs)[2][2]) {
 #pragma unroll
@@ -74,13 +77,13 @@ template <class T, int ROWS, int> struct PairDots {
 
 #endif
 
-template <class Config, class A, class W> struct PairLanes {
+template <class Config, class A, class W> struct PairLanes : VectorLanes<Config, A, W> {
+  using Singles = VectorLanes<Config, A, W>;
+  using Singles::sums;
   using T = typename A::T;
   using Dots = PairDots<T, Config::BLOCK_M, Config::LANES_N>;
   static constexpr int ROWS = Config::BLOCK_M, ACROSS = Dots::ACROSS, COLUMNS = Config::BLOCK_N / ACROSS;
   static constexpr bool IN_STEP = Dots::IN_STEP;
-
-  float sums[ROWS * COLUMNS] = {};
 
   DEVICE static int across() { return Dots::across(); }
   DEVICE static int down() { return Dots::down(); }
@@ -98,6 +101,10 @@ template <class Config, class A, class W> struct PairLanes {
     const uint32_t ones = is_half((T*)nullptr) ? 0x3c003c00 : 0x3f803f80;
 #pragma unroll
     for (int group = 0; group < W::DEPTH; group += W::GROUP) {
+      if (!W::IS_ALWAYS_GROUPED && !Dots::in_lanes_that_share(Singles::is_grouped(weights, units, group))) {
+        if (is_inside) Singles::template add<false>(a, first_m, weights, units, group);
+        continue;
+      }
       Dots dots[COLUMNS / 2], totals;
 #pragma unroll
       for (int first = group; first < group + W::GROUP; first += CHUNK) {

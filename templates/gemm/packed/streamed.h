@@ -51,13 +51,17 @@ template <class Config, class A, class W> struct VectorLanes {
   DEVICE static int across() { return thread_id() % ACROSS; }
   DEVICE static int down() { return thread_id() / ACROSS; }
 
+  DEVICE static bool is_grouped(const W& weights, const typename W::Unit* units, int group) {
+    bool holds = true;
+#pragma unroll
+    for (int n = 0; n < COLUMNS; ++n) holds &= weights.is_grouped(units[n / W::WIDTH], group, n % W::WIDTH);
+    return holds;
+  }
+
   DEVICE void add(const A& a, typename A::Index first_m, const W& weights, const typename W::Unit* units, bool) {
 #pragma unroll
     for (int group = 0; group < W::DEPTH; group += W::GROUP) {
-      bool is_grouped = true;
-#pragma unroll
-      for (int n = 0; n < COLUMNS; ++n) is_grouped &= weights.is_grouped(units[n / W::WIDTH], group, n % W::WIDTH);
-      if (is_grouped) add<true>(a, first_m, weights, units, group);
+      if (is_grouped(weights, units, group)) add<true>(a, first_m, weights, units, group);
       else add<false>(a, first_m, weights, units, group);
     }
   }

@@ -31,7 +31,7 @@ SLOTS = {
     "gemm/int8-weights": ["weights/packed", "packed/widen"],
     "hip-gemm/int4-weights": ["packed/decoder.hip.jinja", "packed/widen.hip.jinja"],
     "hip-gemm/mxfp4-weights": ["packed/pair_lanes.h"],
-    "hip-gemm/gptq-weights": ["packed/checked.h", "packed/streamed.h"],
+    "hip-gemm/gptq-weights": ["packed/checked.h"],
     "hip-gemm/fp8-rows-weights": ["packed/matrix_lanes.h"],
     "hip-gemm/q4_k-weights": ["packed/tiled.h"],
 }

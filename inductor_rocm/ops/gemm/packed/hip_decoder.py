@@ -59,9 +59,9 @@ def decoder(
 @functools.lru_cache(maxsize=256)
 def has_pairs(recipe: Recipe, unit: Unit, dtype: torch.dtype) -> bool:
     """Whether the class has the method `pair`."""
-    factors, _, indices = _grouping(Arithmetic(recipe, dtype), unit)
+    factors = _grouping(Arithmetic(recipe, dtype), unit).factors
     code, _ = paired_code(factors.number, dtype)
-    return code is not None and not indices and all(field in unit.places for field in code.fields)
+    return code is not None and all(field in unit.places for field in code.fields)
 
 
 def paired_code(number: Expr, dtype: torch.dtype) -> tuple[Code | None, bool]:
