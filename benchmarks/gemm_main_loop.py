@@ -48,14 +48,23 @@ class Loop(NamedTuple):
         return wide and self.others_per_unit <= other.others_per_unit and self.waves >= other.waves
 
 
-def main_loop(assembly: str) -> list[str]:
-    """The opcodes of the longest loop. LLVM's comments say which loop each block belongs to."""
-    loops = defaultdict(list)
+def opcodes(assembly: str) -> list[str]:
+    return re.findall(r"^\t([a-z]\w+)", assembly, flags=re.MULTILINE)
+
+
+def loops(assembly: str) -> dict[str, str]:
+    """The text of each loop. LLVM's comments say which loop each block belongs to."""
+    texts: dict[str, str] = defaultdict(str)
     for block in re.split(r"^(?=\.LBB\w+:|; %bb\.)", assembly, flags=re.MULTILINE):
         member = re.search(r"in Loop: Header=(\w+)", block)
         if header := member or re.match(r"\.L(\w+):[^\t]*Loop Header", block):
-            loops[header[1]] += re.findall(r"^\t([a-z]\w+)", block, flags=re.MULTILINE)
-    return max(loops.values(), key=len)
+            texts[header[1]] += block
+    return texts
+
+
+def main_loop(assembly: str) -> list[str]:
+    """The opcodes of the longest loop."""
+    return max(map(opcodes, loops(assembly).values()), key=len)
 
 
 def _bytes_per_lane(opcode: str) -> int:

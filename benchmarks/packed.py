@@ -13,10 +13,11 @@ from __future__ import annotations
 import argparse
 import functools
 import importlib.util
-import re
+import itertools
 import statistics
 import tempfile
 import types
+from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
@@ -26,7 +27,7 @@ import torch
 import torch.nn.functional as F
 from common import describe_machine, empty_tuning_cache, gpu_seconds
 from few_rows import LAYERS, captured
-from gemm_main_loop import main_loop
+from gemm_main_loop import loops, opcodes
 from turns import share_cores, tune_in_turns
 
 from inductor_rocm.heuristics.targets import find_target
@@ -176,49 +177,36 @@ def prefill(args: argparse.Namespace) -> None:
     print(format_table(["format", "stock", "max-autotune", "ours", "speed-up"], table), flush=True)
 
 
+def step_opcodes(assembly: str) -> list[str]:
+    """Of the main loop, or of the whole kernel where K takes one step and so there is no loop.
+
+    The loop that computes an overflowed output again, which the kernel marks as rare, is left out.
+    """
+    by_loop = loops(assembly)
+    rare = [text for text in by_loop.values() if "// rare" in text]
+    usual = [text for text in by_loop.values() if text not in rare and "global_load_" in text]
+    if decoding := [text for text in usual if "v_dot2" in text or "v_fma" in text]:
+        return max(map(opcodes, decoding), key=len)
+    return list((Counter(opcodes(assembly)) - Counter(opcodes("".join(rare)))).elements())
+
+
 def instructions(_: argparse.Namespace) -> None:
-    """Of the main loop, or of the whole kernel where K takes one step and so there is no loop."""
     table = []
-    for arch in ARCHS:
-        target = find_target(arch)
+    for arch, name in itertools.product(ARCHS, ("int4", "q4_k", "mxfp4")):
+        target, problem = find_target(arch), packed_problem((1, *VOCABULARY), "bf16", name)
+        task = PackedTask(problem, EmulatedRuntime.of(target))
+        config = first_that_fits(task)
+        binary = task.candidate(config).spec.build()
+        vector = [each for each in step_opcodes(binary.assembly) if each.startswith("v_")]
+        count = len(vector) + sum(each.startswith("v_dual") for each in vector)
+        used = count * config.lanes_n / (config.block_k * config.block_n)
         issued = target.cus * target.chip.vector_lanes * target.clock_ghz / target.bandwidth_gbs
-        for name in ("int4", "q4_k", "mxfp4"):
-            task = PackedTask(
-                packed_problem((1, *VOCABULARY), "bf16", name), EmulatedRuntime.of(target)
-            )
-            config = first_that_fits(task)
-            binary = task.candidate(config).spec.build()
-            has_loop = (
-                VOCABULARY[1] * config.lanes_n
-                > config.block_k * config.num_warps * target.chip.wave_size * config.split_k
-            )
-            opcodes = (
-                main_loop(binary.assembly)
-                if has_loop
-                else re.findall(r"^\t(\w+)", binary.assembly, re.M)
-            )
-            count = sum(1 + name.startswith("v_dual") for name in opcodes if name.startswith("v_"))
-            used, budget = (
-                count * config.lanes_n / (config.block_k * config.block_n),
-                issued * task.problem.bits / 8,
-            )
-            table.append(
-                [
-                    target.product,
-                    name,
-                    f"{used:.2f}",
-                    f"{budget:.1f}",
-                    f"{used / budget:.0%}",
-                    binary.spills,
-                    str(config),
-                ]
-            )
+        budget = issued * problem.bits / 8
+        figures = f"{used:.2f}", f"{budget:.1f}", f"{used / budget:.0%}"
+        table.append([target.product, name, *figures, binary.spills, str(config)])
     print("Vector instructions for each weight at one row, in bf16")
-    print(
-        format_table(
-            ["card", "format", "ours", "in memory's time", "share", "spills", "config"], table
-        )
-    )
+    header = ["card", "format", "ours", "in memory's time", "share", "spills", "config"]
+    print(format_table(header, table))
 
 
 PARTS = {each.__name__: each for each in (int4, bandwidth, prefill, instructions)}

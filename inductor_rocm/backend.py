@@ -125,7 +125,7 @@ class _Compile:
             scopes.enter_context(naming_dropped_chips(self._targets))
             scopes.enter_context(inductor_fixes.while_tracing())
             for op in self._ops:
-                scopes.enter_context(op.tracing(module, self._selectors[0], options))
+                scopes.enter_context(op.tracing(module, inputs, self._selectors[0], options))
             return inductor.compile_extended(
                 module,
                 inputs,

@@ -14,9 +14,11 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
 from inductor_rocm.compat.ir import Node
+from inductor_rocm.compat.joint_graph import is_written
 
 aten = torch.ops.aten
 
+_OF_MEMORY = ("as_strided", "resize", "aten.set")
 _VIEWS = (
     aten.permute.default,
     aten.reshape.default,
@@ -46,6 +48,7 @@ def computed_in_line(nodes: Sequence[torch.fx.Node]) -> Node | None:
     """Lower ops again, from the graph's inputs on, with none of their results stored for reuse.
 
     Return the last one's, or None if they need more than inputs that have not been written to.
+    That includes a result that was changed in place, and one whose place in memory matters.
     """
     values: dict[torch.fx.Node, Any] = {}
     for node in nodes:
@@ -54,7 +57,8 @@ def computed_in_line(nodes: Sequence[torch.fx.Node]) -> Node | None:
             if node.op == "placeholder" and view_of_input(node) is None:
                 return None
             continue
-        if fallback_node_due_to_unsupported_type(node):
+        reads_memory = any(word in str(node.target) for word in _OF_MEMORY)
+        if reads_memory or is_written(node) or fallback_node_due_to_unsupported_type(node):
             return None
         args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
         with V.graph.set_current_node(node), V.set_current_node(node):

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._dynamo import config as dynamo_config
 from torch._guards import CompileContext, detect_fake_mode
+from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_mutation
 from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.decomposition import select_decomp_table
@@ -22,15 +24,35 @@ from torch.utils.checkpoint import CheckpointPolicy
 _OPTION = "joint_custom_pre_pass"
 
 
-def running(ours: Callable[[Graph], None], options: Mapping[str, Any]) -> dict[str, Any]:
+class Circumstances(NamedTuple):
+    """What a pass may ask about a compile, and Inductor's cache keys would leave out."""
+
+    may_recompile: bool  # Dynamo gives up on a function that it has compiled too often
+    marked: tuple[tuple[int, ...], ...]  # each input's axes that the user marked as dynamic
+    can_save_inputs: bool  # autograd saves no tensor that was made under `inference_mode`
+
+    @classmethod
+    def of(cls, inputs: Sequence[Any]) -> Circumstances:
+        compile_id = CompileContext.current_compile_id()
+        earlier = (compile_id and compile_id.frame_compile_id) or 0
+        return cls(
+            earlier < dynamo_config.recompile_limit // 2,
+            tuple(tuple(sorted(getattr(each, "_dynamo_dynamic_indices", ()))) for each in inputs),
+            not any(torch.is_tensor(each) and each.is_inference() for each in inputs),
+        )
+
+
+def running(
+    ours: Callable[[Graph], None], key: Circumstances, options: Mapping[str, Any]
+) -> dict[str, Any]:
     """Return the option that has Inductor run our pass, after any that the user gave it."""
     theirs = options.get(_OPTION, getattr(config, _OPTION))
-    return {_OPTION: _Passes([each for each in tree_leaves(theirs) if each], ours)}
+    return {_OPTION: _Passes([each for each in tree_leaves(theirs) if each], ours, tuple(key))}
 
 
 class _Passes(CustomGraphPass):
-    def __init__(self, theirs: Sequence[Any], ours: Callable[[Graph], None]) -> None:
-        self._theirs, self._ours = theirs, ours
+    def __init__(self, theirs: Sequence[Any], ours: Callable[[Graph], None], key: object) -> None:
+        self._theirs, self._ours, self._key = theirs, ours, key
 
     def __call__(self, graph: Graph) -> None:
         for each in (*self._theirs, self._ours):
@@ -39,7 +61,7 @@ class _Passes(CustomGraphPass):
     def uuid(self) -> Any:
         """Our cache tag covers our pass. One of theirs that has no id turns the cache off."""
         ids = [isinstance(each, CustomGraphPass) and each.uuid() for each in self._theirs]
-        return ("inductor_rocm", *ids) if all(ids) else None
+        return ("inductor_rocm", self._key, *ids) if all(ids) else None
 
     def __deepcopy__(self, memo: object) -> _Passes:
         return self
@@ -52,13 +74,27 @@ def is_backward(node: Node) -> bool:
     return "backward" in node.meta.get("partitioner_tag", "")
 
 
-def has_backward(graph: Graph) -> bool:
-    return any(map(is_backward, graph.nodes))
+def is_view(node: Node) -> bool:
+    return getattr(node.target, "is_view", False) or node.target is operator.getitem
 
 
 def is_written(node: Node) -> bool:
-    """Whether the graph changes this input in place. It does so with a copy, after its last use."""
-    return any(may_write(user) and user.args[0] is node for user in node.users)
+    """Whether the graph changes this tensor in place, by any of its views.
+
+    The joint graph changes only its inputs, with a copy after their last use.
+    """
+    while is_view(node):
+        node = node.all_input_nodes[0]
+    aliases = [node]
+    for alias in aliases:  # the list grows
+        aliases += filter(is_view, alias.users)
+    return any(_writes(user, alias) for alias in aliases for user in alias.users)
+
+
+def _writes(user: Node, tensor: Node) -> bool:
+    if user.target is torch.ops.aten.copy_.default:
+        return user.args[0] is tensor
+    return may_write(user) or user.target is triton_kernel_wrapper_mutation
 
 
 def is_symbol(value: object) -> bool:
@@ -73,21 +109,19 @@ def example(size: int | torch.SymInt) -> int:
     return 0 if has_free_unbacked_symbols(size) else int(size.node.hint)  # type: ignore[arg-type]
 
 
-def may_fix(symbols: Sequence[Any]) -> bool:
+def may_fix(symbols: Sequence[Any], circumstances: Circumstances) -> bool:
     """Whether sizes may be fixed at their present values, so that a change compiles again.
 
     Not if the user has marked one as dynamic, or if Dynamo would soon give up on the function.
     """
     if not symbols:
         return True
-    if not all(isinstance(each, torch.SymInt) and example(each) for each in symbols):
-        return False
-    compile_id, shapes = CompileContext.current_compile_id(), symbols[0].node.shape_env
-    if compile_id and (compile_id.frame_compile_id or 0) >= dynamo_config.recompile_limit // 2:
+    are_sizes = all(isinstance(each, torch.SymInt) and example(each) for each in symbols)
+    if not (are_sizes and circumstances.may_recompile):
         return False
     marked = {
         symbol
-        for fake in shapes.tracked_fakes or ()
+        for fake in symbols[0].node.shape_env.tracked_fakes or ()
         for size, constraint in zip(
             getattr(fake.fake, "shape", ()),
             getattr(fake.symbolic_context, "constraint_sizes", None) or (),

@@ -34,7 +34,11 @@ class Op:
         return None
 
     def tracing(
-        self, module: GraphModule, selector: Selector, inductor_options: dict[str, Any]
+        self,
+        module: GraphModule,
+        inputs: Sequence[Any],
+        selector: Selector,
+        inductor_options: dict[str, Any],
     ) -> contextlib.AbstractContextManager[object]:
         """Change Dynamo's graph or the options in place. Return a scope for the compile's rest."""
         return contextlib.nullcontext()

@@ -5,7 +5,6 @@ So `y = x * (steps + 1); steps += 1` gives `x` the gradient of the next step.
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -30,7 +29,7 @@ def _partition(stock: Callable[..., Any], module: GraphModule, *args: Any, **kwa
     for node in nodes if overwritten else ():
         if overwritten.isdisjoint(node.all_input_nodes) or joint_graph.is_backward(node):
             continue
-        if getattr(node.target, "is_view", False) or node.target is operator.getitem:
+        if joint_graph.is_view(node):
             overwritten.add(node)
         elif node in needed and not isinstance(node.meta.get("val"), torch.SymInt):
             node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)

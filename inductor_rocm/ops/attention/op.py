@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch.fx import GraphModule
@@ -27,7 +27,9 @@ class Attention(Op):
         return sdpa.switches()
 
     @contextlib.contextmanager
-    def tracing(self, module: GraphModule, selector: Selector, *_: Any) -> Iterator[None]:
+    def tracing(
+        self, module: GraphModule, inputs: Sequence[Any], selector: Selector, *_: Any
+    ) -> Iterator[None]:
         self.notes += open_fast_paths(module)
         take_shortcuts(module, selector.target)
         with sdpa.overriding(Router(self, selector, module)):

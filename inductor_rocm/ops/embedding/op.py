@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -29,7 +29,11 @@ class EmbeddingBag(Op):
     left_to_aten = {"embedding_bag": "only F.embedding_bag and nn.EmbeddingBag are batched"}  # noqa: RUF012
 
     def tracing(
-        self, module: GraphModule, selector: Selector, inductor_options: Mapping[str, Any]
+        self,
+        module: GraphModule,
+        inputs: Sequence[Any],
+        selector: Selector,
+        inductor_options: Mapping[str, Any],
     ) -> contextlib.AbstractContextManager[object]:
         take_embedding_bags(module, selector, inductor_options)
         return contextlib.nullcontext()

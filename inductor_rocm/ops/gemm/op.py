@@ -22,10 +22,15 @@ class Gemm(Op):
     left_to_aten = {"mm": "the GEMM template does not cover this kind of matmul"}  # noqa: RUF012
 
     def tracing(
-        self, module: GraphModule, selector: Selector, inductor_options: dict[str, Any]
+        self,
+        module: GraphModule,
+        inputs: Sequence[Any],
+        selector: Selector,
+        inductor_options: dict[str, Any],
     ) -> contextlib.AbstractContextManager[object]:
-        rewrite = Rewrite(selector.runtime, self.notes)
-        inductor_options |= joint_graph.running(rewrite, inductor_options)
+        circumstances = joint_graph.Circumstances.of(inputs)
+        rewrite = Rewrite(selector.runtime, circumstances, self.notes)
+        inductor_options |= joint_graph.running(rewrite, circumstances, inductor_options)
         return contextlib.nullcontext()
 
     def lowerings(self, selector: Selector) -> Mapping[Any, Lowering]:

@@ -79,7 +79,7 @@ template <class T, int ROWS> struct MatrixTile {
 template <class Config, class A, class W> struct MatrixLanes {
   using Tile = MatrixTile<typename A::T, Config::BLOCK_M>;
   static constexpr int ACROSS = Tile::ACROSS, COLUMNS = Config::BLOCK_N / ACROSS;
-  static constexpr bool IN_STEP = true;
+  static constexpr bool IN_STEP = true, CANCELS = false;
 
   Tile tiles[COLUMNS];
 

@@ -83,7 +83,7 @@ template <class Config, class A, class W> struct PairLanes : VectorLanes<Config,
   using T = typename A::T;
   using Dots = PairDots<T, Config::BLOCK_M, Config::LANES_N>;
   static constexpr int ROWS = Config::BLOCK_M, ACROSS = Dots::ACROSS, COLUMNS = Config::BLOCK_N / ACROSS;
-  static constexpr bool IN_STEP = Dots::IN_STEP;
+  static constexpr bool IN_STEP = Dots::IN_STEP, CANCELS = W::HAS_ZERO || W::HAS_OFFSET || W::PAIR_BIAS;
 
   DEVICE static int across() { return Dots::across(); }
   DEVICE static int down() { return Dots::down(); }
@@ -119,7 +119,7 @@ template <class Config, class A, class W> struct PairLanes : VectorLanes<Config,
           uint32_t x[Dots::OWN_ROWS][2];
 #pragma unroll
           for (int i = 0; i < 2 * Dots::OWN_ROWS; ++i) x[i / 2][i % 2] = pair_of(chunks[i / 2], pair + i % 2);
-          if (W::HAS_ZERO || W::HAS_OFFSET || W::PAIR_BIAS) totals.add(x, {{ones, ones}, {ones, ones}});
+          if (CANCELS) totals.add(x, {{ones, ones}, {ones, ones}});
 #pragma unroll
           for (int n = 0; n < COLUMNS; n += 2) {
             uint32_t pairs[2][2];

@@ -45,6 +45,7 @@ template <class Config, class A, class W> struct VectorLanes {
   static constexpr int ROWS = Config::BLOCK_M, ACROSS = Config::LANES_N;
   static constexpr int COLUMNS = Config::BLOCK_N / ACROSS;
   static constexpr bool IN_STEP = false;  // a lane may leave the loop before the others
+  static constexpr bool CANCELS = W::HAS_ZERO || W::HAS_OFFSET || W::BIAS;
 
   float sums[ROWS * COLUMNS] = {};
 
@@ -101,6 +102,29 @@ template <class Config, class A, class W> struct VectorLanes {
   }
 };
 
+// One output over some units, weight by weight. The lanes' sums cancel each other, so an infinite or
+// huge element of A can spoil them where the output has a value.
+template <class A, class W>
+DEVICE float plain_sum(const A& a, const W& weights, typename A::Index m, int n, int first, int end) {
+  float sum = 0;
+#pragma unroll 1
+  for (int number = first; number < end; ++number) {
+    const auto unit = weights.fetch(W::first_k(number), n / W::WIDTH * W::WIDTH);
+#pragma unroll
+    for (int start = 0; start < W::DEPTH; start += CHUNK) {
+      asm volatile("// rare" ::: "memory");  // one chunk at a time takes the fewest registers
+      const auto chunk = chunk_of(a, m, unit.k, W::depth(start));
+#pragma unroll
+      for (int at = 0; at < CHUNK * W::WIDTH; ++at) {
+        const int i = start + at / W::WIDTH, j = at % W::WIDTH;
+        const float more = fma(float(chunk[i - start]), weight(weights, unit, i, j, i), sum);
+        sum = j == n % W::WIDTH ? more : sum;
+      }
+    }
+  }
+  return sum;
+}
+
 // Call `finish(m, n, sums)` with each WIDTH neighbours of one tile of `a @ weights`, summed over
 // the slice of K with that number. `Config` has BLOCK_M, BLOCK_N, LANES_N, WAVES, SPLIT_K, and
 // STAGES, which is 2 if units are fetched a step before their use.
@@ -147,7 +171,19 @@ DEVICE void streamed_matmul(
 
   lanes.hand_over([&](int m, int n, float sum) INLINED { by_wave[thread_id() / WAVE][m * BLOCK_N + n] = sum; });
   finish_by_wave<BLOCK_N, WIDTH>(by_wave, [&](int m, int n, Vector<float, WIDTH> totals) INLINED {
-    if (m < a.rows - first_m && n < W::COLUMNS - first_n) finish(first_m + m, first_n + n, totals);
+    if (m >= a.rows - first_m || n >= W::COLUMNS - first_n) return;
+    bool is_finite = true;
+#pragma unroll
+    for (int i = 0; i < WIDTH; ++i) is_finite &= totals[i] - totals[i] == 0;
+    if (Lanes::CANCELS && __builtin_expect(!is_finite, 0)) {
+#pragma unroll 1
+      for (int i = 0; i < WIDTH; ++i) {
+        const float sum = plain_sum(a, weights, first_m + m, first_n + n + i, slice * SHARE, end);
+#pragma unroll
+        for (int j = 0; j < WIDTH; ++j) totals[j] = j == i ? sum : totals[j];
+      }
+    }
+    finish(first_m + m, first_n + n, totals);
   });
 }
 

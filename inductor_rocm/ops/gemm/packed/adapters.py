@@ -34,10 +34,19 @@ class Adapter(NamedTuple):
     factors: Sequence[Any]
     divisors: Sequence[Any] = ()
 
+    @property
+    def operands(self) -> list[Any]:
+        return [self.first, self.second, *self.factors, *self.divisors]
 
-def split(matrix: Matrix) -> tuple[Matrix, list[Adapter]]:
-    """Return what is left of a matrix without the adapters that were added to it, and those."""
-    node, is_transposed = _before_copies(matrix)
+
+def split(matrix: Matrix, dtype: torch.dtype) -> tuple[Matrix, list[Adapter]]:
+    """Return what is left of a matrix without the adapters that were added to it, and those.
+
+    A sum that is rounded more coarsely than the matmul's `dtype` is left whole.
+    """
+    node, is_transposed = _before_copies(matrix, dtype)
+    if _is_coarser(node, dtype):
+        return matrix, []
     args: Any = node.args
     alpha = node.kwargs.get("alpha", 1)
     options: list[tuple[Any, Adapter | None]] = []
@@ -45,20 +54,22 @@ def split(matrix: Matrix) -> tuple[Matrix, list[Adapter]]:
         options.append((args[0], _product(args[1], args[2], is_transposed, [alpha])))
     elif node.target in _SUMS and all(_is_like(each, node) for each in args):
         factors = [alpha, _SUMS[node.target]]
-        options.append((args[0], _adapter(Matrix(args[1], is_transposed), factors)))
+        options.append((args[0], _adapter(Matrix(args[1], is_transposed), dtype, factors)))
         if alpha == 1 and node.target is aten.add.Tensor:
-            options.append((args[1], _adapter(Matrix(args[0], is_transposed), [])))
+            options.append((args[1], _adapter(Matrix(args[0], is_transposed), dtype, [])))
     for rest, adapter in options:
         if adapter and _is_like(rest, node) and not isinstance(alpha, Node):
-            base, earlier = split(Matrix(rest, is_transposed))
+            base, earlier = split(Matrix(rest, is_transposed), dtype)
             return base, [*earlier, adapter]
     return matrix, []
 
 
 def _adapter(
-    matrix: Matrix, factors: Sequence[Any], divisors: Sequence[Any] = ()
+    matrix: Matrix, dtype: torch.dtype, factors: Sequence[Any], divisors: Sequence[Any] = ()
 ) -> Adapter | None:
-    node, is_transposed = _before_copies(matrix)
+    node, is_transposed = _before_copies(matrix, dtype)
+    if _is_coarser(node, dtype):
+        return None
     if node.target is aten.mm.default:
         found = _product(node.args[0], node.args[1], is_transposed, factors)
         return found and found._replace(divisors=divisors)
@@ -68,7 +79,7 @@ def _adapter(
     for term, number in orders:
         if _is_like(term, node) and _is_one_number(number):
             more = ([*factors, number], divisors) if is_product else (factors, [*divisors, number])
-            return _adapter(Matrix(term, is_transposed), *more)
+            return _adapter(Matrix(term, is_transposed), dtype, *more)
     return None
 
 
@@ -80,9 +91,11 @@ def _product(
     return Adapter(first, second, is_transposed, factors) if is_thin else None
 
 
-def _before_copies(matrix: Matrix) -> Matrix:
+def _before_copies(matrix: Matrix, dtype: torch.dtype) -> Matrix:
     node, is_transposed = matrix
     while node.args and isinstance(source := node.args[0], Node) and _is_float_matrix(source):
+        if _is_coarser(node, dtype):
+            break
         if node.target is aten.permute.default:
             axes: Any = node.args[1]
             is_transposed ^= axes[0] % 2 == 1
@@ -90,6 +103,10 @@ def _before_copies(matrix: Matrix) -> Matrix:
             break
         node = source
     return Matrix(node, is_transposed)
+
+
+def _is_coarser(node: Node, dtype: torch.dtype) -> bool:
+    return torch.finfo(node.meta["val"].dtype).eps > torch.finfo(dtype).eps
 
 
 def _is_float_matrix(node: Any) -> bool:

@@ -67,9 +67,9 @@ class Arithmetic:
                 return 0, 2**expr.width - 1
         if expr.dtype == torch.bool:
             return 0, 1
-        *_, first, last = [*map(self.bounds, expr.args * 2)][: max(len(expr.args), 2)]
         if expr.op == "cast":
-            return first
+            return self.bounds(expr.args[0])
+        first, last = map(self.bounds, expr.args[-2:])
         if expr.op in ("mod", "index"):
             return 0, last[1] - 1
         if expr.op == "where":
@@ -133,7 +133,9 @@ class Arithmetic:
 
     def _factors(self, expr: Expr) -> Factors:
         whole = Factors(_as(expr, FLOAT))
-        if not isinstance(expr, Apply) or not (expr.dtype == FLOAT or self._is_small(expr)):
+        if not isinstance(expr, Apply):
+            return whole
+        if expr.dtype != FLOAT and not all(map(self._is_small, (expr, *expr.args))):
             return whole
         if expr.op == "cast":
             return self._factors(expr.args[0]) if self._is_small(expr.args[0]) else whole

@@ -14,6 +14,7 @@ import torch
 from torch.fx import Graph, Node
 
 from inductor_rocm.compat import graphs, joint_graph
+from inductor_rocm.compat.joint_graph import Circumstances
 from inductor_rocm.ops.gemm.packed import adapters, labels, opaque, unread
 from inductor_rocm.ops.gemm.packed.adapters import Adapter, Matrix
 from inductor_rocm.ops.gemm.packed.custom_op import encoded, packed_mm
@@ -26,17 +27,19 @@ from inductor_rocm.tuning.dtypes import NAMES
 aten = torch.ops.aten
 
 _MATMULS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
+_BROADCASTS = (aten.expand.default, aten.view.default, aten.unsqueeze.default)
 _MOST_TENSORS = 8
 
 
 class Rewrite:
     """`notes` gets a line for each kind of weight that is read as stored, or is not."""
 
-    def __init__(self, runtime: RuntimeOf, notes: list[str]) -> None:
-        self._runtime, self._notes, self._reader = runtime, notes, Reader()
+    def __init__(self, runtime: RuntimeOf, circumstances: Circumstances, notes: list[str]) -> None:
+        self._runtime, self._circumstances, self._notes = runtime, circumstances, notes
+        self._reader, self._trains = Reader(), False
 
     def __call__(self, graph: Graph) -> None:
-        changes = 0
+        changes, self._trains = 0, any(map(joint_graph.is_backward, graph.nodes))
         for node in [*graph.nodes]:
             value = node.meta.get("val")
             if graphs.is_plain_tensor(value) and (runtime := self._runtime(value.device)):
@@ -53,24 +56,31 @@ class Rewrite:
         """With the weights on the left, it computes the transpose of the result."""
         a, weights = node.args[-2:][:: -1 if is_left else 1]
         assert isinstance(weights, Node)
-        matrix, added = Matrix(weights, is_left), list[Adapter]()
         if node.target is not aten.bmm.default:
-            matrix, added = adapters.split(matrix)
+            matrix, added = adapters.split(Matrix(weights, is_left), node.meta["val"].dtype)
+        elif shared := _one_for_the_batch(weights):
+            matrix, added = Matrix(shared, is_left), []
+        else:
+            return False
         *batch, rows, columns = Subgraph.shape(matrix.node)
-        is_one_matrix = not batch or batch == [1] or str(weights.meta["val"].stride(0)) == "0"
-        if not is_one_matrix or min(*batch, rows, columns) < 1 or 1 in (rows, columns):
+        if min(*batch, rows, columns) < 1 or 1 in (rows, columns):
             return False
         subgraph = Subgraph(matrix.node)
-        if not subgraph.looks_packed:
+        if not subgraph.looks_packed or (is_left and subgraph.symbols):  # then an input, likely
             return False
         reading = self._read(node, subgraph, matrix.is_transposed)
+        if not isinstance(reading, str):
+            operands = (x for each in added for x in each.operands if isinstance(x, Node))
+            reading = self._unsavable([*reading.tensors, *operands]) or reading
         size = f"{columns}x{rows}" if not matrix.is_transposed else f"{rows}x{columns}"
         if isinstance(reading, str):
             if not is_left:
                 self._notes.append(
                     f"A weight of {size} is not read as it is stored, because {reading}."
                 )
-                unread.mark(node, subgraph)
+                unread.mark(node)
+                if not self._unsavable(subgraph.sources):
+                    unread.never_save(subgraph)
             return False
         self._notes.append(
             f"A weight of {size} is read as it is stored, in {labels.label(reading.recipe)}."
@@ -80,8 +90,16 @@ class Rewrite:
         node.graph.erase_node(node)
         return True
 
+    def _unsavable(self, tensors: Sequence[Node]) -> str | None:
+        """Why the backward pass, if there is one, could not read them in place of the weights."""
+        if self._trains and not self._circumstances.can_save_inputs:
+            return "autograd cannot save a tensor that was made under inference_mode"
+        if self._trains and any(map(joint_graph.is_written, tensors)):
+            return "the forward pass changes it before the backward pass reads it"
+        return None
+
     def _read(self, node: Node, subgraph: Subgraph, is_transposed: bool) -> Reading | str:
-        if not joint_graph.may_fix(subgraph.symbols):
+        if not joint_graph.may_fix(subgraph.symbols, self._circumstances):
             return "its sizes change between calls"
         if not all(isinstance(factor, int | float) for factor in node.kwargs.values()):
             return "alpha or beta is not a constant"
@@ -91,12 +109,26 @@ class Rewrite:
         stored = reading.tensors
         if any(each.meta["val"].device != node.meta["val"].device for each in stored):
             return "a part of it is on another device"
-        if any(map(joint_graph.is_written, stored)) and joint_graph.has_backward(node.graph):
-            return "the forward pass changes it before the backward pass reads it"
         if len(reading.recipe.tensors) > _MOST_TENSORS:
             return f"it is made of more than {_MOST_TENSORS} tensors"
         unknown = {each.dtype for each in reading.recipe.tensors} - NAMES.keys()
         return f"a part of it is stored as {unknown.pop()}" if unknown else reading
+
+
+def _one_for_the_batch(weights: Node) -> Node | None:
+    """The matrix that all of a batch share, if they do. The batch's size is no part of it."""
+
+    def shape(node: Node) -> list[str]:
+        return [*map(str, node.meta["val"].shape)]
+
+    if shape(weights)[0] != "1" and str(weights.meta["val"].stride(0)) != "0":
+        return None
+    while weights.target in _BROADCASTS:
+        source = weights.all_input_nodes[0]
+        if shape(source)[-2:] != shape(weights)[-2:]:
+            break
+        weights = source
+    return weights
 
 
 def _replacement(
@@ -121,8 +153,7 @@ def _replacement(
             result = result.float() + alpha * adapters.applied(adapter, a, *own)
         return turned(result.to(a.dtype).unflatten(0, a.shape[:-1])).contiguous()
 
-    operands = [[each.first, each.second, *each.factors, *each.divisors] for each in added]
-    return joint_graph.inline(node, compute, a, stored, bias, operands)
+    return joint_graph.inline(node, compute, a, stored, bias, [each.operands for each in added])
 
 
 def _as_argument(node: Node, tensor: Node) -> Node:

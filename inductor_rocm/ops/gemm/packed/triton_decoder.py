@@ -17,7 +17,7 @@ import torch
 
 from inductor_rocm.heuristics.chips import Chip
 from inductor_rocm.ops.gemm.packed import addresses
-from inductor_rocm.ops.gemm.packed.arithmetic import Arithmetic, Factors
+from inductor_rocm.ops.gemm.packed.arithmetic import FLOAT, Arithmetic, Factors
 from inductor_rocm.ops.gemm.packed.layouts import Digit, Layout, locate
 from inductor_rocm.ops.gemm.packed.recipe import (
     E2M1,
@@ -95,20 +95,15 @@ class TileDecoder:
             if axis.side == "k" and axis.step < _LONGEST_SUM
             if not any(axis in self._terms(position)[1] for position in shared)
         ]
-        if not summed:
+        if not summed or factors.offset:  # sums that cancel would turn an infinity into NaN
             factors = Factors(self._arithmetic.weight)
-
-        def total(text: str) -> _Named:
-            return self._name(self._summed(text, summed))
 
         depths = self._shape([axis for axis in self._axes if axis.side == "n"])
         x = self._name(f"tl.reshape(a{self._suffix}, {depths}).to(tl.float32)").text
-        number = self._zero_past_k(self._expr(factors.number), self._axes)
-        term = total(f"{x} * {number.text}").text
-        zero, scale, offset = (each and self._expr(each).text for each in factors[1:])
-        term = f"({term} - {zero} * {total(x).text})" if zero else term
-        term = f"{term} * {scale}" if scale else term
-        term = f"{term} + {offset} * {total(x).text}" if offset else term
+        own = Apply("sub", factors[:2], FLOAT) if factors.zero else factors.number  # type: ignore[arg-type]
+        number = self._zero_past_k(self._expr(own), self._axes)
+        term = self._name(self._summed(f"{x} * {number.text}", summed)).text
+        term = f"{term} * {self._expr(factors.scale).text}" if factors.scale else term
         kept = [axis for axis in self._axes if axis not in summed]
         added = self._zero_past_k(self._name(term), kept).text
         sums = f"sums{self._suffix}"

@@ -13,9 +13,13 @@ _MARK = "inductor_rocm_unread_weights"
 _MOST_ROWS = 4  # each row reads the packed weights again, if mostly from a cache
 
 
-def mark(matmul: Node, weights: Subgraph) -> None:
-    """Have the lowering fuse the weights into the sum, and the backward pass make them again."""
+def mark(matmul: Node) -> None:
+    """Have the lowering fuse the weights into the sum."""
     matmul.meta[_MARK] = True
+
+
+def never_save(weights: Subgraph) -> None:
+    """Have the backward pass make them again."""
     for node in weights.ops if weights.reads_only_inputs else ():
         joint_graph.never_save(node)
 
@@ -26,7 +30,7 @@ def fused(node: Node, matmul: Matmul) -> ir.Node | None:
     if _MARK not in node.meta or batch or not ir.is_constant(rows) or ir.hint(rows) > _MOST_ROWS:
         return None
     subgraph = Subgraph(node.args[-1])  # type: ignore[arg-type]
-    is_repeatable = not subgraph.symbols and all(x.op != "call_function" for x in subgraph.sources)
+    is_repeatable = subgraph.reads_only_inputs and not subgraph.symbols
     weights = inputs.computed_in_line(sorted(subgraph.nodes)) if is_repeatable else None
     sums = ir.row_by_row_products(matmul.a, matmul.b if weights is None else weights)
     result = ir.scaled(sums, matmul.alpha, torch.float32)

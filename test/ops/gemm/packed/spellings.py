@@ -275,6 +275,66 @@ def with_a_table_for_each_row(packed, scale, tables):
     return scaled(tables.gather(1, pairs(packed).long()), scale)
 
 
+@spelt(nibbles)
+def filled_in_by_masks(packed, scale):
+    codes, values = pairs(packed), torch.zeros(N, K, device=packed.device)
+    for code, value in enumerate(FP4):
+        values[codes == code] = value
+    return scaled(values, scale)
+
+
+@spelt(nibbles)
+def written_to_listed_columns(packed, scale):
+    values, even = packed.new_empty(N, K), torch.arange(0, K, 2, device=packed.device)
+    values[:, even], values[:, even + 1] = packed & 15, packed >> 4
+    return scaled(values, scale)
+
+
+@spelt(nibbles)
+def in_groups_by_unfold(packed, scale):
+    return (pairs(packed).unfold(1, GROUP, GROUP) * scale[..., None]).flatten(1)
+
+
+@spelt(words)
+def in_inverted_words(packed, scale):
+    return scaled(~packed[..., None] >> torch.arange(0, 32, 4, device=packed.device) & 15, scale)
+
+
+@spelt(nibbles)
+def clamped_after_scaling(packed, scale):
+    return scaled(pairs(packed), scale).clamp(0.1, 0.5)
+
+
+@spelt(lambda: (*nibbles(), torch.randn(N, 16, device=DEVICE).to(T)))
+def gathered_with_a_keyword(packed, scale, tables):
+    return scaled(tables.gather(1, pairs(packed).long(), sparse_grad=True), scale)
+
+
+@spelt(lambda: (*nibbles(), below(5, N, G)))
+def with_whole_fp4_values_and_two_scales(packed, scale, steps):
+    values = constant([2 * each for each in FP4], packed).to(torch.int8)[pairs(packed).long()]
+    return scaled(values.view(N, G, -1).int() * steps[..., None], scale)
+
+
+@spelt(lambda: (*nibbles(), below(16, N, G)))
+def as_a_difference_of_large_integers(packed, scale, zero):
+    values = pairs(packed).int().view(N, G, -1) | 0x4B000000
+    return scaled(values - (zero.int()[..., None] | 0x4B000000), scale)
+
+
+@spelt(lambda: (*nibbles(), bits(N, G)))
+def after_many_integer_ops(packed, scale, step):
+    values = pairs(packed).int().view(N, G, -1)
+    for _ in range(10):
+        values = (values * 3 + step[..., None]) % 13
+    return scaled(values, scale)
+
+
+@spelt(lambda: (bits(N, K, dtype=torch.int8),))
+def over_a_number_that_fp16_cannot_hold(values):
+    return values.to(T) * 256 / torch.tensor(1e5)
+
+
 @spelt(exponents)
 def mxfp4_by_ldexp(packed, exponent):
     values = constant(FP4, packed, torch.bfloat16)[pairs(packed).long()].view(N, -1, 32)
@@ -363,3 +423,20 @@ def with_two_columns_swapped(packed, scale):
 @spelt(nibbles, UNREAD)
 def through_a_function_of_each_weight(packed, scale):
     return scaled(pairs(packed), scale).tanh()
+
+
+@spelt(nibbles, UNREAD)
+def with_its_diagonal_changed_in_place(packed, scale):
+    weights = scaled(pairs(packed), scale)
+    weights.diagonal().add_(1)
+    return weights
+
+
+@spelt(nibbles, UNREAD)
+def restrided(packed, scale):
+    return (scaled(pairs(packed), scale).T.sin() + 1).as_strided((N, K), (K, 1))
+
+
+@spelt(nibbles, UNREAD)
+def by_way_of_complex_numbers(packed, scale):
+    return scaled((pairs(packed).float() * 1j).abs(), scale)

@@ -120,6 +120,45 @@ def test_weights_of_another_size_are_compiled_for(arch):
 
 
 @on("gfx1100")
+def test_sizes_stay_dynamic_near_the_recompile_limit_and_only_there(arch):
+    def packed_calls(widths):
+        torch.compiler.reset()
+        layer = ours(lambda x, *t: F.linear(x, int4(*t)), arch, dynamic=True, blas="none")
+        with recording() as launched, torch._dynamo.config.patch(recompile_limit=3):
+            for n in widths:
+                x, tensors = randn(3, 192), (spellings.bits(n, 96), spellings.scales(n, 3))
+                assert_like_a_matmul(layer(x, *tensors), x, int4(*tensors))
+        return len(packed_launches(launched))
+
+    assert packed_calls([24, 32, 40]) == 1
+    assert packed_calls([48]) == 1  # and not from the graph that Inductor has cached
+
+
+@on("gfx1100")
+def test_one_compile_serves_any_batch_that_shares_the_weights(arch):
+    tensors = spellings.bits(N, K // 2), spellings.scales(N, K // 64)
+    layer = ours(lambda x, *t: x.transpose(0, 1) @ int4(*t).T, arch, blas="none")
+    with recording() as launched:
+        for batch in (2, 5):
+            x = randn(3, batch, K)
+            torch._dynamo.mark_dynamic(x, 1)
+            assert_like_a_matmul(layer(x, *tensors), x.transpose(0, 1), int4(*tensors))
+    assert len(packed_launches(launched)) == 2
+
+
+@on("gfx1100")
+def test_a_write_between_two_matmuls_of_weights_that_are_not_read(arch):
+    def model(x, values, scale):
+        weights = (values.to(x.dtype) * scale).tanh()
+        first = x @ weights
+        weights[:, 7] = 0
+        return first, x @ weights
+
+    args = randn(2, K), spellings.bits(K, N, dtype=torch.int8), spellings.scales(N) / 4
+    assert_accurate(ours(model, arch)(*args), model(*args), model(*in_float64(args)))
+
+
+@on("gfx1100")
 def test_a_size_that_the_user_marks_stays_dynamic(arch):
     layer = ours(lambda x, *t: F.linear(x, int4(*t)), arch)
     for at, n in enumerate((24, 33)):
@@ -267,6 +306,17 @@ def test_what_only_resembles_an_adapter(arch, name):
     assert_accurate(
         run(layer, arch, "triton", x, up, down, *tensors)[0], layer(x, up, down, *tensors), exact
     )
+
+
+@pytest.mark.skipif(ON_GPU, reason="builds for AMD")
+@pytest.mark.parametrize(("rounded_to", "is_read"), [(torch.float, True), (torch.bfloat16, False)])
+def test_an_adapter_is_not_taken_out_of_a_coarser_rounding(rounded_to, is_read):
+    def layer(x, up, down, *stored):
+        return F.linear(x, (int4(*stored) + up @ down).to(rounded_to).half())
+
+    args = randn(3, K), randn(N, 4), randn(4, K), spellings.bits(N, K // 2), spellings.scales(N, 4)
+    report = str(inductor_rocm.explain(layer, args, arch="gfx1100"))
+    assert ("is read as it is stored" in report) == is_read
 
 
 def qlora(x, up, down, w):

@@ -8,7 +8,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, ON_GPU, on, operands_of, randn, runtime_of
+from harness import DEVICE, ON_GPU, in_float64, on, operands_of, randn, runtime_of
 from packed_helpers import CHIPS, LANGUAGES, packed_launches, run, sampled
 
 from inductor_rocm.heuristics.gemm.packed import Lanes, StreamConfig
@@ -145,6 +145,27 @@ def test_a_scale_that_is_not_finite_spoils_its_own_column_alone(arch, kernels, r
     )
     assert (~result.isfinite()).any(0).nonzero().flatten().tolist() == [3, 20]
     assert not result[:, [3, 20]].isfinite().any()
+
+
+@on("gfx1100", sweep=("gfx942",))
+@pytest.mark.parametrize(
+    ("name", "kernels", "rows"),
+    [("int4", "hip", 2), ("q4_k", "hip", 1), ("awq", "hip", 1), ("q4_1", "triton", 1)],
+)
+def test_an_infinite_or_huge_input_gives_what_eager_gives(arch, name, kernels, rows):
+    dequantise, tensors = sampled(name, 24, 256, torch.bfloat16)
+    weights = dequantise(*tensors)
+    for value in (math.inf, 2.0**123):
+        x = randn(rows, 256, dtype=torch.bfloat16)
+        x[0, 3] = value
+        result, launched = run(
+            lambda x, *t: F.linear(x, dequantise(*t)), arch, kernels, x, *tensors
+        )
+        exact = F.linear(x.double(), dequantise(*in_float64(tensors), dtype=torch.double))
+        assert result[0].sign().nan_to_num(2).equal(exact[0].sign().nan_to_num(2).to(result.dtype))
+        assert result.isinf().equal(F.linear(x, weights).isinf())
+        assert result.isnan().equal(exact.isnan())
+        assert packed_launches(launched)
 
 
 FP8 = [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz]

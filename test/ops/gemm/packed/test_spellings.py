@@ -29,7 +29,7 @@ def test_a_spelling_is_read_as_stored(arch, name, kernels, rows):
 
 @on("gfx1201")
 @pytest.mark.parametrize(
-    ("name", "rows"), list(zip(spellings.UNREAD, (1, 20, 3, 1, 4), strict=True))
+    ("name", "rows"), list(zip(spellings.UNREAD, (1, 20, 3, 1, 4, 2, 2, 2), strict=True))
 )
 def test_what_is_not_read_is_still_right(arch, name, rows):
     function, make = spellings.UNREAD[name]

@@ -92,7 +92,7 @@ def _small_float(table: Table) -> Value | None:
     known = {E2M1: torch.tensor(E2M1_VALUES)}
     known |= {dtype: torch.arange(256, dtype=torch.uint8).view(dtype).float() for dtype in FP8}
     entries = table.values.float()
-    for dtype, numbers in known.items() if table.dtype != torch.int64 else ():
+    for dtype, numbers in known.items() if table.dtype.is_floating_point else ():
         if len(numbers) != len(entries):
             continue
         factor = entries[numbers == 1].item()

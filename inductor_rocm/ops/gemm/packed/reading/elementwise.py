@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -32,14 +33,24 @@ _NAMES = {
 }
 _ROUNDED = {None: "div", "floor": "floordiv", "trunc": "truncdiv"}
 _COMPOUND = ("ldexp", "addcmul", "addcdiv", "fma")
+_LIMITS = {"clamp_min": "lt", "clamp_max": "gt"}
 _ARITHMETIC = ("add", "sub", "mul", "div")
 
 
 def is_elementwise(node: Node) -> bool:
     tags = getattr(node.target, "tags", ())
     is_named = hasattr(node.target, "overloadpacket") and _name(node) in (*_NAMES, *_COMPOUND)
-    is_pointwise = torch.Tag.pointwise in tags or is_named
+    is_pointwise = torch.Tag.pointwise in tags or is_named or fills_by_a_mask(node)
     return is_pointwise and torch.Tag.nondeterministic_seeded not in tags
+
+
+def fills_by_a_mask(node: Node) -> bool:
+    """`x[mask] = number`."""
+    if node.target is not torch.ops.aten.index_put.default:
+        return False
+    x, (mask, *others), new, *_ = torch.fx.map_arg(node.args, lambda each: each.meta["val"])  # type: ignore[misc]
+    is_mask = not others and mask.dtype == torch.bool and str(mask.shape) == str(x.shape)
+    return is_mask and not new.dim()
 
 
 def _name(node: Node) -> str:
@@ -88,10 +99,15 @@ def _tabulated(node: Node, operands: Mapping[Node, Value], region: Region) -> Ta
     bits = values.joint_bits([*tables.values()], region) if len(tables) == len(operands) else None
     if bits is None:
         return None
+    # Once spread out, a tensor with no axes would have more say in the dtype, or be no number.
+    traced = {source: source.meta["val"] for source in tables}
+    is_mixed = len({each.dtype for each in traced.values()}) > 1
+    if is_mixed and any(tables[source].bits and not x.dim() for source, x in traced.items()):
+        return None
 
     def entries(source: Node) -> torch.Tensor:
-        table = tables[source]  # a tensor with no axes has less say in the result's dtype
-        is_scalar = source.meta["val"].dim() == 0 and not table.bits
+        table = tables[source]
+        is_scalar = traced[source].dim() == 0 and not table.bits
         return table.values[0] if is_scalar else values.spread(table, bits)
 
     args, kwargs = torch.fx.map_arg((node.args, node.kwargs), entries)
@@ -120,22 +136,36 @@ def _kept(node: Node, operands: Mapping[Node, Value]) -> Value:
     op = _ROUNDED[keywords.pop("rounding_mode", None)] if name == "div" else _NAMES.get(name)  # type: ignore[index]
     if name in _COMPOUND or (name in ("add", "sub") and keywords.get("alpha", 1) != 1):
         return _compound(name, args, keywords, operands, dtype)
+    if name in _LIMITS and len(args) == 2 and not keywords:
+        x, limit = (_operand(each, operands, dtype) for each in args)
+        if values.number_of(limit) is None or math.isnan(values.number_of(limit)):
+            raise Unreadable("it clamps to a limit that is no constant")
+        is_beyond = Formula(_LIMITS[name], (x, limit), torch.bool)
+        return Formula("where", (is_beyond, limit, x), dtype)
     if name in ("neg", "reciprocal"):
         op, args = ("mul", [*args, -1]) if name == "neg" else ("div", [1, *args])
+    if name == "bitwise_not" and is_integer(dtype):
+        op, args = "xor", [*args, -1 if dtype.is_signed else torch.iinfo(dtype).max]
     if op is None or keywords.pop("alpha", 1) != 1 or keywords or len(args) != 2 + (op == "where"):
         raise Unreadable(f"it applies {node.target}")
     traced = [x.meta["val"] if isinstance(x, Node) else x for x in args]
     common = torch.result_type(*traced) if op in COMPARISONS else dtype
 
     def operand(x: Any) -> Value:
-        if isinstance(x, Node):
-            return converted(operands[x], common)
-        if is_integer(common) and not torch.iinfo(common).min <= x <= torch.iinfo(common).max:
-            raise Unreadable(f"it applies {node.target} to a number that {common} cannot hold")
-        return constant(x, torch.float32 if common in WIDE_FLOATS and op in _ARITHMETIC else common)
+        is_number = not isinstance(x, Node) or not x.meta["val"].dim()  # which is not rounded first
+        is_wide = is_number and common in WIDE_FLOATS and op in _ARITHMETIC
+        return _operand(x, operands, torch.float32 if is_wide else common)
 
     conditions = [operands[args.pop(0)]] if op == "where" else []
     return Formula(op, (*conditions, *map(operand, args)), dtype)
+
+
+def _operand(x: Any, operands: Mapping[Node, Value], dtype: torch.dtype) -> Value:
+    if isinstance(x, Node):
+        return converted(operands[x], dtype)
+    if is_integer(dtype) and not torch.iinfo(dtype).min <= x <= torch.iinfo(dtype).max:
+        raise Unreadable(f"it has a number that {dtype} cannot hold")
+    return constant(x, dtype)
 
 
 def _compound(
@@ -150,11 +180,7 @@ def _compound(
         raise Unreadable(f"it applies {name} to {dtype}")
 
     def wide(x: Any) -> Value:
-        return (
-            converted(operands[x], torch.float32)
-            if isinstance(x, Node)
-            else constant(x, torch.float32)
-        )
+        return _operand(x, operands, torch.float32)
 
     def apply(op: str, *values: Value) -> Value:
         return Formula(op, values, torch.float32)

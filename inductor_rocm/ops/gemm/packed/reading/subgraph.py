@@ -44,11 +44,7 @@ class Subgraph:
 
     @property
     def reads_only_inputs(self) -> bool:
-        """Whether all of it can be computed again later, from inputs that nothing changes."""
-        is_kept = (
-            node.op != "call_function" and not joint_graph.is_written(node) for node in self.sources
-        )
-        return all(is_kept)
+        return all(node.op != "call_function" for node in self.sources)
 
     @property
     def looks_packed(self) -> bool:
@@ -103,7 +99,7 @@ class Subgraph:
     def _computed(self, node: Node) -> Any:
         if node.op == "get_attr":
             value = operator.attrgetter(str(node.target))(node.graph.owning_module)
-            is_known = type(value) is Tensor and not value.is_meta
+            is_known = type(value) is Tensor and not (value.is_meta or value.is_complex())
             return value.cpu() if is_known and value.numel() <= _MOST_CONSTANTS else None
         is_large = self.is_tensor(node) and math.prod(self.shape(node)) > _MOST_CONSTANTS
         if node not in self.ops or is_large or getattr(node.target, "overloadpacket", 0) in _UNSET:
@@ -153,5 +149,6 @@ def _is_light(node: Node) -> bool:
     if getattr(target, "namespace", None) not in ("aten", "prims") or joint_graph.may_write(node):
         return False
     is_random = torch.Tag.nondeterministic_seeded in target.tags
-    is_number = not any(map(torch.is_tensor, tree_leaves(node.meta.get("val"))))
-    return not (is_random or is_number or target.overloadpacket in _HEAVY)
+    results = [each for each in tree_leaves(node.meta.get("val")) if torch.is_tensor(each)]
+    is_real = results and not any(each.is_complex() for each in results)
+    return bool(is_real) and not (is_random or target.overloadpacket in _HEAVY)

@@ -76,7 +76,7 @@ class Walk:
         if node not in self._graph.ops:
             return self._stored(node, at, region)
         args, kwargs = self._graph.arguments(node)
-        if rule := _RULES.get(node.target):
+        if (rule := _RULES.get(node.target)) and not elementwise.fills_by_a_mask(node):
             return rule(self, node, at, region, *args, **kwargs)
         if not elementwise.is_elementwise(node) or not all(
             map(self._graph.is_tensor, node.all_input_nodes)
@@ -356,6 +356,39 @@ class Walk:
             cases += self.same(node, others, part, new) if is_new else self.element(x, at, part)
         return cases
 
+    def index_put(
+        self,
+        node: Node,
+        at: Indices,
+        region: Region,
+        x: Node,
+        indices: Sequence[Any],
+        new: Node,
+        accumulate: bool = False,
+    ) -> Cases:
+        """Only at distinct places along one axis, which are constants."""
+        *skipped, last = indices
+        places, axis = last and self._graph.constant(last), len(skipped)
+        is_list = places is not None and places.dim() == 1 and places.itemsize > 1
+        length = self._graph.shape(x)[axis]
+        if accumulate or any(skipped) or not is_list or not len(places):
+            raise Unreadable(f"it applies {node.target}")
+        if places.min() < 0 or places.max() >= length or len(places.unique()) < len(places):
+            raise Unreadable("it writes to the same place twice, or to none")
+        numbers, cases = np.full(length, -1), list[Any]()
+        numbers[places.numpy()] = np.arange(len(places))
+        side, wanted = at[axis].along_one_axis(region)
+        inside = replaced(at, axis, Index(**{side: numbers[wanted.clip(0, length - 1)]}))
+        for part, is_new in at[axis].cases(region, lambda i: np.isin(i, places.numpy())):
+            cases += self.same(node, inside, part, new) if is_new else self.element(x, at, part)
+        return cases
+
+    def unfold(
+        self, _: Node, at: Indices, region: Region, x: Node, axis: int, __: int, step: int
+    ) -> Cases:
+        *outer, inner = at
+        return self.element(x, outer and replaced(outer, axis, outer[axis] * step + inner), region)
+
     def view_as(self, _: Node, at: Indices, region: Region, x: Node, dtype: torch.dtype) -> Cases:
         """The same bytes as another dtype. That may join elements of the last axis, or cut them."""
         old, new = x.meta["val"].itemsize, dtype.itemsize
@@ -390,7 +423,7 @@ class Walk:
         return self.index(node, at, region, x, [rows])
 
     def gather(
-        self, _: Node, at: Indices, region: Region, x: Node, axis: int, index: Node
+        self, _: Node, at: Indices, region: Region, x: Node, axis: int, index: Node, **__: Any
     ) -> Cases:
         if not at or len(self._graph.shape(x)) != len(at):
             raise Unreadable("it gathers a single number")
@@ -438,6 +471,8 @@ _RULES: dict[Any, Callable[..., Cases]] = {
     aten.cat.default: Walk.cat,
     aten.slice_scatter.default: Walk.slice_scatter,
     aten.select_scatter.default: Walk.select_scatter,
+    aten.index_put.default: Walk.index_put,
+    aten.unfold.default: Walk.unfold,
     aten.view.dtype: Walk.view_as,
     aten.index.Tensor: Walk.index,
     aten._unsafe_index.Tensor: Walk.index,
