@@ -73,6 +73,8 @@ def measure(name: str, method: Method) -> dict[str, Run]:
             )
     with alone(method.folder):
         for compiler in reversed(list(steps)) if method.captures else ():
+            if compiler == "eager" and not work.captures_in_eager:
+                continue
             with _noting_failure(runs[compiler]):
                 steps[compiler] = _captured(steps.pop(compiler))
         for compiler, seconds in _latencies(work, steps).items():

@@ -37,6 +37,7 @@ template <class T, int ROWS, int LANES_N> struct PairDots {
     for (int at = 0; at < 4 * ROWS; ++at) {
       const int n = at % 2, i = at / 2 % 2, m = at / 4;
       dots[m][n] = dot(x[m][i], pairs[n][i], dots[m][n]);
+      if (i) settle(dots[m][n]);
     }
   }
 

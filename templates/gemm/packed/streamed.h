@@ -32,6 +32,13 @@ template <class T> DEVICE void multiply_add(float (&sums)[4], const uint32_t (&a
 }
 #endif
 
+// Have a sum computed by now. AMD's compiler would decode every weight first, and spill them.
+DEVICE void settle(float& sum) {
+#ifdef __AMDGCN__
+  asm volatile("" : "+v"(sum));
+#endif
+}
+
 // Add a group of weights to `sum`, given the dot product of A with their numbers, and A's total.
 template <int BIAS, class W>
 DEVICE void add_group(float& sum, float dot, float total, const W& weights, const typename W::Unit& unit, int i, int j) {
@@ -84,6 +91,7 @@ template <class Config, class A, class W> struct VectorLanes {
         float& dot = dots[m * COLUMNS + n];
         dot = i == group ? x * number : fma(x, number, dot);
         if (n == 0) totals[m] = i == group ? x : totals[m] + x;
+        if (i % 4 == 3) settle(dot);
       }
     }
 #pragma unroll
@@ -107,18 +115,18 @@ template <class Config, class A, class W> struct VectorLanes {
 template <class A, class W>
 DEVICE float plain_sum(const A& a, const W& weights, typename A::Index m, int n, int first, int end) {
   float sum = 0;
+#pragma unroll
+  for (int j = 0; j < W::WIDTH; ++j) {
 #pragma unroll 1
-  for (int number = first; number < end; ++number) {
-    const auto unit = weights.fetch(W::first_k(number), n / W::WIDTH * W::WIDTH);
+    for (int number = j == n % W::WIDTH ? first : end; number < end; ++number) {
+      const auto unit = weights.fetch(W::first_k(number), n - j);
 #pragma unroll
-    for (int start = 0; start < W::DEPTH; start += CHUNK) {
-      asm volatile("// rare" ::: "memory");  // one chunk at a time takes the fewest registers
-      const auto chunk = chunk_of(a, m, unit.k, W::depth(start));
+      for (int start = 0; start < W::DEPTH; start += CHUNK) {
+        asm volatile("// rare" ::: "memory");  // one chunk at a time takes the fewest registers
+        const auto chunk = chunk_of(a, m, unit.k, W::depth(start));
 #pragma unroll
-      for (int at = 0; at < CHUNK * W::WIDTH; ++at) {
-        const int i = start + at / W::WIDTH, j = at % W::WIDTH;
-        const float more = fma(float(chunk[i - start]), weight(weights, unit, i, j, i), sum);
-        sum = j == n % W::WIDTH ? more : sum;
+        for (int i = start; i < start + CHUNK; ++i)
+          sum = fma(float(chunk[i - start]), weight(weights, unit, i, j, W::IS_ALWAYS_GROUPED ? start : i), sum);
       }
     }
   }

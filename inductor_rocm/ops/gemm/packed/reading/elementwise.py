@@ -48,7 +48,8 @@ def fills_by_a_mask(node: Node) -> bool:
     """`x[mask] = number`."""
     if node.target is not torch.ops.aten.index_put.default:
         return False
-    x, (mask, *others), new, *_ = torch.fx.map_arg(node.args, lambda each: each.meta["val"])  # type: ignore[misc]
+    traced: Any = torch.fx.map_arg(node.args, lambda each: each.meta["val"])
+    x, (mask, *others), new, *_ = traced
     is_mask = not others and mask.dtype == torch.bool and str(mask.shape) == str(x.shape)
     return is_mask and not new.dim()
 

@@ -15,9 +15,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from inductor_rocm.ops.gemm.packed.reading import elementwise, values, words
-from inductor_rocm.ops.gemm.packed.reading.closed_forms import cast
 from inductor_rocm.ops.gemm.packed.reading.indices import (
-    MOST_CASES,
     Index,
     Indices,
     Region,
@@ -27,6 +25,7 @@ from inductor_rocm.ops.gemm.packed.reading.indices import (
     flattened,
     replaced,
 )
+from inductor_rocm.ops.gemm.packed.reading.joining import as_index, bits_of, joined, together
 from inductor_rocm.ops.gemm.packed.reading.subgraph import Subgraph
 from inductor_rocm.ops.gemm.packed.reading.values import (
     Bit,
@@ -86,7 +85,7 @@ class Walk:
         cases = [self._plain(self._broadcast(source, at, region)) for source in sources]
         return [
             (part, elementwise.applied(node, dict(zip(sources, operands, strict=True)), part))
-            for part, operands in _together(region, cases)
+            for part, operands in together(region, cases)
         ]
 
     def _stored(self, node: Node, at: Indices, region: Region) -> Cases:
@@ -169,7 +168,7 @@ class Walk:
         """Take an element of `node` as an index along an axis of that length."""
         if not values.is_integer(node.meta["val"].dtype) or node.meta["val"].itemsize < 4:
             raise Unreadable("it selects by a mask")
-        return [(part, _as_index(x, part, length)) for part, x in self._broadcast(node, at, region)]
+        return [(part, as_index(x, part, length)) for part, x in self._broadcast(node, at, region)]
 
     # One rule for each op that moves elements. After `region` come the op's own arguments.
 
@@ -290,13 +289,13 @@ class Walk:
         axis = axes[0] % len(shape)
         places = ([*at[:axis], Index() + i, *at[axis + keeps :]] for i in range(shape[axis]))
         cases: Cases = []
-        for part, terms in _together(
+        for part, terms in together(
             region, [self._plain(self.element(x, each, region)) for each in places]
         ):
             total: Any = values.as_word(constant(0, dtype))
             for term in terms:
                 total = words.applied(
-                    "add", total, Word(_bits(elementwise.converted(term, dtype)), dtype)
+                    "add", total, Word(bits_of(elementwise.converted(term, dtype)), dtype)
                 )
                 if total is None:
                     raise Unreadable(f"it applies {node.target}")
@@ -395,14 +394,14 @@ class Walk:
         if old > new:
             whole = self._divided(at[-1], old // new, self._graph.shape(x)[-1], region)
             return [
-                (part, Word(_bits(value)[8 * new * number :][: 8 * new], dtype))
+                (part, Word(bits_of(value)[8 * new * number :][: 8 * new], dtype))
                 for own, number in (at[-1] + whole * -(old // new)).cases(region)
                 for part, value in self._plain(self.element(x, replaced(at, -1, whole), own))
             ]
         count = new // old
         places = [replaced(at, -1, at[-1] * count + i) for i in range(count)] if count > 1 else [at]
         pieces = [self._plain(self.element(x, each, region)) for each in places]
-        return [(part, _joined(found, dtype)) for part, found in _together(region, pieces)]
+        return [(part, joined(found, dtype)) for part, found in together(region, pieces)]
 
     def index(self, _: Node, at: Indices, region: Region, x: Node, indices: Sequence[Any]) -> Cases:
         shape = self._graph.shape(x)
@@ -412,7 +411,7 @@ class Walk:
         own, others = at[first : first + rank], [*at[:first], *at[first + rank :]]
         found = [self._indices(indices[axis], own, region, shape[axis]) for axis in axes]
         cases: Cases = []
-        for part, chosen in _together(region, found):
+        for part, chosen in together(region, found):
             rest, picked = iter(others), dict(zip(axes, chosen, strict=True))
             cases += self.element(x, [picked.get(a) or next(rest) for a in range(len(shape))], part)
         return cases
@@ -479,55 +478,6 @@ _RULES: dict[Any, Callable[..., Cases]] = {
     aten.embedding.default: Walk.embedding,
     aten.gather.default: Walk.gather,
 }
-
-
-def _together(
-    region: Region, operands: Sequence[Sequence[tuple[Region, Any]]]
-) -> list[tuple[Region, list[Any]]]:
-    """Each region in which every operand has one value, with those values."""
-    found: list[tuple[Region, list[Any]]] = [(region, [])]
-    for cases in operands:
-        found = [
-            (both, [*earlier, value])
-            for part, earlier in found
-            for own, value in cases
-            if (both := part.overlap(own))
-        ]
-        if len(found) > MOST_CASES:
-            raise Unreadable("its elements are computed in too many different ways")
-    return found
-
-
-def _as_index(value: Value, region: Region, length: int) -> Index:
-    """A negative index counts from the end. The kernel checks one that may be out of range."""
-    if isinstance(value, Known):
-        axis, places = value.index.along_one_axis(region)
-        if ((places < -length) | (places >= length)).any():
-            raise Unreadable("it has an index that is out of range")
-        return Index(**{axis: places % length})  # type: ignore[arg-type]
-    table = values.as_table(value)
-    if table and bool(((table.values >= -length) & (table.values < length)).all()):
-        value = Table(table.bits, table.values.long() % length)
-        if not table.bits:
-            return Index() + values.number_of(value)
-    else:
-        value = Formula(
-            "index", (cast(value, torch.int64), constant(length, torch.int64)), torch.int64
-        )
-    return Index(terms={Term(value, length): 1})
-
-
-def _bits(value: Value) -> tuple[Bit | int, ...]:
-    if word := values.as_word(value):
-        return word.bits
-    raise Unreadable("it views the result of arithmetic as a dtype of another size")
-
-
-def _joined(pieces: Sequence[Value], dtype: torch.dtype) -> Value:
-    first, *rest = pieces
-    if isinstance(first, Table) and not rest:
-        return Table(first.bits, first.values.view(dtype))
-    return Word(sum(map(_bits, pieces), ()), dtype)
 
 
 def _range(length: int, start: int | None = None, end: int | None = None, step: int = 1) -> range:
