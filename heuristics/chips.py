@@ -197,12 +197,15 @@ CHIPS: Mapping[str, Chip] = {
         _CDNA3,
         _CDNA4,
         _RDNA2,
+        *(replace(_RDNA2, arch=f"gfx103{number}") for number in (1, 2, 4, 5)),
         _LARGE_RDNA3,
         replace(_LARGE_RDNA3, arch="gfx1101"),
         _RDNA3,
         replace(_RDNA3, arch="gfx1103", tuned_stages=0),
         _RDNA3_5,
         replace(_LARGE_RDNA3, arch="gfx1151", family="RDNA3.5", dpp_lacks_constants=False),
+        replace(_RDNA3_5, arch="gfx1152"),
+        replace(_RDNA3_5, arch="gfx1153"),
         _RDNA4,
         replace(_RDNA4, arch="gfx1201"),
     )
@@ -211,7 +214,7 @@ CHIPS: Mapping[str, Chip] = {
 # An arch's name less its last digit gives its family. The value is the family's most modest listed
 # member, which stands in for the unlisted ones. gfx90x is left out: most of those are Vega chips.
 FAMILY_STAND_INS: Mapping[str, Chip] = {
-    chip.arch[:-1]: chip for chip in (_CDNA3, _CDNA4, _RDNA2, _RDNA3, _RDNA3_5, _RDNA4)
+    chip.arch[:-1]: chip for chip in (_CDNA3, _CDNA4, CHIPS["gfx1035"], _RDNA3, _RDNA3_5, _RDNA4)
 }
 
 

@@ -26,6 +26,10 @@ ALIASES = {
         "Radeon 8050S": ("Ryzen AI Max 390", "Ryzen AI Max 385"),
         "Radeon 890M": tuple(f"Ryzen AI 9 HX {number}" for number in (370, 375, 470, 475)),
         "Radeon 880M": ("Ryzen AI 9 365", "Ryzen AI 9 465"),
+        "Radeon 860M": ("Ryzen AI 7 350", "Ryzen AI 7 450"),
+        "Radeon 840M": ("Ryzen AI 5 340",),
+        "Radeon 820M": ("Ryzen AI 5 330",),
+        "Radeon 680M": ("Ryzen 7 6800U", "Ryzen 7 6800H", "Ryzen 7 7735HS", "Ryzen 9 6900HX"),
         "Radeon 780M": (
             *(f"Ryzen 7 {model}" for model in ("7840U", "7840HS", "8840U", "8845HS", "8700G")),
             *(f"Ryzen 9 {model}" for model in ("7940HS", "8945HS")),
@@ -39,6 +43,7 @@ ALIASES = {
         "gfx1031": ("Navi 22",),
         "gfx1032": ("Navi 23",),
         "gfx1034": ("Navi 24",),
+        "gfx1035": ("Rembrandt",),
         "gfx1100": ("Navi 31",),
         "gfx1101": ("Navi 32",),
         "gfx1102": ("Navi 33",),
@@ -57,13 +62,11 @@ CHIP_OF_UNLISTED = {
     product: arch
     for arch, products in {
         "gfx950": ("MI350P",),
-        "gfx1031": ("RX 6700", "RX 6700 XT", "RX 6750 XT"),
-        "gfx1032": ("RX 6600", "RX 6600 XT", "RX 6650 XT", "PRO W6600"),
-        "gfx1034": ("RX 6500 XT", "PRO W6400"),
+        "gfx1031": ("RX 6800M", "RX 6700M"),
+        "gfx1032": ("RX 6600M", "RX 6650M", "RX 6700S", "RX 6800S"),
         "gfx1101": ("RX 7700",),
         "gfx1102": ("RX 7700S", "RX 7650 GRE", "RX 7400"),
         "gfx1151": ("Ryzen AI Max PRO 380",),
-        "gfx1152": ("Ryzen AI 7 350", "Ryzen AI 7 450", "Ryzen AI 5 340", "Ryzen AI 5 330"),
         "gfx1201": ("AI PRO R9600D", "AI PRO R9700S"),
     }.items()
     for product in products

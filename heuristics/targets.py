@@ -7,6 +7,7 @@ bandwidth is that of the fastest memory it is sold with.
 from __future__ import annotations
 
 import functools
+import os
 import re
 import warnings
 from dataclasses import dataclass, replace
@@ -75,6 +76,18 @@ _PRODUCT_ROWS = (
     ("RX 6950 XT", "gfx1030", 80, 2.31, 4, 128, 16, 576),
     ("PRO W6800", "gfx1030", 60, 2.32, 4, 128, 32, 512),
     ("PRO V620", "gfx1030", 72, 2.2, 4, 128, 32, 512),
+    ("RX 6700 XT", "gfx1031", 40, 2.581, 3, 96, 12, 384),
+    ("RX 6750 XT", "gfx1031", 40, 2.6, 3, 96, 12, 432),
+    ("RX 6700", "gfx1031", 36, 2.45, 3, 80, 10, 320),
+    ("RX 6600", "gfx1032", 28, 2.491, 2, 32, 8, 224),
+    ("RX 6600 XT", "gfx1032", 32, 2.589, 2, 32, 8, 256),
+    ("RX 6650 XT", "gfx1032", 32, 2.635, 2, 32, 8, 280),
+    ("PRO W6600", "gfx1032", 28, 2.903, 2, 32, 8, 224),
+    ("RX 6500 XT", "gfx1034", 16, 2.815, 1, 16, 4, 144),
+    ("RX 6400", "gfx1034", 12, 2.321, 1, 16, 4, 128),
+    ("PRO W6400", "gfx1034", 12, 2.321, 1, 16, 4, 128),
+    ("Radeon 680M", "gfx1035", 12, 2.4, 2, 0, None, 102),
+    ("Radeon 660M", "gfx1035", 6, 1.9, 2, 0, None, 102),
     ("RX 7900 XTX", "gfx1100", 96, 2.5, 6, 96, 24, 960),
     ("RX 7900 XT", "gfx1100", 84, 2.4, 6, 80, 20, 800),
     ("RX 7900 GRE", "gfx1100", 80, 2.245, 6, 64, 16, 576),
@@ -93,6 +106,9 @@ _PRODUCT_ROWS = (
     ("Radeon 880M", "gfx1150", 12, 2.9, 2, 0, None, 128),
     ("Radeon 8060S", "gfx1151", 40, 2.9, 2, 32, None, 256),
     ("Radeon 8050S", "gfx1151", 32, 2.8, 2, 32, None, 256),
+    ("Radeon 860M", "gfx1152", 8, 3.0, 1, 0, None, 128),
+    ("Radeon 840M", "gfx1152", 4, 2.9, 1, 0, None, 128),
+    ("Radeon 820M", "gfx1153", 2, 2.8, 1, 0, None, 128),
     ("RX 9060 XT", "gfx1200", 32, 3.13, 4, 32, 16, 320),
     ("RX 9060 XT 8GB", "gfx1200", 32, 3.13, 4, 32, 8, 320),
     ("RX 9060", "gfx1200", 28, 2.99, 4, 32, 8, 288),
@@ -106,6 +122,9 @@ PRODUCTS: tuple[Target, ...] = tuple(
     Target(name, CHIPS[arch], cus, ghz, l2 * MIB, infinity * MIB, gib and gib * GIB, gbs)
     for name, arch, cus, ghz, l2, infinity, gib, gbs in _PRODUCT_ROWS
 )
+
+# A card whose dies have fewer CUs than its chip's usual ones: how many, and its number of dies.
+_SMALL_DIES = {"gfx942": (20, 4)}  # the MI308X
 
 _TARGET_ID = re.compile(r"(gfx\d{2,3}[0-9a-f])(?::(?:sramecc|xnack)[+-])*")
 _NVIDIA = re.compile(r"nvidia|geforce|cuda|[rg]tx|^sm_?\d|^(g?[abhlv])\d{2,3}s?$")
@@ -203,9 +222,29 @@ def amd_device_target(*, arch: str, name: str, processors: int, memory_bytes: in
     products change them. The rest comes from the product of that name, or else the nearest in size.
     """
     default = find_target(arch)
-    cus = processors * default.chip.cus_per_processor
+    cus = processors * (default.chip.cus_per_processor if _counts_pairs() else 1)
     nearest = min(
         [target for target in PRODUCTS if target.arch == default.arch] or [default],
         key=lambda t: (t != _BY_SPELLING.get(spelling(name)), abs(t.cus - cus)),
     )
-    return replace(nearest, product=name or default.arch, cus=cus, memory_bytes=memory_bytes)
+    target = replace(nearest, product=name or default.arch, cus=cus, memory_bytes=memory_bytes)
+    return _with_its_dies(target, nearest) if target.chip.cus_per_die else target
+
+
+def _counts_pairs() -> bool:
+    """Whether HIP counts RDNA's CUs in pairs. It reads the variable as "true" or a number."""
+    return bool(re.match(r"true$|\s*[+-]?0*[1-9]", os.environ.get("GPU_ENABLE_WGP_MODE", "1")))
+
+
+def _with_its_dies(device: Target, card: Target) -> Target:
+    """A partition has its own dies' L2 and share of the bandwidth. The Infinity Cache is common."""
+    cus_per_die, dies = _SMALL_DIES.get(device.arch, (0, 0))
+    if cus_per_die and device.cus % cus_per_die == 0 and device.cus <= cus_per_die * dies:
+        device = replace(device, chip=replace(device.chip, cus_per_die=cus_per_die))
+    else:
+        dies = card.dies
+    return replace(
+        device,
+        l2_bytes=card.l2_bytes // card.dies * device.dies,
+        bandwidth_gbs=card.bandwidth_gbs * min(device.dies / dies, 1),
+    )

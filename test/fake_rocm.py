@@ -23,7 +23,7 @@ GPUS = [
     ("gfx1101", "AMD Radeon RX 7700 XT", 27, 32),
     ("gfx942:sramecc+:xnack-", "AMD Instinct MI300X", 304, 64),
     ("gfx1030", "AMD Radeon RX 6800", 30, 32),
-    ("gfx1032", "AMD Radeon RX 6600", 14, 32),
+    ("gfx1033", "AMD Custom GPU 0405", 4, 32),
     ("gfx1010:xnack-", "AMD Radeon RX 5700 XT", 20, 32),
 ]
 current = 0

@@ -194,9 +194,9 @@ def test_an_unlisted_chip_of_a_known_family_runs(launches):
     targets._unlisted.cache_clear()  # it warns once in a process
     a = torch.randn(24, 24).half()
     with pytest.warns(errors.UnlistedArchWarning) as warned:
-        assert_matches_eager(ours(torch.mm, "gfx1152"), torch.mm, a, a)
+        assert_matches_eager(ours(torch.mm, "gfx1036"), torch.mm, a, a)
     assert [w.category for w in warned].count(errors.UnlistedArchWarning) == 1
-    assert [gemm.arch for gemm in launches.gemms] == ["gfx1152"]
+    assert [gemm.arch for gemm in launches.gemms] == ["gfx1036"]
 
 
 def test_an_element_that_no_kernel_writes_is_poisoned(launches):

@@ -49,9 +49,9 @@ def test_each_tensors_own_device_is_the_target(results, case, arch, cus, matrix)
 
 def test_an_unlisted_chip_warns_once(results):
     (warning,) = results["unlisted"]["warnings"]
-    assert "gfx1032" in warning
+    assert "gfx1033" in warning
     assert results["unlisted again"]["warnings"] == []
-    assert results["unlisted"]["loaded"] == ["gfx1032"]
+    assert results["unlisted"]["loaded"] == ["gfx1033"]
     assert results["unlisted"]["kernels"][0]["template"] == "gemm"
 
 

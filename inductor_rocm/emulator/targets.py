@@ -25,6 +25,7 @@ class Target:
 
 
 _CDNA2 = Target(zeroes_high_half=True)
+_RDNA2 = Target(packed_thread_ids=False)
 _RDNA3 = Target(wmma_repeats_operands=True)
 _RDNA4 = Target(ids_in_trap_registers=True)
 
@@ -33,7 +34,7 @@ TARGETS = {
     "gfx90a": _CDNA2,
     "gfx942": replace(_CDNA2, fnuz_fp8=True),
     "gfx950": replace(_CDNA2, max_lds_bytes=160 * KIB),
-    "gfx1030": Target(packed_thread_ids=False),
+    **dict.fromkeys((f"gfx103{number}" for number in range(7)), _RDNA2),
     **dict.fromkeys(("gfx1100", "gfx1101", "gfx1102", "gfx1103"), _RDNA3),
     **dict.fromkeys(("gfx1150", "gfx1151", "gfx1152", "gfx1153"), _RDNA3),
     **dict.fromkeys(("gfx1200", "gfx1201"), _RDNA4),

@@ -84,7 +84,8 @@ def test_k_is_split_only_where_tiles_leave_the_chip_idle(arch):
 def test_few_rows_get_short_deep_tiles_and_one_row_both_kinds(arch):
     first = rank_gemm(arch, **LARGE | {"m": 8})[:8]
     assert {config.block_m for config in first} == {16}
-    assert first[0].block_k > rank_gemm(arch, **LARGE)[0].block_k
+    is_latency_bound = find_target(arch).processors > 1  # a lone pair of CUs is never left idle
+    assert first[0].block_k >= rank_gemm(arch, **LARGE)[0].block_k + is_latency_bound
     assert [config.block_m for config in rank_gemm(arch, **LARGE | {"m": 1})[:2]] == [1, 16]
 
 

@@ -3,14 +3,16 @@ import warnings
 import pytest
 from harness import python
 
-from inductor_rocm import errors
+from inductor_rocm import emulator, errors
 from inductor_rocm.heuristics import rank_gemm
 from inductor_rocm.heuristics.chips import CHIPS
-from inductor_rocm.heuristics.targets import PRODUCTS, amd_device_target, find_target
+from inductor_rocm.heuristics.targets import MIB, PRODUCTS, amd_device_target, find_target
 
 
 def test_the_table_has_every_supported_chip_and_a_product_for_each():
-    numbers = "908 90a 942 950 1030 1100 1101 1102 1103 1150 1151 1200 1201"
+    numbers = "908 90a 942 950 1030 1031 1032 1034 1035 1100 1101 1102 1103"
+    numbers += " 1150 1151 1152 1153 1200 1201"
+    assert all(map(emulator.supports, CHIPS))
     assert set(CHIPS) == {t.arch for t in PRODUCTS} == {f"gfx{n}" for n in numbers.split()}
 
 
@@ -76,10 +78,40 @@ def test_a_device_keeps_its_own_size():
         arch="gfx1101", name="AMD Radeon Graphics", processors=27, memory_bytes=5
     )
     assert (radeon.cus, radeon.memory_bytes, radeon.bandwidth_gbs) == (54, 5, 432)
-    partition = amd_device_target(
-        arch="gfx942", name="AMD Instinct MI325X", processors=38, memory_bytes=5
+
+
+@pytest.mark.parametrize(
+    ("name", "cus", "dies", "l2_mib", "bandwidth_gbs"),
+    [
+        ("MI325X", 304, 8, 32, 6000),
+        ("MI325X", 38, 1, 4, 750),
+        ("MI300A", 76, 2, 8, 5300 / 3),
+        ("MI308X", 80, 4, 16, 5300),
+        ("MI308X", 20, 1, 4, 1325),
+    ],
+)
+def test_an_instinct_has_what_its_dies_have(name, cus, dies, l2_mib, bandwidth_gbs):
+    name = f"AMD Instinct {name}"
+    target = amd_device_target(arch="gfx942", name=name, processors=cus, memory_bytes=5)
+    assert (target.cus, target.dies, target.l2_bytes) == (cus, dies, l2_mib * MIB)
+    assert target.bandwidth_gbs == pytest.approx(bandwidth_gbs)
+
+
+@pytest.mark.parametrize(("mode", "processors"), [("0", 54), ("no", 54), ("1", 27), ("true", 27)])
+def test_hip_counts_single_cus_outside_its_wgp_mode(mode, processors, monkeypatch):
+    monkeypatch.setenv("GPU_ENABLE_WGP_MODE", mode)
+    assert (
+        amd_device_target(arch="gfx1101", name="", processors=processors, memory_bytes=5).cus == 54
     )
-    assert (partition.cus, partition.bandwidth_gbs) == (38, 6000)
+
+
+@pytest.mark.filterwarnings("ignore::inductor_rocm.errors.UnlistedArchWarning")
+@pytest.mark.parametrize(
+    ("arch", "mib"),
+    [("gfx1031", 96), ("gfx1032", 32), ("gfx1034", 16), ("gfx1035", 0), ("gfx1036", 0)],
+)
+def test_a_small_rdna2_chip_lacks_the_large_ones_cache(arch, mib):
+    assert find_target(arch).infinity_cache_bytes == mib * MIB
 
 
 @pytest.mark.parametrize(

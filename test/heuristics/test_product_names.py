@@ -74,6 +74,7 @@ def test_every_name_in_the_tables_leads_to_its_own_chip():
         ("RX 9070 XTX", "gfx1201"),
         ("RX 7900 XTX 20GB", "gfx1100"),
         ("RX 7700S", "gfx1102"),
+        ("RX 6800M", "gfx1031"),
         ("1101", "gfx1101"),
         ("gxf1151", "gfx1151"),
         ("11.0.2", "gfx1102"),
@@ -93,12 +94,11 @@ def test_a_suggestion_is_for_the_same_chip(name, arch):
         *(
             (name, "rocminfo")
             for name in (
-                "RX 6800M",
+                "RX 7900M",
                 "RX 5700 XT",
                 "RX 580",
                 "RX 780",
-                "Radeon 860M",
-                "Radeon 680M",
+                "Radeon 610M",
                 "Radeon HD 7700",
                 "MI50",
                 "Ryzen 5 7600",

@@ -247,7 +247,7 @@ def test_the_process_is_left_as_it_was(suite, monkeypatch):
     [
         ("gfx110", "did you mean 'gfx1100'?"),
         ("", "'native' stands for this machine's GPU"),
-        ("gfx1031", "the emulator cannot run gfx1031"),
+        ("gfx941", "the emulator cannot run gfx941"),
         pytest.param(
             "Native", "PyTorch sees no GPU", marks=pytest.mark.skipif(ON_GPU, reason="there is one")
         ),
