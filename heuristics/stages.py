@@ -64,11 +64,12 @@ def attention_pipeline(chip: Chip, kernel: str, triton: tuple[int, int]) -> Pipe
     return gemm
 
 
-def chained_schedule_races(chip: Chip, stages: int, triton: tuple[int, int]) -> bool:
-    """Whether a loop of exactly two chained products would be built with a race in LDS.
+def chained_schedule_races(chip: Chip, stages: int) -> bool:
+    """Whether a loop of exactly two chained products might be built with a race in LDS.
 
     Triton's AMD back end has a schedule of its own for such a loop at four stages. Its prologue
     loads the third tile of keys over the first, which slower waves may still be reading. If that
-    load goes straight into LDS, no barrier is put before it.
+    load goes straight into LDS, no barrier is put before it. The version does not say whether it
+    does: TRITON_HIP_USE_ASYNC_COPY decides too, and Triton's main branch differs from its releases.
     """
-    return chip.backend == "hip" and stages == 4 and pipeline(chip, "gemm", triton).direct
+    return chip.backend == "hip" and stages == 4 and chip.direct_loads_from is not None

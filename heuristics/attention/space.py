@@ -48,7 +48,7 @@ def shapes(chip: Chip, kernel: KernelTraits, triton: tuple[int, int]) -> tuple[S
     found = []
     for tile in _tiles(chip, kernel, limit.max_stages):
         is_chained = len(kernel.key_parts + kernel.value_parts) == 2
-        key_parts = 2 if is_chained and chained_schedule_races(chip, tile.stages, triton) else 1
+        key_parts = 2 if is_chained and chained_schedule_races(chip, tile.stages) else 1
         needs = footprint(chip, kernel, tile, direct=limit.direct)
         if (
             needs.lds_bytes > chip.lds_per_workgroup

@@ -136,7 +136,7 @@ def test_only_gfx950_gets_four_stages():
 
 @pytest.mark.parametrize(
     ("head_dim", "triton", "key_parts"),
-    [(128, "3.8", {2}), (128, "3.6", {1}), (80, "3.8", {1}), (16, "3.8", set())],
+    [(128, "3.8", {2}), (128, "3.6", {2}), (80, "3.8", {1}), (16, "3.8", set())],
 )
 def test_four_stages_avoid_the_schedule_that_races(head_dim, triton, key_parts):
     ranked = rank("gfx950", head_dim=head_dim, triton=triton)
