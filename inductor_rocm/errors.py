@@ -67,6 +67,10 @@ class CannotEmulate(InductorRocmError):
     """Kernels can be built for this arch, but not run without the chip."""
 
 
+class CannotCapture(InductorRocmError, RuntimeError):
+    """A compiled graph needs a library that cannot start while the stream is being captured."""
+
+
 class CannotExplain(InductorRocmError):
     """The model cannot be traced without running it."""
 

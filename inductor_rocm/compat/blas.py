@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch._inductor import ir
+from torch._inductor.virtualized import V
 
 from inductor_rocm.compat.ir import Node
 
@@ -29,8 +30,20 @@ class _RoutedMatmul(ir.ExternKernelOut):
         super().codegen(wrapper)
 
 
+def in_backward_graph() -> bool:
+    """Whether the graph that is being lowered computes gradients."""
+    return V.graph.is_backward
+
+
 def routed_call(
-    function: Any, library: str, a: Node, b: Node, bias: Node | None, alpha: float, beta: float
+    function: Any,
+    library: str,
+    a: Node,
+    b: Node,
+    bias: Node | None,
+    alpha: float,
+    beta: float,
+    **keywords: object,
 ) -> Node:
     """Have `function` compute `alpha * a @ b + beta * bias`, with all three in memory and full."""
     size = [*a.get_size()[:-1], b.get_size()[-1]]
@@ -38,7 +51,7 @@ def routed_call(
     call = _RoutedMatmul(
         layout=ir.FixedLayout(a.get_device(), a.get_dtype(), size),
         inputs=[a, b] if bias is None else [a, b, bias],
-        kwargs={"library": library, **factors},
+        kwargs={"library": library, **factors, **keywords},
         python_kernel_name=function.__name__,
         op_overload=_OPS[len(size), bias is not None],
     )

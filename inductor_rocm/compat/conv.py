@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterator, Sequence
 
 import sympy
@@ -11,8 +12,11 @@ from torch._inductor import config, constant_folding, ir
 from torch._inductor.virtualized import V
 
 from inductor_rocm.compat.ir import Expr, Node, in_memory
+from inductor_rocm.support.environment import public_value
 
 OPS = (torch.ops.aten.convolution.default, torch.ops.aten._convolution.default)
+# They decide how hard MIOpen searches for a kernel, and whether it is given channels-last images.
+_MIOPEN_VARIABLES = ("MIOPEN_FIND_MODE", "MIOPEN_FIND_ENFORCE", "PYTORCH_MIOPEN_SUGGEST_NHWC")
 
 
 def fixed(numbers: Sequence[Expr]) -> list[int]:
@@ -73,4 +77,8 @@ def library_switches() -> dict[str, str]:
             cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
         ),
         "conv_tf32": str(library_may_round()),
+    } | {
+        name: public_value(name, os.environ[name])
+        for name in _MIOPEN_VARIABLES
+        if name in os.environ
     }

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import torch
 from torch._dispatch.python import no_python_dispatcher
-from torch._inductor.runtime.runtime_utils import cache_dir
 from torch.utils._python_dispatch import _disable_current_modes
 
 
@@ -55,6 +54,8 @@ def real_tensors() -> Iterator[None]:
 
 def hip_cache_folder() -> Path:
     """Beside Triton's kernels, so that whatever moves or clears those does the same for ours."""
+    from torch._inductor.runtime.runtime_utils import cache_dir  # the probe does without Inductor
+
     return Path(cache_dir(), "hip")
 
 

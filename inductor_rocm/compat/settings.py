@@ -130,6 +130,21 @@ def why_blas_is_fixed() -> str | None:
     return None
 
 
+@contextlib.contextmanager
+def without_tunable_search(applies: bool) -> Iterator[None]:
+    """Keep TunableOp from searching shapes that are not the model's, and from filing them."""
+    tunable = torch.cuda.tunable
+    with contextlib.ExitStack() as stack:
+        if applies and torch.backends.cuda.is_built() and tunable.is_enabled():
+            for is_on, switch in (
+                (tunable.tuning_is_enabled, tunable.tuning_enable),
+                (tunable.record_untuned_is_enabled, tunable.record_untuned_enable),
+            ):
+                stack.callback(switch, is_on())
+                switch(False)
+        yield
+
+
 def library_rounds_sums(dtype: str) -> bool:
     """Whether the user has let the library accumulate in less than fp32."""
     return dtype == "fp16" and torch.backends.cuda.matmul.allow_fp16_accumulation

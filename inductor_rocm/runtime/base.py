@@ -103,6 +103,9 @@ class Runtime(ABC):
         """Work on real tensors from inside a compile, and then give their memory back."""
         return gpu.real_tensors()
 
+    def forget_error(self) -> None:  # noqa: B027
+        """Call this after a launch or a load has failed, and before the next."""
+
     def stopwatch(self, flush: torch.Tensor | None) -> Stopwatch:
         """It reads `flush` before each launch. Only a runtime that `has_clock` has one."""
         return Stopwatch(flush)

@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
 from inductor_rocm.compat.triton_build import TritonSpec
+from inductor_rocm.errors import MissingDependency
 from inductor_rocm.runtime import memory
 from inductor_rocm.runtime.base import Runtime
 from inductor_rocm.runtime.devices import device_target
 from inductor_rocm.runtime.hip.binary import Compiler
+from inductor_rocm.runtime.hip.build import HipSpec
+from inductor_rocm.runtime.hip.driver import find_driver
+from inductor_rocm.runtime.hip.isolated import Isolated
 from inductor_rocm.runtime.hip.kernel import GpuKernel, Grid, vendor_of
 from inductor_rocm.runtime.hip.rtc import find_rtc
+from inductor_rocm.runtime.hip.source import KernelSource
 
 
 class GpuRuntime(Runtime):
@@ -32,7 +38,20 @@ class GpuRuntime(Runtime):
 
     @staticmethod
     def hip_compiler(arch: str) -> Compiler:
-        return find_rtc(vendor_of(arch))
+        return Isolated(find_rtc(vendor_of(arch)))
+
+    @classmethod
+    def hip_spec(cls, arch: str, source: KernelSource) -> HipSpec:
+        """A kernel may be launched on any of the GPUs, so it prints only if it can on all."""
+        spec, driver = super().hip_spec(arch, source), find_driver(vendor_of(arch))
+        if all(map(driver.can_print, range(torch.cuda.device_count()))):
+            return spec
+        silent = dataclasses.replace(source, text=f"#define SILENT_CHECKS\n{source.text}")
+        return dataclasses.replace(spec, source=silent)
+
+    def forget_error(self) -> None:
+        with contextlib.suppress(MissingDependency):
+            find_driver(self.target.chip.backend).forget_error()
 
     def _triton_launcher(
         self, spec: TritonSpec, grid: Grid, arguments: Sequence[object]

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Iterator
-from pathlib import Path
 
+import psutil
 import torch
 
 from inductor_rocm.compat import gpu
@@ -14,7 +13,6 @@ from inductor_rocm.heuristics.targets import Target
 
 # Other processes keep allocating, and loading a kernel takes memory that PyTorch does not count.
 _SHARE_OF_FREE = 0.9
-_MEMINFO = Path("/proc/meminfo")
 
 
 def available_bytes(device: torch.device, limit: int | None) -> int:
@@ -34,11 +32,7 @@ def available_bytes(device: torch.device, limit: int | None) -> int:
 
 
 def host_available_bytes() -> int:
-    with contextlib.suppress(OSError):
-        for line in _MEMINFO.read_text().splitlines():
-            if line.startswith("MemAvailable:"):  # unlike free pages, this counts the page cache
-                return int(line.split()[1]) * 1024
-    return os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return psutil.virtual_memory().available  # unlike free memory, this counts the page cache
 
 
 def flush_bytes(target: Target) -> int:

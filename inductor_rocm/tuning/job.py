@@ -11,10 +11,12 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from inductor_rocm.cache.entry import Config, Entry, Key, Outcome, Status, Trial
+from inductor_rocm.compat import settings
 from inductor_rocm.compat.triton_build import Resources
 from inductor_rocm.runtime import memory
+from inductor_rocm.runtime.build_pool import BuildFailure
 from inductor_rocm.support.tables import format_bytes
-from inductor_rocm.tuning.builder import Builder, BuildFailure
+from inductor_rocm.tuning.builder import Builder
 from inductor_rocm.tuning.operands import Operands
 from inductor_rocm.tuning.plan import Plan
 from inductor_rocm.tuning.problem import Problem
@@ -148,7 +150,8 @@ class Job:
 
     def _try_contest(self, plan: Plan[Any]) -> bool:
         try:
-            self._contest(self._task.operands_type(plan, self._runtime.device))
+            with settings.without_tunable_search(plan.problem != self.problem):
+                self._contest(self._task.operands_type(plan, self._runtime.device))
         except (RuntimeError, MemoryError) as error:
             if memory.is_out_of_memory(error):
                 return False
@@ -172,7 +175,9 @@ class Job:
                     launch()
                     launches[entrant] = launch
                     return
-            if fault := operands.wrong_answer(launch, references):
+            with settings.without_tunable_search(bool(references)):  # they compute slices
+                fault = operands.wrong_answer(launch, references)
+            if fault:
                 self._record(entrant, Outcome.WRONG, detail=fault)
             else:
                 launches[entrant] = launch
@@ -180,9 +185,12 @@ class Job:
         def try_to_enter(entrant: Entrant) -> None:
             try:
                 enter(entrant)
-            except Exception as error:
+            except Exception as raised:
+                self._runtime.forget_error()
+                # Triton 3.8's launcher for AMD sets its error but returns, which Python wraps.
+                error = (isinstance(raised, SystemError) and raised.__cause__) or raised
                 if memory.is_out_of_memory(error):
-                    raise
+                    raise error from None
                 self._record(entrant, Outcome.FAILED, detail=f"{type(error).__name__}: {error}")
 
         for library in self._libraries:
@@ -212,6 +220,7 @@ class Job:
         try:
             return self._candidates[config].load(self._runtime, operands)
         except Exception as error:
+            self._runtime.forget_error()
             if memory.is_out_of_memory(error):
                 raise
             self._reason = f"a kernel could not be loaded: {type(error).__name__}: {error}"

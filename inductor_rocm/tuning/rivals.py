@@ -14,6 +14,7 @@ class Rivals:
     titles: Mapping[str | None, str] = field(default_factory=dict)
     note: str = ""  # why PyTorch's own choice is left out, or has no rival
     is_provisional: bool = False  # a later run may learn what this one could not
+    own_works: bool = True  # whether PyTorch's own choice could stand in for a named library
 
     @classmethod
     def own(cls, title: str) -> Rivals:

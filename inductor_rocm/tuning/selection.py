@@ -31,6 +31,7 @@ class LibraryChoice:
 
     reason: str
     library: str | None = None  # None leaves the choice to PyTorch, as stock Inductor does
+    own_works: bool = True  # see `Rivals`
 
 
 class Selector:
@@ -126,7 +127,7 @@ def _with_library(entry: Entry, rivals: Rivals, surcharge: float) -> Config | Li
 
 def _library_choice(rivals: Rivals, name: str | None, why: str) -> LibraryChoice:
     note = f" ({rivals.note})" if rivals.note else ""
-    return LibraryChoice(f"{rivals.titles[name]}{note}: {why}", name)
+    return LibraryChoice(f"{rivals.titles[name]}{note}: {why}", name, rivals.own_works)
 
 
 def _why_library(entry: Entry, rivals: Rivals) -> str:

@@ -7,11 +7,13 @@ import dataclasses
 import logging
 import math
 import os
+import platform
 import shutil
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
+
+import psutil
 
 from inductor_rocm.cache.entry import Entry, Key, Status
 from inductor_rocm.cache.store import Store
@@ -191,9 +193,11 @@ def _distributed_run() -> str:
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return ""
     # A restarted container repeats the id, the host name and the parent's number, but not its age.
-    parent = Path(f"/proc/{os.getppid()}/stat")
-    started = parent.read_text().rpartition(")")[2].split()[19] if parent.exists() else None
-    return digest(os.environ["TORCHELASTIC_RUN_ID"], os.uname().nodename, os.getppid(), started)
+    started = None
+    with contextlib.suppress(psutil.Error):
+        # Counted from the boot, since the clock may be set between two ranks' readings.
+        started = round(psutil.Process(os.getppid()).create_time() - psutil.boot_time(), 2)
+    return digest(os.environ["TORCHELASTIC_RUN_ID"], platform.node(), os.getppid(), started)
 
 
 def _build_processes() -> int:

@@ -1,13 +1,16 @@
-// Assertions. One that fails prints its message and stops the kernel.
+// Assertions. One that fails prints its message and stops the kernel. SILENT_CHECKS is for a
+// machine on which a kernel that can print cannot be launched.
 
 #include "core.h"
 
 namespace inductor_rocm {
 
-#ifdef __AMDGCN__
-extern "C" __attribute__((device)) unsigned long __ockl_fprintf_stderr_begin();
-extern "C" __attribute__((device)) unsigned long __ockl_fprintf_append_string_n(
-    unsigned long stream, const char* text, unsigned long length, uint32_t is_last);
+#ifdef SILENT_CHECKS
+DEVICE void fail(const char*, int) { __builtin_trap(); }
+#elif defined(__AMDGCN__)
+extern "C" __attribute__((device)) uint64_t __ockl_fprintf_stderr_begin();
+extern "C" __attribute__((device)) uint64_t __ockl_fprintf_append_string_n(
+    uint64_t stream, const char* text, uint64_t length, uint32_t is_last);
 
 // Printing takes a thousand instructions, so all of a kernel's checks share one copy.
 __attribute__((device, noinline, flatten, noreturn))

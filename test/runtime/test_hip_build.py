@@ -180,6 +180,7 @@ class FakeHip:
                 return 98 if name == self.failing else getattr(self, name)(*args) or 0
 
             setattr(self, f"hip{name}", ctypes.CFUNCTYPE(ctypes.c_int, *kinds)(call))
+        self.hipGetLastError = mock.Mock()
         self.hipGetErrorString = mock.Mock(return_value=b"invalid device function")
 
     def ThreadExchangeStreamCaptureMode(self, mode):

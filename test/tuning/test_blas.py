@@ -8,11 +8,13 @@ import re
 import threading
 import time
 import warnings
+from functools import partial
 
 import pytest
 import torch
 from harness import (
     DEVICE,
+    ON_GPU,
     ROOT,
     assert_accurate,
     assert_matches_eager,
@@ -33,6 +35,7 @@ from inductor_rocm.compat import ir
 from inductor_rocm.errors import UnusableLibraryWarning
 from inductor_rocm.heuristics.targets import MIB, find_target
 from inductor_rocm.ops.gemm.shapes import dense_problem
+from inductor_rocm.ops.gemm.task import GemmTask
 from inductor_rocm.options import Options, parse_options
 from inductor_rocm.tuning.keys import cache_key
 from inductor_rocm.tuning.tuner import Tuner
@@ -47,6 +50,15 @@ PROBLEM = dense_problem((40, 48, 64), "fp16", "rr", bias=False)
 BIASED = dense_problem((40, 48, 64), "fp16", "rc", bias=True)
 SLOW_KERNELS = dict.fromkeys(range(3), 9e-5)
 LT, PLAIN = (support.title(name, TARGET.chip) for name in LIBRARIES)
+
+
+fusing_bias = pytest.mark.usefixtures("fused_bias")
+
+
+@pytest.fixture
+def fused_bias(monkeypatch):
+    """`addmm` takes a vector bias to hipBLASLt although rocBLAS is preferred."""
+    monkeypatch.setenv("DISABLE_ADDMM_CUDA_LT", "0")
 
 
 @pytest.fixture
@@ -96,6 +108,7 @@ def test_the_fastest_of_all_runs(lt, ours, routed, words, rig, launches, calls, 
     assert re.search(rf"hipblaslt +{lt * 1e6:.1f} us", render.format_entry(entry))
 
 
+@fusing_bias
 def test_a_layer_and_its_gradients_each_get_their_own_library(rig, calls, monkeypatch):
     def stopwatch(runtime, flush, planted=PlantedRuntime.stopwatch):
         is_weight_gradient = rig.task.problem.layout[0] == "c"
@@ -141,12 +154,13 @@ def test_a_library_that_is_wrong_loses_and_condemns_nobody(wrong, rig, calls, mo
     [
         ("auto", None, (None, "hipblaslt"), (None, "rocblas")),
         ("auto", "1", ("hipblaslt",), ("hipblaslt",)),
-        ("auto", "0", (None,), ("rocblas",)),  # PyTorch would take the bias to hipBLASLt
+        ("auto", "0", (None,), ("rocblas",)),
         ("rocblas", "1", (None,), ("rocblas",)),
         ("hipblaslt", "0", ("hipblaslt",), ("hipblaslt",)),
         ("none", "1", (), ()),
     ],
 )
+@fusing_bias
 def test_the_option_and_the_variable_narrow(option, variable, plain, biased, rig, monkeypatch):
     if variable:
         monkeypatch.setenv("TORCH_BLAS_PREFER_HIPBLASLT", variable)
@@ -214,6 +228,7 @@ def test_a_library_that_aborts_is_never_called(broken, tune, rig, launches, call
     assert libraries_run(compiled, calls) == ["hipblaslt"] * (len(broken) == 1)
 
 
+@fusing_bias
 def test_a_bias_is_kept_from_a_broken_hipblaslt(rig):
     rig.probe.plant(hipblaslt="aborts", own="aborts")
     assert routes().names == (None,)
@@ -370,6 +385,75 @@ def test_where_hipblaslt_competes(arch, rocm, dtype, names, rig, monkeypatch):
     assert routes(dataclasses.replace(PROBLEM, dtype=dtype), find_target(arch)).names == names
 
 
+@pytest.mark.parametrize(
+    ("preferred", "variables", "own", "other"),
+    [
+        ("rocblas", {}, "rocBLAS", "hipblaslt"),
+        ("rocblas", {"DISABLE_ADDMM_CUDA_LT": "0"}, "hipBLASLt", "rocblas"),
+        ("hipblaslt", {}, "hipBLASLt", "rocblas"),
+        ("hipblaslt", {"DISABLE_ADDMM_HIP_LT": "1"}, "hipBLASLt", "rocblas"),
+    ],
+)
+def test_rocms_addmm_follows_the_switch(preferred, variables, own, other, rig, monkeypatch):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    call.prefer(preferred)
+    found = routes(BIASED, find_target("gfx1100"))
+    call.prefer("rocblas")
+    assert (found.names, found.titles[None]) == ((None, other), own)
+
+
+@pytest.mark.skipif(ON_GPU, reason="emulates an MI200")
+@pytest.mark.parametrize(
+    ("arch", "preferred", "options", "routed", "templates"),
+    [
+        ("gfx90a", "rocblas", {}, [], 1),
+        ("gfx90a", "hipblaslt", {"blas": "rocblas"}, ["rocblas"] * 2, 1),
+        ("gfx90a", "hipblaslt", {}, [], 3),
+        ("gfx942", "rocblas", {}, [], 3),
+    ],
+)
+def test_rocblas_keeps_an_mi200s_fp16_gradients(
+    arch, preferred, options, routed, templates, rig, launches, calls, monkeypatch
+):
+    monkeypatch.setattr("inductor_rocm.tuning.job._COUNTS", {"quick": (1, 1)})
+    monkeypatch.setattr("rig.TARGET", target := find_target(arch))
+    rig.runtime = PlantedRuntime(TORCH_DEVICE, target)
+    rig.claimed_by_problem = lambda problem, is_library: 9e-5 if is_library else 1e-5
+    call.prefer(preferred)
+    layer = torch.nn.Linear(64, 48, bias=False).half()
+    compiled = rig.compile(layer, arch=arch, **options)
+    for _ in range(2):
+        calls.clear()
+        launches.clear()
+        assert_trains_like_eager(compiled, layer, randn(40, 64))
+    call.prefer("rocblas")
+    assert (calls, len(launches.gemms)) == (routed, templates)
+
+
+@pytest.mark.parametrize("is_reduced", [False, True])
+def test_tunable_op_searches_only_the_models_own_shapes(is_reduced, rig, monkeypatch):
+    state, searched = {"tuning": True, "record_untuned": True}, set()
+    monkeypatch.setattr(torch.cuda.tunable, "is_enabled", lambda: True)
+    for name in state:
+        monkeypatch.setattr(torch.cuda.tunable, f"{name}_is_enabled", partial(state.get, name))
+        monkeypatch.setattr(torch.cuda.tunable, f"{name}_enable", partial(state.__setitem__, name))
+
+    def product(a, b, bias, out, *factors, honest=call._matmul):
+        searched.update([tuple(out.shape)] * any(state.values()))
+        honest(a, b, bias, out, *factors)
+
+    def plan(task, room, whole=GemmTask.plan):
+        smaller = task.about(dense_problem((24, 48, 64), "fp16", "rr", bias=False))
+        return dataclasses.replace(whole(smaller if is_reduced else task, room), scratch_bytes=1024)
+
+    monkeypatch.setattr(call, "_matmul", product)
+    monkeypatch.setattr(GemmTask, "plan", plan)
+    assert rig.tune(PROBLEM).best
+    assert searched == (set() if is_reduced else {(40, 48)})
+    assert all(state.values())
+
+
 def test_the_workspaces_are_pytorchs(monkeypatch):
     def mib(arch):
         return support.workspace_bytes(find_target(arch).chip) / MIB
@@ -393,7 +477,7 @@ def test_the_preference_is_restored_after_an_error_and_among_threads(monkeypatch
 
     def work(library):
         for _ in range(100):
-            call.routed_matmul(library, None, library=library, out=None)
+            call.routed_matmul(library, None, library=library, out=out)
             strays.extend({call.preferred()} - {"rocblas"})
 
     monkeypatch.setattr(call, "_matmul", product)

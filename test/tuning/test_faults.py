@@ -12,6 +12,7 @@ from inductor_rocm import errors
 from inductor_rocm.cache.entry import Outcome, Status
 from inductor_rocm.cache.store import Store
 from inductor_rocm.ops.gemm.shapes import dense_problem
+from inductor_rocm.runtime import build_pool
 from inductor_rocm.tuning import builder
 
 M, N, K = 40, 48, 512
@@ -112,8 +113,8 @@ def test_a_library_that_raises_leaves_our_kernel(rig, monkeypatch):
 
 
 def test_builders_that_cannot_start_blame_no_candidate(rig, launches, monkeypatch):
-    builder.stop_idle_workers()
-    monkeypatch.setattr(builder.build_worker, "__name__", "no_such_module")
+    build_pool.stop_idle_workers()
+    monkeypatch.setattr(build_pool.build_worker, "__name__", "no_such_module")
     entry = compile_and_check(rig)
     assert entry.status is Status.UNTIMED
     assert "no_such_module" in entry.reason

@@ -45,9 +45,8 @@ def on_a_radeon(problem):
         ({"free": 10, "host": 2}, 10),
     ],
 )
-def test_what_is_really_free(machine, usable_gib, monkeypatch, tmp_path):
-    meminfo = tmp_path / "meminfo"
-    meminfo.write_text(f"MemFree: 1 kB\nMemAvailable:   {machine.get('host', 0) * 2**20} kB\n")
+def test_what_is_really_free(machine, usable_gib, monkeypatch):
+    host = types.SimpleNamespace(free=1, available=machine.get("host", 0) * GIB)
     kinds = {"reserved": "reserved", "active": "active", "split": "inactive_split"}
     answers = {
         "mem_get_info": (machine.get("free", 12) * GIB, 12 * GIB),
@@ -57,7 +56,7 @@ def test_what_is_really_free(machine, usable_gib, monkeypatch, tmp_path):
         },
         "get_per_process_memory_fraction": machine.get("fraction", 1),
     }
-    monkeypatch.setattr(memory, "_MEMINFO", meminfo)
+    monkeypatch.setattr(memory.psutil, "virtual_memory", lambda: host)
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, lambda device, answer=answer: answer)
     assert memory.available_bytes(None, None) == int(0.9 * usable_gib * GIB)

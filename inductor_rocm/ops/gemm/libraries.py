@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 
 from inductor_rocm.cache.entry import LIBRARIES
-from inductor_rocm.compat import settings
+from inductor_rocm.compat import blas, settings
 from inductor_rocm.heuristics.chips import Chip
 from inductor_rocm.ops.gemm.problem import GemmProblem
 from inductor_rocm.options import Options
 from inductor_rocm.tuning.rivals import Rivals
+from inductor_rocm.tuning.selection import LibraryChoice, Selector
+from inductor_rocm.tuning.task import AnyTask
 from inductor_rocm.tuning.vendor import call, support
 from inductor_rocm.tuning.vendor.probe_worker import OWN
 from inductor_rocm.tuning.vendor.prober import Prober, rocm_version, warn_once, warn_unprobed
@@ -43,7 +46,23 @@ def gemm_rivals(problem: GemmProblem, prober: Prober) -> Rivals:
         fault = found.faults[OWN]
         note = f"PyTorch's own {problem.dtype} matmul fails here: {fault}" if fault else ""
         return _rivals(chip, () if fault else (None,), "hipblaslt", note)
-    return _choose(problem, chip, found.faults, request)
+    rivals = _choose(problem, chip, found.faults, request)
+    return replace(rivals, own_works=not found.faults.get(call.preferred()))
+
+
+def keeping_subnormals(task: AnyTask, selector: Selector) -> LibraryChoice | None:
+    """Leave a gradient to rocBLAS, if the user chose it and it alone keeps small ones."""
+    options, chip = task.options, task.target.chip
+    if not (support.flushes_subnormals(chip, task.problem.dtype) and blas.in_backward_graph()):
+        return None
+    chosen, _ = requested(options) or (call.preferred(), "")
+    if chosen != "rocblas" or not (task.runtime.has_libraries and task.library_allowed):
+        return None
+    rivals = selector.tuner.rivals(task)
+    for name in () if task.forces_hip else rivals.names:
+        if rivals.titles[name] == (title := support.title(chosen, chip)):
+            return LibraryChoice(f"{title}: it keeps subnormal gradients on {chip.arch}", name)
+    return None
 
 
 def _choose(
@@ -53,7 +72,8 @@ def _choose(
     if not problem.routable:
         fixed = "a matmul with a wider output has only PyTorch's own route"
     may_fuse = any(map(_has_vector_bias, (problem, *problem.siblings)))
-    fuses = may_fuse and support.fuses_bias(chip, rocm_version(), works=not faults["hipblaslt"])
+    works = not faults["hipblaslt"]
+    fuses = may_fuse and support.fuses_bias(chip, rocm_version(), preferred=preferred, works=works)
     is_matrix = min(problem.m.value, problem.n.value, problem.k.value) > 1
     own = "hipblaslt" if fuses and is_matrix else preferred
 
@@ -65,7 +85,7 @@ def _choose(
     if fault := faults.get(preferred):
         broken = trouble(preferred, fault)
     elif may_fuse and (fault := faults.get(OWN)):
-        broken = trouble("hipblaslt", fault)
+        broken = trouble("hipblaslt" if fuses else preferred, fault)
 
     if request:
         library, words = request
@@ -83,7 +103,8 @@ def _choose(
         stand_in = support.title(working[0], chip) if working else "our GEMM template"
         warn_once(f"{broken}. Compiled graphs use {stand_in} instead.")
         return _rivals(chip, tuple(working), own, broken)
-    rivals = [n for n in working if n != own and not support.caveat(n, chip, problem.dtype)]
+    lossy = "hipblaslt" if support.flushes_subnormals(chip, problem.dtype) else None
+    rivals = [name for name in working if name not in (own, lossy)]
     return _rivals(chip, (None, *rivals), own, fixed or "")
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import sys
 from ctypes import byref, c_char_p, c_int, c_void_p
 from typing import Any
 
@@ -12,6 +13,7 @@ from inductor_rocm.runtime.hip.libraries import load_library
 
 _RELAXED_CAPTURE = 2
 _MAX_DYNAMIC_SHARED_BYTES = 8  # an attribute of a CUDA function
+_HOST_NATIVE_ATOMICS = 15  # an attribute of a HIP device: whether its link has PCIe atomics
 
 
 class Driver:
@@ -37,7 +39,15 @@ class Driver:
     def enter_thread(self, device: int) -> None:
         """Make the calling thread ready to use its current device."""
 
+    def can_print(self, device: int) -> bool:
+        """Whether a kernel that is able to print may be launched there."""
+        return True
+
+    def forget_error(self) -> None:
+        """Keep a call that failed on this thread from being reported again by PyTorch's next."""
+
     def failure(self, action: str, kernel: str, status: int) -> LaunchFailed:
+        self.forget_error()
         return LaunchFailed(
             f"{action} failed for {kernel}: {self._describe(status)} (error {status}). A fault in "
             "an earlier kernel can show up here too; AMD_SERIALIZE_KERNEL=3, or on NVIDIA "
@@ -57,6 +67,16 @@ class HipDriver(Driver):
         super().__init__(library, "hip")
         self.launch = library.hipModuleLaunchKernel
         library.hipGetErrorString.restype = c_char_p
+
+    def can_print(self, device: int) -> bool:
+        """HIP refuses such a kernel without PCIe atomics. On Windows, a failed assertion hangs."""
+        has_atomics = c_int()
+        if self._library.hipDeviceGetAttribute(byref(has_atomics), _HOST_NATIVE_ATOMICS, device):
+            self.forget_error()
+        return bool(has_atomics) and sys.platform != "win32"
+
+    def forget_error(self) -> None:
+        self._library.hipGetLastError()
 
     def _describe(self, status: int) -> str:
         return self._library.hipGetErrorString(status).decode()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -10,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from inductor_rocm.errors import BuildFailed
+from inductor_rocm.errors import BuildFailed, MissingDependency
 from inductor_rocm.runtime.hip.binary import (
     AMD_FLAGS,
     NVIDIA_FLAGS,
@@ -18,29 +19,34 @@ from inductor_rocm.runtime.hip.binary import (
     amd_binary,
     build_failed,
 )
-from inductor_rocm.runtime.hip.libraries import load_library
+from inductor_rocm.runtime.hip.libraries import companion, load_library
 
 
 class _RuntimeCompiler:
     name: str
+    # It opens these by a bare name, which finds a wheel's copy only once that is loaded.
+    companions: tuple[str, ...]
 
-    def __init__(self, library: ctypes.CDLL) -> None:
-        self._library = library
+    def __init__(self, library: ctypes.CDLL, companions: Sequence[str] | None = None) -> None:
+        if companions is None:
+            found = (companion(name, Path(library._name)) for name in self.companions)
+            companions = _load_all([str(path) for path in found if path])
+        self._library, self._companions = library, tuple(companions)
         self._function("GetErrorString").restype = ctypes.c_char_p
         major, minor = ctypes.c_int(), ctypes.c_int()
         self._call("Version", ctypes.byref(major), ctypes.byref(minor))
         self.version = major.value, minor.value
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A worker without PyTorch could not find the library by itself."""
-        return _reopen, (type(self), self._library._name)
+        """A worker without PyTorch could not find the libraries by itself."""
+        return _reopen, (type(self), self._library._name, self._companions)
 
     @property
     def identity(self) -> str:
-        # hipRTC gives one version for many releases, so its file counts too.
-        path = os.path.realpath(self._library._name)
-        size = os.path.getsize(path) if os.path.exists(path) else None
-        return f"{self.name} {self.version} {os.path.basename(path)} {size}"
+        # hipRTC gives one version for many releases, so its files count too.
+        paths = map(Path, map(os.path.realpath, (self._library._name, *self._companions)))
+        files = [(path.name, path.stat().st_size if path.exists() else None) for path in paths]
+        return f"{self.name} {self.version} {files}"
 
     def _build(self, path: Path, arch: str, flags: Sequence[str], *outputs: str) -> list[bytes]:
         """Return each of the program's outputs, such as "Code" and "ProgramLog"."""
@@ -77,6 +83,7 @@ class _RuntimeCompiler:
 
 class HipRtc(_RuntimeCompiler):
     name = "hipRTC"
+    companions = ("amd_comgr", "hiprtc-builtins")
 
     def compile(self, path: Path, arch: str) -> Binary:
         (code,) = self._build(path, arch, [f"--offload-arch={arch}", *AMD_FLAGS], "Code")
@@ -85,12 +92,7 @@ class HipRtc(_RuntimeCompiler):
 
 class Nvrtc(_RuntimeCompiler):
     name = "NVRTC"
-
-    def __init__(self, library: ctypes.CDLL) -> None:
-        super().__init__(library)
-        # NVRTC opens this by its bare name, which finds pip's copy only once that is loaded.
-        for path in Path(library._name).parent.glob("libnvrtc-builtins.so.*"):
-            ctypes.CDLL(str(path))
+    companions = ("nvrtc-builtins",)
 
     def compile(self, path: Path, arch: str) -> Binary:
         flags = [f"--gpu-architecture={arch}", "--ptxas-options=--verbose", *NVIDIA_FLAGS]
@@ -111,8 +113,24 @@ class Nvrtc(_RuntimeCompiler):
 
 
 @functools.cache
-def _reopen(kind: type[_RuntimeCompiler], path: str) -> _RuntimeCompiler:
-    return kind(ctypes.CDLL(path))
+def _reopen(
+    kind: type[_RuntimeCompiler], path: str, companions: tuple[str, ...]
+) -> _RuntimeCompiler:
+    _load_all(companions)
+    try:
+        return kind(ctypes.CDLL(path), companions)
+    except OSError as error:
+        raise MissingDependency(f"a build process cannot load {kind.name}: {error}") from None
+
+
+def _load_all(paths: Sequence[str]) -> list[str]:
+    """Return those that loaded. Their symbols stay local, as Triton has an LLVM of its own."""
+    loaded = []
+    for path in paths:
+        with contextlib.suppress(OSError):  # the compiler will say so, if it needs this one
+            ctypes.CDLL(path)
+            loaded.append(path)
+    return loaded
 
 
 def _text(content: bytes) -> str:

@@ -22,7 +22,13 @@ if TYPE_CHECKING:
 
     from inductor_rocm.runtime.base import Runtime
 
-_HIP_KERNEL = '#include "core.h"\nKERNEL(1) store_one(int* out) { *out = 1; }\n'
+_HIP_KERNEL = """\
+#include "check.h"
+KERNEL(1) store_one(int* out) {
+  inductor_rocm::check(*out == 0, "the tensor was not zeroed");
+  *out = 1;
+}
+"""
 
 
 def torch_build() -> dict[str, Any] | None:
@@ -116,6 +122,12 @@ def hip_kernel(index: int) -> None:
     source = {"name": "store_one", "parameters": {"out": "*i32"}, "threads": 1, "text": _HIP_KERNEL}
     runtime.load_hip(arch=runtime.target.arch, **source).run((1, 1, 1), out)
     _require_one(out)
+
+
+def can_print(index: int) -> bool:
+    from inductor_rocm.runtime.hip.driver import find_driver
+
+    return find_driver("hip").can_print(index)
 
 
 def _zero_on(index: int) -> tuple[torch.Tensor, Runtime]:

@@ -24,6 +24,7 @@ _TRAPS = (
     software_traps.host_compiler,
     software_traps.settings,
     gpu_traps.kernels,
+    gpu_traps.atomics,
     gpu_traps.integrated_gpu,
     gpu_traps.unlisted_chip,
     gpu_traps.libraries,

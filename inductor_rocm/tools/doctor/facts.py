@@ -65,6 +65,7 @@ class Gpu:
     pci: str | None
     free_bytes: int | None = None
     kernels: dict[str, str] = field(default_factory=dict)  # "torch", "triton", "hip": the fault
+    can_print: bool | None = None  # whether HIP launches a kernel that has an assertion's message
     blas: list[Route] = field(default_factory=list)
     attention: dict[str, str] = field(default_factory=dict)  # PyTorch's fused kernel, by dtype
     unanswered: dict[str, str] = field(default_factory=dict)  # "blas", "attention": the reason
@@ -179,6 +180,9 @@ def _try_kernels(inquiry: Inquiry, gpu: Gpu, *, with_triton: bool) -> None:
             gpu.kernels[name] = redacted(inquiry.ask(question, gpu.index) or "")
         except Unanswered as error:
             gpu.kernels[name] = str(error)
+    if gpu.cus and gpu.arch.startswith("gfx"):
+        with contextlib.suppress(Unanswered):
+            gpu.can_print = inquiry.ask(answers.can_print, gpu.index)
 
 
 def _try_routes(inquiry: Inquiry, gpu: Gpu) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Iterator, Sequence
 
 from inductor_rocm.errors import UnknownArch
@@ -221,6 +222,21 @@ def kernels(facts: Facts) -> Iterator[Finding]:
             problem = f"A HIP kernel does not run on {name}: {fault}."
             fix = "Reinstall PyTorch, which brings hipRTC, or use the option kernels='triton'."
             yield Finding("hip-compiler", "warning", problem, fix)
+
+
+def atomics(facts: Facts) -> Iterator[Finding]:
+    """Triton's assertions print from 3.7 on. Our own then stop a kernel without a message."""
+    is_affected = parse_version(facts.triton.version) >= (3, 7) and sys.platform != "win32"
+    for gpu in facts.gpus:
+        if is_affected and gpu.can_print is False and not _is_spare(gpu):
+            yield Finding(
+                "pcie-atomics",
+                "warning",
+                f"The link to {_names([gpu])} has no PCIe atomics, so HIP refuses each Triton "
+                "kernel that checks an index, as an embedding's does.",
+                "Compile with the option kernels='hip', or move the card to a slot that is wired "
+                "to the processor.",
+            )
 
 
 def _is_spare(gpu: Gpu) -> bool:

@@ -212,3 +212,22 @@ def test_a_large_image_is_timed_on_a_part_of_it(conv):
         plan = task.plan(room)
         assert plan.arena_bytes + task.about(plan.problem).temporary_bytes() + SLACK_BYTES <= room
         assert 2**15 <= plan.problem.pixels < problem.pixels
+
+
+@pytest.mark.parametrize("variable", ["MIOPEN_FIND_MODE", "PYTORCH_MIOPEN_SUGGEST_NHWC"])
+def test_miopens_switches_are_in_the_key(variable, monkeypatch):
+    keys = {cache_key(task_of(SMALL))}
+    for value in "01":
+        monkeypatch.setenv(variable, value)
+        keys.add(cache_key(task_of(SMALL)))
+    assert len(keys) == 3
+
+
+def test_miopen_is_not_blamed_for_a_full_gpu(rig, monkeypatch):
+    def library(operands, name=None, honest=ConvOperands.library):
+        if len(rig.plans) == 1:
+            raise RuntimeError("miopenStatusAllocFailed")
+        return honest(operands, name)
+
+    monkeypatch.setattr(ConvOperands, "library", library)
+    assert (rig.tune(SMALL).library.outcome, len(rig.plans)) == (Outcome.TIMED, 2)

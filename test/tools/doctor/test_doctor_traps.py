@@ -333,9 +333,17 @@ def test_a_chip_that_torch_has_no_kernels_for(tmp_path):
 
 @pytest.mark.parametrize(("cus", "words"), [(40, "careful defaults"), (None, "stock Inductor")])
 def test_a_chip_that_we_do_not_list(cus, words, tmp_path):
-    machine = Machine(tmp_path, "gfx1031")
+    machine = Machine(tmp_path, "gfx1036")
     machine.gpus[0].cus = cus
     assert words in machine.finding("unlisted-chip", "warning").problem
+
+
+def test_a_link_without_atomics_matters_from_triton_3_7(machine):
+    machine.gpus[0].can_print = False
+    assert machine.diagnosis().findings == []
+    machine.triton.version = "3.8.0"
+    machine.change_host(triton_pin="triton-rocm==3.8.0")
+    assert "kernels='hip'" in machine.finding("pcie-atomics", "warning").fix
 
 
 def test_broken_libraries(machine):
