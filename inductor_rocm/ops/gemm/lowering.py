@@ -15,6 +15,7 @@ from inductor_rocm.errors import KernelDoesNotFit, NoWorkingKernel
 from inductor_rocm.heuristics import GemmConfig
 from inductor_rocm.ops.epilogues import epilogue_seconds
 from inductor_rocm.ops.gemm import hip_launches, no_blas
+from inductor_rocm.ops.gemm.libraries import keeping_subnormals
 from inductor_rocm.ops.gemm.lookahead import later_matmuls
 from inductor_rocm.ops.gemm.matmul import READERS, Matmul
 from inductor_rocm.ops.gemm.packed_weights import widening_seconds, with_packed_weights
@@ -100,7 +101,7 @@ class _GemmLowering:
                 return reduced
         choice = self._select(task, surcharge)
         if isinstance(choice, LibraryChoice):
-            by_library = functools.partial(_by_library, written, choice.library, as_stock)
+            by_library = functools.partial(_by_library, written, choice, as_stock)
             return ir.library_call(by_library, choice.reason)
         task = task.about(replace(task.problem, alpha=matmul.alpha, beta=matmul.beta))
         return launch(self._selector, task, choice, matmul.tensors())["out"]
@@ -112,6 +113,8 @@ class _GemmLowering:
         return self._selector.timing(self._task(problem))
 
     def _select(self, task: GemmTask, surcharge: float) -> GemmConfig | LibraryChoice:
+        if choice := keeping_subnormals(task, self._selector):
+            return choice
         upcoming = self._upcoming(task.problem.parts())
         return self._selector.select(task, library_surcharge=surcharge, upcoming=upcoming)
 
@@ -192,15 +195,14 @@ class _GemmLowering:
                     yield group.problem
 
 
-def _by_library(matmul: Matmul, library: str | None, as_stock: Callable[[], ir.Node]) -> ir.Node:
+def _by_library(matmul: Matmul, choice: LibraryChoice, as_stock: Callable[[], ir.Node]) -> ir.Node:
     if matmul.b.get_dtype() == torch.int8 and matmul.scale_b is not None:
         # ATen's own op for int8 weights is far slower than what was timed: widening them first.
         wide = ir.scaled(matmul.b, matmul.scale_b, matmul.out_dtype)
         matmul = replace(matmul, b=wide, scale_b=None)
         as_stock = functools.partial(hooks.stock_lowering(aten.mm.default), matmul.a, wide)
-    if library is None:
+    if choice.library is None:
         return as_stock()
     matmul = matmul.in_memory().broadcast().in_memory()
-    return blas.routed_call(
-        call.routed_matmul, library, matmul.a, matmul.b, matmul.bias, matmul.alpha, matmul.beta
-    )
+    terms = matmul.a, matmul.b, matmul.bias, matmul.alpha, matmul.beta
+    return blas.routed_call(call.routed_matmul, choice.library, *terms, own_works=choice.own_works)
