@@ -10,6 +10,15 @@ from inductor_rocm.runtime.triton_support import naming_dropped_chips
 from inductor_rocm.testing.pytest_run import chosen_chip
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--hiprtc",
+        metavar="FOLDER",
+        type=os.path.abspath,
+        help="an installation of ROCm, whose hipRTC builds for the rocm_runtime tests",
+    )
+
+
 def pytest_configure(config):
     # Two test processes with a pool of compilers each would only fight over the cores.
     if hasattr(config, "workerinput"):
