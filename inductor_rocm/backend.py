@@ -25,11 +25,12 @@ with private_api.named():
         inductor_fixes,
         settings,
         triton_fixes,
+        virtual_tracing,
     )
     from inductor_rocm.compat import compile as inductor
     from inductor_rocm.compat.compiled import CompiledGraph, describe, library_calls
     from inductor_rocm.compat.inductor_fixes import size_division
-    from inductor_rocm.errors import ArchMismatch, EmulatedBesideGpuWarning
+    from inductor_rocm.errors import ArchMismatch, EmulatedBesideGpuWarning, InductorRocmError
     from inductor_rocm.heuristics.targets import Target
     from inductor_rocm.ops.epilogues import epilogue_judge
     from inductor_rocm.ops.registry import OPS
@@ -62,8 +63,17 @@ class _Backend:
         inductor.reset_graph_capture()
 
 
+def _emulates(backend: str | None, options: Mapping[str, Any]) -> bool:
+    """Whether CPU tensors would go to the emulator. A bad option is reported by the compile."""
+    with contextlib.suppress(InductorRocmError):
+        return backend == compile_graph.__name__ and parse_options(options).arch is not None
+    return True
+
+
 compile_graph = _Backend()
 size_division.install(compile_graph.__name__)
+with private_api.named():
+    virtual_tracing.install(_emulates)
 
 
 @private_api.named()
@@ -116,6 +126,7 @@ class _Compile:
         if self._options.kernels == "hip":
             options |= settings.hip_fuser()
         for more in (
+            *(runtime.inductor_defaults() for runtime in self._runtimes),
             self._options.inductor,
             *(runtime.inductor_options() for runtime in self._runtimes),
             *(op.inductor_options(inputs) for op in self._ops),
@@ -124,6 +135,8 @@ class _Compile:
         with contextlib.ExitStack() as scopes:
             scopes.enter_context(naming_dropped_chips(self._targets))
             scopes.enter_context(inductor_fixes.while_tracing())
+            for runtime in self._runtimes:
+                scopes.enter_context(runtime.tracing())
             for op in self._ops:
                 scopes.enter_context(op.tracing(module, self._selectors[0], options))
             return inductor.compile_extended(

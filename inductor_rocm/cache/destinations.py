@@ -42,7 +42,7 @@ class Destination:
 
     def is_special(self) -> bool:
         """Whether it is a directory, a pipe, a device or an open file, which is never replaced."""
-        if self.descriptor() is not None or self.name.endswith("/"):
+        if self.descriptor() is not None or self.name.endswith(("/", os.sep)):
             return True
         status = self._status()
         return status is not None and not stat.S_ISREG(status.st_mode)

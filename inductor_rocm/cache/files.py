@@ -6,18 +6,35 @@ import contextlib
 import os
 import shutil
 import stat
-from collections.abc import Iterator
+import sys
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 PARTIAL_NAME = r"\.inductor-rocm-[0-9a-f]{16}\.partial"  # of a file that is still being written
 
 _POLL_SECONDS = 0.005
 _CHUNK_BYTES = 2**16
+_READING = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
+_IN_USE_SECONDS = 2 if sys.platform == "win32" else 0
+
+T = TypeVar("T")
+
+
+def patiently(action: Callable[..., T], *arguments: object) -> T:
+    """Windows refuses to replace or delete an open file, and to open one that is being replaced."""
+    give_up = time.monotonic() + _IN_USE_SECONDS
+    while time.monotonic() < give_up:
+        with contextlib.suppress(PermissionError):
+            return action(*arguments)
+        time.sleep(_POLL_SECONDS)
+    return action(*arguments)
 
 
 def read_at_most(path: str | Path, limit: int) -> bytes:
     """Read a file, but stop soon after `limit` bytes. A pipe in its place does not block us."""
-    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    descriptor = patiently(os.open, path, _READING)
     try:
         content = b""
         while len(content) <= limit and (chunk := os.read(descriptor, _CHUNK_BYTES)):
@@ -47,7 +64,7 @@ def write_atomically(
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
-        os.replace(partial, path)
+        patiently(os.replace, partial, path)
     except BaseException:
         with contextlib.suppress(OSError):
             partial.unlink()
@@ -56,9 +73,10 @@ def write_atomically(
 
 def _copy_access(source: Path, copy: Path) -> None:
     status = source.stat()
-    for owner in ((-1, status.st_gid), (status.st_uid, -1)):
-        with contextlib.suppress(OSError):  # only root may give a file away
-            os.chown(copy, *owner)
+    if sys.platform != "win32":
+        for owner in ((-1, status.st_gid), (status.st_uid, -1)):
+            with contextlib.suppress(OSError):  # only root may give a file away
+                os.chown(copy, *owner)
     with contextlib.suppress(OSError):  # some disks have no permissions, and then it stays private
         shutil.copystat(source, copy)  # with its access control list
         if copy.stat().st_gid != status.st_gid:

@@ -10,6 +10,8 @@ import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import platformdirs
+
 from inductor_rocm.cache import files, private, schema
 from inductor_rocm.cache.entry import Entry, Key
 from inductor_rocm.cache.errors import (
@@ -40,9 +42,10 @@ _warned: set[tuple[type[CacheWarning], Path]] = set()
 def default_directory() -> Path:
     if chosen := unquoted(os.environ.get("INDUCTOR_ROCM_CACHE_DIR", "")):
         return Path(os.path.expanduser(chosen))
-    base = os.environ.get("XDG_CACHE_HOME", "")
-    # The XDG specification says to ignore a relative path.
-    return Path(base if os.path.isabs(base) else os.path.expanduser("~/.cache"), "inductor_rocm")
+    try:
+        return platformdirs.user_cache_path("inductor_rocm", appauthor=False)
+    except RuntimeError:  # the account has no home
+        return Path("~/.cache/inductor_rocm")
 
 
 class Store:
@@ -191,7 +194,7 @@ class Store:
             except (FormatError, OSError):
                 return None
             try:
-                os.replace(path, aside)
+                files.patiently(os.replace, path, aside)
             except OSError as error:
                 message = f"{damage} It is ignored, as it cannot be moved ({error.strerror})."
                 _warn_once(CorruptEntryWarning, path, message)

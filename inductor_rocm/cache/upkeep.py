@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -139,8 +140,11 @@ def _remove_idle_locks(store: Store) -> None:
         path = store.path(entry_id, LOCK)
         if files.is_lock(path):
             with files.locked(path, timeout=0) as is_idle:
-                if is_idle:
+                if is_idle and sys.platform != "win32":
                     _unlink(path)
+            if is_idle and sys.platform == "win32":  # which deletes no file that anyone has open
+                with contextlib.suppress(OSError):
+                    path.unlink()
 
 
 def _inspect(store: Store, entry_id: str) -> Entry | Unusable | None:
@@ -169,7 +173,7 @@ def _size(path: Path) -> int:
 
 def _unlink(path: Path) -> None:
     try:
-        path.unlink(missing_ok=True)
+        files.patiently(lambda: path.unlink(missing_ok=True))
     except OSError as error:
         raise CacheIOError(
             f"cannot delete {path}: {error.strerror}. Run this as the user who owns the cache, "

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import os
 import sys
 from collections.abc import Sequence
 from typing import Any
+
+import psutil
 
 from inductor_rocm.cli import arguments
 from inductor_rocm.errors import InvalidValue, MissingDependency, NoGpu, hint
@@ -70,7 +71,7 @@ def run(args: argparse.Namespace) -> int:
         file.update(report)
         print(f"  {result.check}: {result.status}", file=sys.stderr)
 
-    cores = len(os.sched_getaffinity(0))
+    cores = len(psutil.Process().cpu_affinity())
     where = f"cuda:{gpu.index}" if gpu else target.product
     jobs = min(args.jobs or _default_jobs(cores, gpu), len(checks))
     try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import contextlib
+import errno
 import io
 import os
 import select
@@ -24,6 +25,7 @@ class _Sink(io.RawIOBase):
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
+        self._file: io.RawIOBase | None = None
         self.fault: OSError | None = None
 
     def writable(self) -> bool:
@@ -38,12 +40,21 @@ class _Sink(io.RawIOBase):
     def write(self, data: Any) -> int:
         while self.fault is None:
             try:
-                return os.write(self._descriptor, data)
-            except BlockingIOError:  # another program has made a shared pipe non-blocking
+                if (count := self._opened().write(data)) is not None:
+                    return count
+                # Another program has made a shared pipe non-blocking.
                 select.select([], [self._descriptor], [])
             except OSError as error:
                 self.fault = error
         return len(data)
+
+    def _opened(self) -> io.RawIOBase:
+        """For a console on Windows this gives an object that writes text in any code page."""
+        if self._descriptor < 0:
+            raise OSError(errno.EBADF, os.strerror(errno.EBADF))
+        if self._file is None:
+            self._file = open(self._descriptor, "wb", buffering=0, closefd=False)  # noqa: SIM115
+        return self._file
 
 
 def _escape(error: Any) -> tuple[str | bytes, int]:

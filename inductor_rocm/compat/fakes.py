@@ -10,6 +10,8 @@ from unittest import mock
 
 import torch
 from torch._guards import CompileContext
+from torch._higher_order_ops.utils import registered_hop_fake_fns
+from torch._ops import HigherOrderOperator
 from torch._subclasses import fake_tensor
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_map_only
@@ -22,6 +24,8 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter, fake_tensor.FakeTensor)
 class _NotingFakeMode(fake_tensor.FakeTensorMode):
     """Notes the ops that run outside any compiled graph."""
 
+    supports_higher_order_operators = True  # their own rules are for the base class alone
+
     def __init__(self) -> None:
         super().__init__(allow_non_fake_inputs=True)
         self.eager_ops: list[str] = []
@@ -32,6 +36,10 @@ class _NotingFakeMode(fake_tensor.FakeTensorMode):
 
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = tree_map_only(_holds_own_data, _without_subclass, (args, kwargs))
+        if isinstance(func, HigherOrderOperator):
+            if func in registered_hop_fake_fns:
+                return super().dispatch(func, types, args, kwargs)
+            return func.python_key_table[fake_tensor.FakeTensorMode](self, *args, **kwargs)
         with self.noting(False):  # a fake op may be made of others
             result = super().dispatch(func, types, args, kwargs)
         computes = not func.is_view and func.namespace != "prim" and "empty" not in func.__name__

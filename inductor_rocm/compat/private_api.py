@@ -24,11 +24,13 @@ _CHECKED: Mapping[str, str] = {
     "torch._decomp.decompositions_for_rng": "extra_random_decomps",
     "torch._dynamo.pgo": "_CODE_STATE",
     "torch._dynamo.source:TensorPropertySource": "reconstruct",
+    "torch._dynamo.variables.builder:VariableBuilder": "_wrap",
     "torch._inductor.bounds:ValueRangeAnalysis": "_default truncdiv",
     "torch._inductor.choices:InductorChoices": (
         "can_fuse can_fuse_vertical get_flex_attention_bwd_configs get_flex_attention_fwd_configs "
-        "get_flex_decode_configs"
+        "get_config_heuristics get_flex_decode_configs"
     ),
+    "torch._inductor.codecache": "write",
     "torch._inductor.codegen.triton:TritonKernel": "gen_common_triton_imports reduction",
     "torch._inductor.codegen.triton:TritonOverrides": "floordiv mod neg truncdiv",
     "torch._inductor.codegen.triton:TritonScheduling": (

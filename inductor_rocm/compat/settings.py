@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import types
 import typing
 from collections.abc import Iterator
@@ -68,6 +69,12 @@ def virtual_device() -> dict[str, Any]:
             **dynamic_launcher(),
         }
     )
+
+
+def rocm_defaults() -> dict[str, Any]:
+    """What Inductor turns on as it is imported under ROCm, unless its variable is set."""
+    is_set = "TORCHINDUCTOR_PARTITIONED_SCATTER_ENABLED" in os.environ
+    return {} if is_set else _existing({"partitioned_scatter_enabled": True})
 
 
 def hip_fuser() -> dict[str, Any]:

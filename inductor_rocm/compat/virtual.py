@@ -1,8 +1,9 @@
 """Make Inductor treat CPU tensors as those of an AMD GPU.
 
-Two things are replaced. While a graph is lowered, the CPU reports the target's properties and
-`torch.version.hip` is set. And the generated module names our loader in place of Inductor's, so it
-is complete in itself: it can be cached, reloaded and run with none of these patches in force.
+Two things are replaced. While a graph is lowered, the CPU reports the target's properties, passes
+for a GPU, and `torch.version.hip` is set. And the generated module names our loader in place of
+Inductor's, so it is complete in itself: it can be cached, reloaded and run with none of these
+patches in force.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ from torch._inductor.runtime import triton_helpers
 from torch._inductor.runtime.hints import DeviceProperties
 from torch.utils import _triton
 
-from inductor_rocm.compat import backends, generated_kernels, triton_build
+from inductor_rocm.compat import backends, generated_kernels, triton_build, virtual_choices
 from inductor_rocm.heuristics.chips import MAX_WORKGROUP_THREADS
 from inductor_rocm.heuristics.targets import Target
 
@@ -60,6 +61,7 @@ def virtual_device(target: Target, loader: str) -> Iterator[None]:
 
     with _as_rocm(), contextlib.ExitStack() as stack:
         for patch in (
+            virtual_choices.deciding_as_for(target),
             backends.adapting(wrapper=functools.partial(_name_loader, target, loader)),
             mock.patch.object(DeviceProperties, "create", staticmethod(properties)),
             # The real one asks Triton's driver, and would remember the answer for stock compiles.
@@ -70,6 +72,15 @@ def virtual_device(target: Target, loader: str) -> Iterator[None]:
         ):
             stack.enter_context(patch)
         yield
+
+
+@contextlib.contextmanager
+def virtual_tracing(target: Target) -> Iterator[None]:
+    """Trace and decompose CPU graphs for `target`."""
+    with _lock:
+        _prepare()
+        with virtual_choices.deciding_as_for(target):
+            yield
 
 
 @contextlib.contextmanager

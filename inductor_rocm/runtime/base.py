@@ -87,6 +87,14 @@ class Runtime(ABC):
         """The options that Inductor needs for this device. They override the user's."""
         return {}
 
+    def inductor_defaults(self) -> dict[str, Any]:
+        """The options that Inductor would have for this device. The user's override them."""
+        return {}
+
+    def tracing(self) -> Scope:
+        """Enter this round `compile_fx`, where AOTAutograd traces and decomposes a graph."""
+        return contextlib.nullcontext()
+
     def lowering(self) -> Scope:
         """Enter this while Inductor lowers a graph."""
         return contextlib.nullcontext()

@@ -51,6 +51,12 @@ class EmulatedRuntime(Runtime):
     def inductor_options(self) -> dict[str, Any]:
         return settings.virtual_device()
 
+    def inductor_defaults(self) -> dict[str, Any]:
+        return settings.rocm_defaults()
+
+    def tracing(self) -> Scope:
+        return virtual.virtual_tracing(self.target)
+
     def lowering(self) -> Scope:
         return virtual.virtual_device(self.target, loader=emulated_kernels.__name__)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import re
+import sys
 import warnings
 from collections.abc import Mapping
 from importlib import metadata
@@ -15,6 +16,8 @@ TESTED: Mapping[str, tuple[str, ...]] = {
     "torch": ("2.11", "2.14", "2.16"),
     "triton": ("3.6", "3.8", "3.9"),
 }
+
+TRITON = "triton-windows" if sys.platform == "win32" else "triton"  # its name on PyPI
 
 _ROCM_INSTALL = "reinstall PyTorch for ROCm as https://pytorch.org/get-started/locally/ describes"
 _warned: set[str] = set()
@@ -48,7 +51,7 @@ def parse_version(text: str | None) -> tuple[int, ...]:
 
 
 def require_torch() -> None:
-    fix = f"For an AMD GPU, {_ROCM_INSTALL}. Without one, run `pip install 'torch>=2.11' triton`."
+    fix = f"For an AMD GPU, {_ROCM_INSTALL}. Without one, run `pip install 'torch>=2.11' {TRITON}`."
     _require("torch", fix)
 
 
@@ -56,8 +59,9 @@ def require_triton() -> None:
     import torch
 
     # ROCm's PyTorch brings a Triton of its own, which the one on PyPI would overwrite.
+    is_rocms = torch.version.hip and sys.platform != "win32"
     fix = f"To get the one that matches, {_ROCM_INSTALL}."
-    _require("triton", fix if torch.version.hip else "Run `pip install 'triton>=3.6'`.")
+    _require("triton", fix if is_rocms else f"Run `pip install '{TRITON}>=3.6'`.")
 
 
 def _require(name: str, fix: str) -> None:

@@ -14,7 +14,7 @@ import torch
 from inductor_rocm import emulator
 from inductor_rocm.backend import compile_with
 from inductor_rocm.compat import compile as inductor
-from inductor_rocm.compat import diversion, private_api, settings
+from inductor_rocm.compat import diversion, private_api, settings, virtual_tracing
 from inductor_rocm.errors import CannotEmulate, NoGpu
 from inductor_rocm.heuristics.targets import Target
 from inductor_rocm.options import ENV_PREFIX, MODES, parse_options
@@ -41,6 +41,7 @@ class Diversion:
         before = os.environ.get(_ARCH_VARIABLE)
         with (
             diversion.diverting(self._compile),
+            virtual_tracing.claiming(self._emulates),
             diversion.noting_triton_launches(self._count_gpu_launch),
             _followed_by(GpuKernel, "run", lambda *_: self._count_gpu_launch()),
             _followed_by(emulator, "launch", self._count_emulated_launch),
@@ -59,6 +60,9 @@ class Diversion:
             self._is_on = is_on
             _set_arch(self._arch if is_on else None)
             torch.compiler.reset()  # or Dynamo would reuse what it compiled the other way
+
+    def _emulates(self, backend: str | None, options: object) -> bool:
+        return self._is_on and self._arch is not None and backend == "inductor"
 
     def _compile(self, call: diversion.CompileCall) -> Any:
         if not self._is_on:

@@ -35,7 +35,6 @@ log = logging.getLogger(__name__)
 
 _LOCK_PATIENCE_SECONDS = 600.0  # after this we take the lock's holder to be stuck, and tune too
 _LOCK_GRACE_SECONDS = 2.0  # another rank with the same time budget is about to write its result
-_ERASE_LINE = "\r\x1b[K"
 
 
 class Tuner:
@@ -185,7 +184,8 @@ def _show(progress: str) -> None:
     """One line on a terminal, which replaces the last, and silence anywhere else."""
     if sys.stderr and sys.stderr.isatty():
         width = shutil.get_terminal_size().columns - 1
-        print(_ERASE_LINE + progress[:width], end="", file=sys.stderr, flush=True)
+        # Spaces erase the last, since an older console on Windows prints an escape code as it is.
+        print(f"\r{' ' * width}\r{progress[:width]}", end="", file=sys.stderr, flush=True)
 
 
 def _distributed_run() -> str:

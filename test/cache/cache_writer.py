@@ -7,9 +7,9 @@ killed with half of the file written, and with both the entry's lock and the wri
 from __future__ import annotations
 
 import os
-import signal
 import sys
 
+import psutil
 from cache_helpers import make_entry, make_key
 
 from inductor_rocm.cache.store import Store
@@ -19,7 +19,7 @@ SHARED = 10**6  # the index of an entry that every writer keeps replacing
 
 def die_mid_write(partial: str, destination: str) -> None:
     os.truncate(partial, os.path.getsize(partial) // 2)
-    os.kill(os.getpid(), signal.SIGKILL)
+    psutil.Process().kill()
 
 
 def main(first: int, count: int, die_at: int | None = None) -> None:

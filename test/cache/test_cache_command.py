@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 from cache_helpers import CONFIG, file_of, filled, make_entry, make_key, make_newer, snapshot
+from systems import needs_symlinks
 
 from inductor_rocm.cache.entry import Outcome, Status, Trial
 from inductor_rocm.cache.exports import dump_export
@@ -206,6 +207,7 @@ def test_list_and_show_warn_of_unusable_entries(run, store):
     assert run("prune", "--json")["leftovers"] == 1
 
 
+@needs_symlinks
 def test_clear_deletes_only_our_files(run, store, tmp_path):
     (outside := tmp_path / "outside").mkdir()
     (store.folder / f"{'1' * 32}.tuning.json").mkdir()
@@ -231,6 +233,7 @@ def test_clear_deletes_only_our_files(run, store, tmp_path):
     assert store.generation() != generation
 
 
+@needs_symlinks
 def test_clear_does_not_follow_a_link_out_of_the_cache(run, store, tmp_path):
     store.folder.symlink_to(store.folder.rename(tmp_path / "elsewhere"))
     assert "symbolic link" in run("clear", status=1)

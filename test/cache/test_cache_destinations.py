@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-import resource
 import subprocess
 import sys
 
 import pytest
 from cache_helpers import child_environment, filled, make_entry, make_key
+from systems import needs_posix, needs_symlinks
 
 from inductor_rocm.cache import exports, transfer
 from inductor_rocm.cache.entry import Status
@@ -55,6 +55,7 @@ def test_importing_first_keeps_both(path):
 
 
 @pytest.mark.parametrize("mode", [0o600, 0o640, 0o666])
+@needs_posix
 def test_a_replaced_file_keeps_its_mode_and_its_links(mode, path):
     path.chmod(mode)
     (link := path.with_name("link")).symlink_to(path)
@@ -65,6 +66,7 @@ def test_a_replaced_file_keeps_its_mode_and_its_links(mode, path):
     assert other.read_bytes() == EXPORT
 
 
+@needs_symlinks
 def test_a_read_only_file_and_a_loop_of_links_are_not_replaced(path, monkeypatch):
     (loop := path.with_name("loop")).symlink_to("loop")
     monkeypatch.setattr(os, "access", lambda path, mode: False)  # root may write to anything
@@ -85,6 +87,7 @@ def test_a_file_that_is_linked_in_a_locks_place_is_not_emptied(link, path):
 
 
 @pytest.mark.parametrize("name", ["/dev/stdout", "/dev/fd/1"])
+@needs_posix
 def test_standard_output_by_another_name_is_appended_to(name, tmp_path):
     filled(tmp_path / "cache", ENTRIES[0])
     (log := tmp_path / "log").write_bytes(b"earlier\n")
@@ -109,6 +112,7 @@ def test_standard_output_by_another_name_is_appended_to(name, tmp_path):
     ],
 )
 def test_lost_output_is_a_failure_with_a_message_of_one_line(words, fault, unbuffered, tmp_path):
+    resource = pytest.importorskip("resource", reason="the faults are made between fork and exec")
     filled(tmp_path, *ENTRIES)
     reader, writer = os.pipe()
     os.close(reader)
@@ -125,11 +129,13 @@ def test_lost_output_is_a_failure_with_a_message_of_one_line(words, fault, unbuf
     assert (done.returncode, "cannot write to standard output" in line) == (1, True)
 
 
+@needs_posix
 def test_the_status_is_the_same_where_the_message_is_lost_too(tmp_path):
     with open("/dev/full", "wb") as full:
         assert command(tmp_path, "cache", "path", stdout=full, stderr=full).returncode == 1
 
 
+@needs_posix
 def test_an_ascii_locale_gets_a_listing_and_a_paths_own_bytes(tmp_path):
     folder = tmp_path / "caf\u00e9"
     filled(folder, make_entry(key=make_key(problem="mm \u00e9")))

@@ -50,7 +50,9 @@ def test_eight_writers_of_which_five_are_killed_lose_no_finished_entry(tmp_path)
             writers[first].kill()
         for writer in writers.values():
             finished += map(int, writer.stdout)
-        assert [writer.wait() for writer in writers.values()] == [-signal.SIGKILL] * 5 + [0] * 3
+        statuses = [writer.wait() for writer in writers.values()]
+        killed = [15] * 3 + [1] * 2 if sys.platform == "win32" else [-signal.SIGKILL] * 5
+        assert statuses == killed + [0] * 3
 
     store = Store(tmp_path)
     assert len(finished) > 3 * EACH

@@ -6,10 +6,12 @@ import errno
 import os
 import shutil
 import stat
+import threading
 import warnings
 
 import pytest
 from cache_helpers import CONFIG, file_of, filled, make_entry, make_key, make_newer
+from systems import needs_posix
 
 from inductor_rocm.cache import fields, files
 from inductor_rocm.cache.entry import Outcome, Trial
@@ -30,6 +32,7 @@ def failing(code):
     return fail
 
 
+@needs_posix
 def test_the_directory_comes_from_the_environment(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("INDUCTOR_ROCM_CACHE_DIR", "")
@@ -39,6 +42,20 @@ def test_the_directory_comes_from_the_environment(tmp_path, monkeypatch):
     assert Store().directory == tmp_path / "xdg" / "inductor_rocm"
     monkeypatch.setenv("INDUCTOR_ROCM_CACHE_DIR", "~/chosen")
     assert Store().directory == tmp_path / "chosen"
+
+
+@pytest.mark.skipif(os.name != "nt", reason="is about Windows")
+def test_the_directory_on_windows(tmp_path, monkeypatch):
+    monkeypatch.delenv("INDUCTOR_ROCM_CACHE_DIR")
+    assert Store().directory.parts[-4:] == ("AppData", "Local", "inductor_rocm", "Cache")
+
+
+def test_an_entry_is_replaced_while_another_process_reads_it(tmp_path):
+    store = filled(tmp_path, make_entry())
+    with open(file_of(store, make_entry()), "rb") as reader:
+        threading.Timer(0.2, reader.close).start()
+        assert store.put(make_entry(effort="full"))
+    assert store.get(make_key()).effort == "full"
 
 
 def test_the_latest_entry_for_a_key_is_returned(tmp_path):

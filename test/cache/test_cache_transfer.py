@@ -10,6 +10,7 @@ import os
 
 import pytest
 from cache_helpers import CONFIG, file_of, filled, make_entry, make_key, make_newer, snapshot
+from systems import needs_posix
 
 from inductor_rocm.cache import exports
 from inductor_rocm.cache.entry import Outcome, Status, Trial
@@ -158,6 +159,7 @@ def test_an_export_replaces_only_an_export_unless_forced(tmp_path):
     assert read_export(str(path)) == ENTRIES
 
 
+@needs_posix
 def test_an_export_never_replaces_a_pipe(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     with pytest.raises(InvalidValue, match="not a regular file"):

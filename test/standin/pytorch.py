@@ -84,6 +84,7 @@ def _adapt_backend():
 
     host, allocate, flush_bytes = torch.device("cpu"), gpu.unpooled_bytes, memory.flush_bytes
     GpuRuntime.of = classmethod(lambda cls, _: cls(host, device_target(torch.device("cuda"))))
+    GpuRuntime.tracing = lambda self: virtual.virtual_tracing(self.target)
     GpuRuntime.lowering = lambda self: virtual.virtual_device(self.target, loader=__name__)
     GpuRuntime.inductor_options = lambda _: (
         settings.virtual_device() | {"autotune_local_cache": True}

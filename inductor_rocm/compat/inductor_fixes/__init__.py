@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from inductor_rocm.compat import hooks
 from inductor_rocm.compat.inductor_fixes import (  # noqa: F401  # importing registers the fixes
     arg_reductions,
+    code_pages,
     index_folding,
     integer_bounds,
     integer_decompositions,

@@ -8,6 +8,13 @@ workers use them too, so this module must not import torch.
 from __future__ import annotations
 
 import contextlib
+import importlib.util
+import sys
+
+from inductor_rocm.compat.triton_fixes import windows
+
+if sys.platform == "win32" and importlib.util.find_spec("triton"):
+    windows.install()
 
 
 def while_lowering() -> contextlib.AbstractContextManager[None]:

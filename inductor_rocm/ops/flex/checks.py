@@ -7,19 +7,21 @@ import torch
 from inductor_rocm.compat import triton_build
 from inductor_rocm.heuristics.flex import FlexProblem, flex_configs
 from inductor_rocm.ops.attention.checks import allowed_error, attend, qkv
-from inductor_rocm.ops.check import Case, Skip, in_triton
+from inductor_rocm.ops.check import Case, in_triton, sized
 from inductor_rocm.runtime.base import Runtime
 
 _BLOCK = 128
 
 
 def _flex(runtime: Runtime, kernel: str) -> Case:
-    if runtime.device.type == "cpu":
-        raise Skip("Inductor writes no Triton for it on CPU tensors")
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
     causal = kernel != "decode"
-    heads, kv_heads, queries, keys = (16, 16, 1024, 1024) if causal else (8, 2, 1, 16384)
+    heads, kv_heads, queries, keys = (
+        sized(runtime, (16, 16, 1024, 1024), (2, 2, 256, 256))
+        if causal
+        else sized(runtime, (8, 2, 1, 16384), (8, 2, 1, 512))
+    )
     inputs = qkv(heads, kv_heads, queries, keys, 64, "fp16")
     sees = (lambda b, h, m, n: m >= n) if causal else (lambda b, h, m, n: n >= 0)
     mask = create_block_mask(sees, None, None, queries, keys, "cpu", BLOCK_SIZE=_BLOCK)

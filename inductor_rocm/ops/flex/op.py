@@ -35,7 +35,7 @@ class FlexAttention(Op):
 def _lower(selector: Selector, op: Any, stock: Callable[..., Any], *args: Any) -> Any:
     call = flex.FlexCall(op, args)
     device = call.operands[0].get_device()
-    target = selector.target(device) if device.type == "cuda" else None
+    target = selector.target(device)
     kernel = call.kernel() if target else None
     if target is None or kernel is None or flex.user_chooses(kernel):
         return stock(*args)

@@ -6,6 +6,7 @@ import functools
 import importlib.util
 import os
 import subprocess
+import sysconfig
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ from inductor_rocm.runtime.hip.libraries import rocm_root
 
 _DEVICE_LIBRARIES = ("ocml", "ockl")
 _HIP = ("-x", "hip", "--offload-device-only", "-nogpuinc", "-nogpulib")
+_HOST = "--target=x86_64-linux-gnu"  # the device libraries do not link with Windows' `wchar_t`
 _TARGET = "--target=amdgcn-amd-amdhsa"
 
 
@@ -35,7 +37,7 @@ class Clang:
         """The code object is assembled from the text, so the emulator runs what a GPU would."""
         text = path.read_text(encoding="utf-8")
         libraries = [self.bitcode / f"{n}.bc" for n in _DEVICE_LIBRARIES if f"__{n}_" in text]
-        flags = [*_HIP, *AMD_FLAGS, f"--offload-arch={arch}"]
+        flags = [*_HIP, _HOST, *AMD_FLAGS, f"--offload-arch={arch}"]
         for library in [*libraries, "controls.bc"]:
             flags += ["-Xclang", "-mlink-builtin-bitcode", "-Xclang", str(library)]
         with tempfile.TemporaryDirectory() as folder:
@@ -76,19 +78,24 @@ def find_clang() -> Clang:
     """The `ziglang` package's clang, which is the one that we test, or else a system ROCm's."""
     zig, triton = _package_folder("ziglang"), _package_folder("triton")
     if zig and triton:
-        program = str(zig / "zig")
+        program = _program(zig, "zig")
         found = Clang((program, "clang"), (program, "ld.lld"), triton / "backends" / "amd" / "lib")
         if _is_complete(found):
             return found
     programs = rocm_root() / "llvm" / "bin"
     bitcode = rocm_root() / "amdgcn" / "bitcode"
-    found = Clang((str(programs / "clang"),), (str(programs / "ld.lld"),), bitcode)
+    found = Clang((_program(programs, "clang"),), (_program(programs, "ld.lld"),), bitcode)
     if _is_complete(found):
         return found
     raise MissingDependency(
         "building HIP kernels without a GPU needs clang, and there is none. Run "
         "`pip install ziglang==0.17.1`, or set ROCM_PATH to a ROCm installation."
     )
+
+
+def _program(folder: Path, name: str) -> str:
+    """With the suffix that it has on Windows."""
+    return str(folder / name) + (sysconfig.get_config_var("EXE") or "")
 
 
 def _is_complete(clang: Clang) -> bool:

@@ -6,7 +6,6 @@ KFD, the compute half of amdgpu, has a node in sysfs for each CPU socket and eac
 from __future__ import annotations
 
 import errno
-import grp
 import os
 import re
 from dataclasses import dataclass
@@ -116,7 +115,7 @@ def _group(file: Path) -> str | None:
     except OSError:
         return None
     try:
-        return grp.getgrgid(number).gr_name
+        return file.group()  # type: ignore[misc,unused-ignore]  # Windows has no such files
     except KeyError:  # a container need not know the host's groups
         return str(number)
 

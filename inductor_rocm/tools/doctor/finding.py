@@ -2,10 +2,19 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass
 from typing import Literal
 
 GET_ROCM_TORCH = "install PyTorch for ROCm as https://pytorch.org/get-started/locally/ describes"
+ON_WINDOWS = sys.platform == "win32"
+
+
+def unset(*variables: str) -> str:
+    """The command that removes them, in the system's usual shell."""
+    if ON_WINDOWS:
+        return f"`Remove-Item {', '.join(f'Env:{name}' for name in variables)}`"
+    return f"`unset {' '.join(variables)}`"
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import sys
 from collections.abc import Iterator, Sequence
 
 from inductor_rocm.errors import UnknownArch
@@ -11,13 +10,17 @@ from inductor_rocm.heuristics.chips import CHIPS
 from inductor_rocm.support.dependencies import parse_version
 from inductor_rocm.tools.doctor.driver import KFD, Node, arch_name
 from inductor_rocm.tools.doctor.facts import Facts, Gpu
-from inductor_rocm.tools.doctor.finding import GET_ROCM_TORCH, Finding
+from inductor_rocm.tools.doctor.finding import GET_ROCM_TORCH, ON_WINDOWS, Finding, unset
 from inductor_rocm.tools.doctor.host import OVERRIDE, VISIBILITY
 from inductor_rocm.tuning.vendor.support import lists_hipblaslt
 
 _DROPPED = f"{UnknownArch.__name__}: "
 _PASS_DEVICES = "Start the container with `--device /dev/kfd --device /dev/dri`"
-_SEE_KERNEL_LOG = "`sudo dmesg | grep -E 'amdgpu|kfd'` shows what the driver says."
+_SEE_KERNEL_LOG = (
+    "The Device Manager shows the state of AMD's driver."
+    if ON_WINDOWS
+    else "`sudo dmesg | grep -E 'amdgpu|kfd'` shows what the driver says."
+)
 
 
 def access(facts: Facts) -> Iterator[Finding]:
@@ -75,7 +78,7 @@ def override(facts: Facts) -> Iterator[Finding]:
                 "override",
                 "error",
                 f"{name} is {value!r}, which ROCm rejects.",
-                f"Run `unset {name}`. A valid value has three numbers, such as 11.0.0 for gfx1100.",
+                f"Run {unset(name)}. A valid value has three numbers, such as 11.0.0 for gfx1100.",
             )
     if claims and facts.torch.hip and facts.gpus and not facts.driver.nodes:
         yield Finding(
@@ -96,7 +99,7 @@ def _disguise(facts: Facts, node: Node, variable: str, claimed: str) -> Finding:
     problem = f"{variable} makes the {real} ({node.cus} CUs) pass for a {claimed}"
     stand_in = _stand_in(real, archs)
     if real in archs:
-        fix = f"Run `unset {variable}`: this PyTorch has kernels for {real}."
+        fix = f"Run {unset(variable)}: this PyTorch has kernels for {real}."
     elif stand_in not in (None, claimed):
         fix = f"This PyTorch has no kernels for {real}. {_suggest_override(real, archs)}"
     else:
@@ -109,7 +112,7 @@ def _disguise(facts: Facts, node: Node, variable: str, claimed: str) -> Finding:
                 "this GPU with ROCR_VISIBLE_DEVICES."
             )
         elif real not in archs and not stand_in:
-            fix = f"Run `unset {variable}`, and install a PyTorch with kernels for {real}."
+            fix = f"Run {unset(variable)}, and install a PyTorch with kernels for {real}."
         problem += ", whose instruction set differs. Kernels will crash or be wrong."
         return Finding("override", "error", problem, fix)
     problem += f", so kernels are built, chosen and cached for a {claimed}."
@@ -150,19 +153,21 @@ def unseen(facts: Facts) -> Iterator[Finding]:
     if facts.gpus or explained or not (torch.hip or torch.gpu_fault):
         return
     masks = [name for name in VISIBILITY if name in variables]
-    unset = f"Run `unset {' '.join(masks)}`, or name a GPU that exists. They count from 0."
+    unmask = f"Run {unset(*masks)}, or name a GPU that exists. They count from 0."
     reinstall = f"{_SEE_KERNEL_LOG} If all is well there, re{GET_ROCM_TORCH}."
     if torch.gpu_fault:
         problem = f"torch fails when it lists the GPUs: {torch.gpu_fault}."
-        yield Finding("no-gpu", "error", problem, f"{unset} " * bool(masks) + reinstall)
+        yield Finding("no-gpu", "error", problem, f"{unmask} " * bool(masks) + reinstall)
     elif not facts.driver.has_gpu:
         fix = "CPU tensors with the option `arch` still run, on the emulator."
-        if facts.driver.in_wsl:
+        if ON_WINDOWS:
+            fix = "Install the release of AMD's driver that this PyTorch's notes name."
+        elif facts.driver.in_wsl:
             fix = "WSL needs AMD's driver for Windows, and the ROCm runtime that is made for WSL."
         yield Finding("no-gpu", "warning", "torch is built for ROCm, but sees no AMD GPU.", fix)
     elif masks:
         values = " and ".join(f"{name}={variables[name]!r}" for name in masks)
-        yield Finding("no-gpu", "error", f"torch sees no GPU under {values}.", unset)
+        yield Finding("no-gpu", "error", f"torch sees no GPU under {values}.", unmask)
     else:
         problem = f"The driver has an AMD GPU, but torch sees none. {torch.why_no_gpu}".strip()
         yield Finding("no-gpu", "error", problem, reinstall)
@@ -226,7 +231,7 @@ def kernels(facts: Facts) -> Iterator[Finding]:
 
 def atomics(facts: Facts) -> Iterator[Finding]:
     """Triton's assertions print from 3.7 on. Our own then stop a kernel without a message."""
-    is_affected = parse_version(facts.triton.version) >= (3, 7) and sys.platform != "win32"
+    is_affected = parse_version(facts.triton.version) >= (3, 7) and not ON_WINDOWS
     for gpu in facts.gpus:
         if is_affected and gpu.can_print is False and not _is_spare(gpu):
             yield Finding(

@@ -23,13 +23,17 @@ from inductor_rocm.options import ENV_PREFIX, Options, is_valid, parse_options
 from inductor_rocm.support.dependencies import distribution_version
 from inductor_rocm.support.environment import FLAG, public_value
 from inductor_rocm.support.quantities import unquoted
+from inductor_rocm.tools.doctor.finding import ON_WINDOWS
 
 OVERRIDE = "HSA_OVERRIDE_GFX_VERSION"
 INDUCTOR_CACHE = "TORCHINDUCTOR_CACHE_DIR"
 VISIBILITY = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 
 # Each of these installs a package called `triton`, over any other.
-_TRITONS = ("triton", "triton-rocm", "pytorch-triton-rocm", "pytorch-triton", "triton-xpu")
+_TRITONS = (
+    *("triton", "triton-rocm", "triton-windows", "triton-xpu"),
+    *("pytorch-triton-rocm", "pytorch-triton"),
+)
 _OPTIONS = {ENV_PREFIX + name.upper(): name for name in vars(Options()) if name != "inductor"}
 # With our options, the only variables that are shown, and so the only ones that can reach a bug
 # report. Each has the values that it is shown with, which take in the usual mistakes.
@@ -73,7 +77,7 @@ class Host:
 
 
 def read_host() -> Host:
-    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")  # as Triton
+    compiler, c_fault = _c_compiler()
     return Host(
         package=distribution_version("inductor-rocm"),
         python=platform.python_version(),
@@ -81,9 +85,11 @@ def read_host() -> Host:
         tritons={name: version for name in _TRITONS if (version := distribution_version(name))},
         triton_pin=_triton_pin(),
         c_compiler=compiler,
-        c_fault=_build_extension(compiler) if compiler else "neither gcc nor clang is on PATH",
+        c_fault=c_fault,
         has_python_headers=(_python_headers() / "Python.h").is_file(),
-        cpp_compiler=shutil.which(os.environ.get("CXX", "g++")),  # as Inductor
+        cpp_compiler=shutil.which(
+            os.environ.get("CXX", "cl" if ON_WINDOWS else "g++")
+        ),  # as Inductor
         variables=_variables(),
         option_fault=_option_fault(),
         build_cache_faults=_build_cache_faults(),
@@ -138,6 +144,14 @@ def _system() -> str:
 def _python_headers() -> Path:
     scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")  # Debian's
     return Path(sysconfig.get_path("include", scheme))
+
+
+def _c_compiler() -> tuple[str | None, str]:
+    """The one that Triton takes, and what is wrong with it. Triton for Windows brings its own."""
+    if ON_WINDOWS:
+        return os.environ.get("CC", "Triton's own choice"), ""
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    return compiler, _build_extension(compiler) if compiler else "neither gcc nor clang is on PATH"
 
 
 def _build_extension(compiler: str) -> str:

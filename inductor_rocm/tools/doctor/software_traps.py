@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 from inductor_rocm.cache.store import MOVE_IT
 from inductor_rocm.options import parse_arch
-from inductor_rocm.support.dependencies import TESTED, is_tested, parse_version
+from inductor_rocm.support.dependencies import TESTED, TRITON, is_tested, parse_version
 from inductor_rocm.support.quantities import unquoted
 from inductor_rocm.tools.doctor.facts import Facts
-from inductor_rocm.tools.doctor.finding import GET_ROCM_TORCH, Finding
+from inductor_rocm.tools.doctor.finding import GET_ROCM_TORCH, ON_WINDOWS, Finding, unset
 from inductor_rocm.tools.doctor.host import INDUCTOR_CACHE
 
 
@@ -69,10 +69,11 @@ def triton(facts: Facts) -> Iterator[Finding]:
     host, version = facts.host, facts.triton.version
     if not facts.torch.version:  # torch brings its own
         return
-    pin = host.triton_pin or f"triton>={TESTED['triton'][0]}"
+    pin = host.triton_pin or f"{TRITON}>={TESTED['triton'][0]}"
     uninstall = f"`pip uninstall {' '.join(host.tritons)}`, and then " * bool(host.tritons)
+    is_rocms = bool(facts.torch.hip) and not ON_WINDOWS  # there, Triton comes from PyPI
     source = " with the `--index-url` or `--find-links` that torch came from"
-    fix = f"Run {uninstall}`pip install '{pin}'`{source if facts.torch.hip else ''}."
+    fix = f"Run {uninstall}`pip install '{pin}'`{source * is_rocms}."
     if facts.triton.fault:
         yield Finding("triton", "error", f"`import triton` fails: {facts.triton.fault}.", fix)
     elif not version:
@@ -114,7 +115,9 @@ def host_compiler(facts: Facts) -> Iterator[Finding]:
             "host-compiler",
             "warning",
             "There is no C++ compiler, which Inductor needs for any part of a model on the CPU.",
-            "Run `apt install g++` or `dnf install gcc-c++`, or set CXX.",
+            "Install Visual Studio's build tools, and work in their developer shell."
+            if ON_WINDOWS
+            else "Run `apt install g++` or `dnf install gcc-c++`, or set CXX.",
         )
 
 
@@ -135,10 +138,10 @@ def settings(facts: Facts) -> Iterator[Finding]:
         if target and all(gpu.arch != target.arch for gpu in facts.gpus):
             arch = target.arch
             problem = f"INDUCTOR_ROCM_ARCH names {arch}, so a compile for any GPU here will fail."
-            yield Finding("options", "error", problem, "Run `unset INDUCTOR_ROCM_ARCH`.")
+            yield Finding("options", "error", problem, f"Run {unset('INDUCTOR_ROCM_ARCH')}.")
     if host.variables.get("TRITON_INTERPRET", "0").lower() in ("1", "true", "on", "yes", "y"):
         problem = "TRITON_INTERPRET is set, so Triton builds no kernels."
-        yield Finding("options", "error", problem, "Run `unset TRITON_INTERPRET`.")
+        yield Finding("options", "error", problem, f"Run {unset('TRITON_INTERPRET')}.")
 
 
 def cache(facts: Facts) -> Iterator[Finding]:

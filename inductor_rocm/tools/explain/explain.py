@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from inductor_rocm.compat import private_api
 from inductor_rocm.errors import CannotExplain, InvalidValue, unwrapped
 from inductor_rocm.heuristics.targets import Target
-from inductor_rocm.options import Options, parse_options
+from inductor_rocm.options import parse_options
 from inductor_rocm.support.dependencies import require_torch
 from inductor_rocm.tools.explain.model import Report
 
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
 
     from inductor_rocm.compat.compiled import CompiledGraph
     from inductor_rocm.compat.fakes import Fakes
-    from inductor_rocm.runtime.base import Runtime
 
 _OUT_OF_REACH = (
     "explain traces on the CPU, but the model names a device, or reaches a tensor on one through a "
@@ -46,7 +46,8 @@ def explain(
     require_torch()
     import torch
 
-    from inductor_rocm.compat import tracing
+    from inductor_rocm.backend import compile_with
+    from inductor_rocm.compat import tracing, virtual_tracing
     from inductor_rocm.compat.fakes import Fakes
     from inductor_rocm.runtime.emulated import EmulatedRuntime
     from inductor_rocm.tools.explain.build import build_report
@@ -68,11 +69,13 @@ def explain(
     # With tuning off, nothing is timed on a GPU either, and so the libraries stay.
     runtime = EmulatedRuntime.of(target, has_libraries=parsed.tune == "off")
 
-    backend = _BuildOnly(dataclasses.replace(parsed, arch=target), runtime, fakes)
+    parsed = dataclasses.replace(parsed, arch=target)
+    backend = _BuildOnly(functools.partial(compile_with, parsed, runtime=runtime), fakes)
     compiled = torch.compile(tracing.entry_point(model), backend=backend, dynamic=False)
     try:
         with (
             tracing.leaving_no_trace(),
+            virtual_tracing.claiming(),
             _on_cpu(),
             fakes.running(),
             torch.set_grad_enabled(backward),
@@ -125,19 +128,18 @@ def _amd_target(devices: set[torch.device]) -> Target:
 class _BuildOnly:
     """A backend that compiles each graph, and then only carries shapes through it."""
 
-    def __init__(self, options: Options, runtime: Runtime, fakes: Fakes) -> None:
-        self._options, self._runtime, self._fakes = options, runtime, fakes
+    def __init__(self, compile_graph: Callable[..., object], fakes: Fakes) -> None:
+        self._compile, self._fakes = compile_graph, fakes
         self.executed: list[CompiledGraph] = []
 
     def __call__(self, module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        from inductor_rocm.backend import compile_with
         from inductor_rocm.compat import tracing
 
         if any(device.type != "cpu" for device in self._fakes.count_strays(inputs)):
             raise CannotExplain(_OUT_OF_REACH)
         graphs: list[CompiledGraph] = []
         with tracing.outside_fake_mode():
-            compile_with(self._options, module, inputs, graphs.append, runtime=self._runtime)
+            self._compile(module, inputs, graphs.append)
 
         def carry_shapes(*args: Any) -> Any:
             self.executed += graphs

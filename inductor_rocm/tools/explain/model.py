@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,6 +12,8 @@ from typing import Any
 from inductor_rocm.support.tables import format_bytes, format_table
 
 _NAME_WIDTH = 52
+
+_TILE_SIDE = re.compile(r"(?!sparse_).*block(?!s_).*")  # FlexAttention's mask has blocks too
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,5 +108,5 @@ def _short(name: str) -> str:
 def _brief(config: Mapping[str, int]) -> str:
     if "width" in config:  # the HIP fuser's
         return f"w{config['num_warps']} v{config['width']}"
-    tile = "x".join(str(value) for key, value in config.items() if "block" in key)
+    tile = "x".join(str(value) for key, value in config.items() if _TILE_SIDE.fullmatch(key))
     return f"{tile} w{config['num_warps']} s{config['num_stages']}".lstrip()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-import pwd
+import platform
 import re
 import sys
 from collections.abc import Iterable
@@ -17,6 +17,7 @@ from inductor_rocm.tools.doctor.host import is_plain
 # These hold our own words or the hardware's, which a host called "gfx1100" must not spoil.
 _LITERAL_KEYS = frozenset({"check", "status", "trap", "severity", "arch", "archs", "sources"})
 _LEAST_SECRET_LENGTH = 6
+_NAME_VARIABLES = ("USER", "LOGNAME", "SUDO_USER", "HOSTNAME", "USERNAME", "USERDOMAIN")
 # As a name or a variable's value, these say nothing of anyone. Paths have their own rule.
 _HARMLESS = re.compile(
     r"v?\d+(\.\d+)+([+-][\w.]+)?|gfx[\w;,:+-]+|/.*|root|(py)?torch|triton|inductor([_-]rocm)?"
@@ -30,11 +31,16 @@ _SYSTEM_PATH = re.compile(
     r"|(/opt/rocm|/usr/local/cuda)(-[\d.]+)?)(/|$)"
 )
 _CODE_PATH = re.compile(r".*/(?:(?:site|dist)-packages/|(?=inductor_rocm/[\w/]+\.py))(.*)")
-_LIBRARY_FILE = re.compile(r"lib[\w+-]+\.so[\d.]*|Tensile\w+\.\w+")
+_LIBRARY_FILE = re.compile(r"lib[\w+-]+\.so[\d.]*|[\w-]+\.dll|Tensile\w+\.\w+")
 _ENDINGS = r"\s'\"`:,;()\[\]<>"  # of a path inside a message
 _PATH = re.compile(
     r"(?:(?<![\w/.<>])|(?<=-[IL]))(?:~\w*|\.\.?)?/(?!/pytorch\.org/)"
     rf"[^{_ENDINGS}]*[^{_ENDINGS}.]"
+)
+# On a drive or a share. A folder's name may have spaces, and `repr` doubles the backslashes.
+_WINDOWS_PATH = re.compile(
+    r"(?:(?:(?<!\w)|(?<=-[IL]))[A-Za-z]:|(?<![\w\\])\\\\+(?:\?\\+[A-Za-z]:|[\w.$-]+))"
+    rf"(?P<rest>(?:[\\/]+[^\\/:\"<>|?*\n]+(?=[\\/]))*[\\/]+[^{_ENDINGS}]*)"
 )
 _PATTERNS = {
     "<url>": r"\b\w+://(?!pytorch\.org/)[^\s'\"]+",
@@ -61,11 +67,12 @@ class _Scrubber:
         folders += [part for value in variables.values() for part in value.split(os.pathsep)]
         with contextlib.suppress(OSError):
             folders.append(os.getcwd())
-        folders = [folder for folder in folders if folder.startswith("/")]
+        folders = [folder for folder in folders if re.match(r"/|[A-Za-z]:[\\/]", folder)]
         folders += [str(parent) for folder in folders for parent in PurePath(folder).parents]
-        self._folders = _any_of({f for f in folders if re.search(f"[{_ENDINGS}]", f)})
-        self._secrets = _any_word(v for v in variables.values() if len(v) >= _LEAST_SECRET_LENGTH)
-        self._names = _any_word(_names())
+        folders += [folder.replace("\\", other) for folder in folders for other in ("/", "\\\\")]
+        self._folders = _any_of({f for f in folders if re.search(f"[{_ENDINGS}]", f[2:])})
+        secrets = {value for value in variables.values() if len(value) >= _LEAST_SECRET_LENGTH}
+        self._secrets, self._names = _any_word(secrets - _names()), _any_word(_names())
 
     def data(self, value: Any) -> Any:
         if isinstance(value, dict):
@@ -75,11 +82,20 @@ class _Scrubber:
         return self._text(value) if isinstance(value, str) else value
 
     def _text(self, text: str) -> str:
-        text = re.sub(self._folders, "/folder", text)
+        text = _WINDOWS_PATH.sub(_as_posix, re.sub(self._folders, _plain_folder, text))
         text = redacted(re.sub(self._secrets, "<variable>", text))
         for label, pattern in _PATTERNS.items():
             text = re.sub(pattern, label, text, flags=re.IGNORECASE)
         return re.sub(self._names, "<name>", _PATH.sub(_public_part, text))
+
+
+def _plain_folder(match: re.Match[str]) -> str:
+    return "/folder" if match[0].startswith("/") else "C:\\folder"
+
+
+def _as_posix(match: re.Match[str]) -> str:
+    """A path that the rules for Linux take whole, and never for one of the system's."""
+    return "/drive" + re.sub(f"[{_ENDINGS}]", "_", re.sub(r"[\\/]+", "/", match["rest"]))
 
 
 def _public_part(match: re.Match[str]) -> str:
@@ -93,12 +109,15 @@ def _public_part(match: re.Match[str]) -> str:
 
 
 def _names() -> set[str]:
-    host = os.uname().nodename
+    host = platform.node()
     names = {host, host.partition(".")[0], os.path.basename(os.path.expanduser("~"))}
-    names |= {os.environ.get(name, "") for name in ("USER", "LOGNAME", "SUDO_USER", "HOSTNAME")}
-    with contextlib.suppress(KeyError):
-        account = pwd.getpwuid(os.getuid())
-        names |= {account.pw_name, account.pw_gecos.partition(",")[0]}
+    names |= {os.environ.get(name, "") for name in _NAME_VARIABLES}
+    if sys.platform != "win32":
+        import pwd
+
+        with contextlib.suppress(KeyError):
+            account = pwd.getpwuid(os.getuid())
+            names |= {account.pw_name, account.pw_gecos.partition(",")[0]}
     return {spelling for name in names for spelling in (name, name.lower())}
 
 

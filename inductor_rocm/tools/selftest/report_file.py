@@ -6,7 +6,6 @@ import itertools
 import json
 import os
 import sys
-from pathlib import Path
 from typing import Any
 
 from inductor_rocm.cache.destinations import Destination
@@ -31,7 +30,7 @@ class ReportFile:
         self._written: bytes | None = None
         try:
             self._is_discarded = self._destination.descriptor() is None and (
-                self._destination.path == Path(os.devnull)
+                self._destination.path == Destination(os.devnull).path
             )
             if not self._is_discarded:
                 self._earlier_report()

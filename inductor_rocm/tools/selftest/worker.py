@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 from inductor_rocm.backend import compile_with
-from inductor_rocm.compat import settings
+from inductor_rocm.compat import settings, virtual_tracing
 from inductor_rocm.errors import HipFallbackWarning, MissingDependency
 from inductor_rocm.heuristics.targets import find_target
 from inductor_rocm.ops.check import Case, Check, Skip
@@ -57,7 +57,11 @@ class _Attempt:
             return {"status": results.SKIPPED, "detail": str(reason)}
         tensors = filter(torch.is_tensor, case.inputs)
         self._enter("build", inputs=[f"{t.dtype} {list(t.shape)} {t.stride()}" for t in tensors])
-        with settings.allowing_tf32(case.tf32), torch.set_grad_enabled(case.trains):
+        with (
+            settings.allowing_tf32(case.tf32),
+            virtual_tracing.claiming(),
+            torch.set_grad_enabled(case.trains),
+        ):
             return self._run(case)
 
     def _require_compiler(self) -> None:

@@ -1,10 +1,10 @@
-"""FlexAttention with our configs, on a GPU. For CPU tensors, Inductor does not use Triton."""
+"""FlexAttention with our configs. The emulator gets fewer heads, and in CI fewer cases."""
 
 from unittest import mock
 
 import pytest
 import torch
-from harness import assert_accurate, in_float64, needs_gpu, ours, randn
+from harness import ON_GPU, assert_accurate, in_float64, needs_gpu, on, ours, randn
 from torch._inductor.choices import InductorChoices
 from torch._inductor.select_algorithm import AlgorithmSelectorCache
 from torch._inductor.virtualized import V
@@ -12,7 +12,18 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from inductor_rocm.ops.flex import op as flex
 
-pytestmark = needs_gpu
+pytestmark = on("gfx1100", sweep=["gfx1201", "gfx942"])
+BATCH, FEWER = (2, 1) if ON_GPU else (1, 2)
+
+
+@pytest.fixture(autouse=True)
+def _chip(arch, monkeypatch):
+    if arch:
+        monkeypatch.setenv("INDUCTOR_ROCM_ARCH", arch)
+
+
+def slow(*values):
+    return pytest.param(*values, marks=[] if ON_GPU else pytest.mark.sweep)
 
 
 def unchanged(score, b, h, m, n):
@@ -53,11 +64,11 @@ def plain(q, k, v, score_mod, mask_mod):
 
 def inputs(queries=384, keys=384, kv_heads=8, head_dim=64, value_dim=None, dtype=torch.bfloat16):
     sizes = (
-        (8, queries, head_dim),
-        (kv_heads, keys, head_dim),
-        (kv_heads, keys, value_dim or head_dim),
+        (8 // FEWER, queries, head_dim),
+        (kv_heads // FEWER, keys, head_dim),
+        (kv_heads // FEWER, keys, value_dim or head_dim),
     )
-    return [randn(2, *size, dtype=dtype) for size in sizes]
+    return [randn(BATCH, *size, dtype=dtype) for size in sizes]
 
 
 def check(
@@ -130,12 +141,14 @@ def assert_ours_ran(launches, offered, *kernels):
 @pytest.mark.parametrize(
     ("shape", "settings"),
     [
-        ({}, {"score_mod": alibi}),
-        ({"head_dim": 128, "kv_heads": 2}, {"mask_mod": causal}),
-        ({"head_dim": 80, "value_dim": 48, "queries": 300, "keys": 411}, {"mask_mod": window}),
-        ({"dtype": torch.float16}, {"score_mod": soft_cap, "mask_mod": causal, "block": (32, 16)}),
+        slow({}, {"score_mod": alibi}),
+        slow({"head_dim": 128, "kv_heads": 2}, {"mask_mod": causal}),
+        slow({"head_dim": 80, "value_dim": 48, "queries": 300, "keys": 411}, {"mask_mod": window}),
+        slow(
+            {"dtype": torch.float16}, {"score_mod": soft_cap, "mask_mod": causal, "block": (32, 16)}
+        ),
         ({"dtype": torch.float32, "head_dim": 32}, {"mask_mod": causal}),
-        ({"head_dim": 256}, {"mask_mod": causal}),
+        slow({"head_dim": 256}, {"mask_mod": causal}),
     ],
     ids=["score_mod", "grouped", "ragged", "small blocks", "fp32", "wide"],
 )
@@ -148,8 +161,8 @@ def test_results_and_gradients(launches, offered, shape, settings):
     ("queries", "kv_heads", "settings"),
     [
         (1, 2, {"mask_mod": most_keys}),
-        (3, 8, {"score_mod": soft_cap, "max_autotune": True}),
-        (100, 2, {"mask_mod": most_keys}),
+        slow(3, 8, {"score_mod": soft_cap, "max_autotune": True}),
+        slow(100, 2, {"mask_mod": most_keys}),
     ],
     ids=["one query", "three", "more rows than a block"],
 )
@@ -172,8 +185,8 @@ def test_a_captured_bias_and_dynamic_lengths(launches, offered):
     assert_ours_ran(launches, offered, "forward")
 
 
-def test_the_users_kernel_options_hold(launches, offered):
-    pinned = {"fwd_BLOCK_M": 16, "BLOCK_N": 16, "bwd_BLOCK_N1": 32}
+@pytest.mark.parametrize("pinned", [slow({"fwd_BLOCK_M": 16, "BLOCK_N": 16, "bwd_BLOCK_N1": 32})])
+def test_the_users_kernel_options_hold(pinned, launches, offered):
     check(inputs(), mask_mod=causal, pinned=pinned)
     assert_ours_ran(launches, offered, "forward", "backward")
     ran = launched(launches)
@@ -181,6 +194,7 @@ def test_the_users_kernel_options_hold(launches, offered):
     assert ran["backward"]["BLOCK_N1"] == 32
 
 
+@needs_gpu
 def test_only_our_compiles_get_our_configs(launches, offered):
     unusual = {"BLOCK_M": 16, "BLOCK_N": 32, "num_warps": 2, "num_stages": 1}
     tensors = inputs()

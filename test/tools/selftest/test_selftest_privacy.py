@@ -1,7 +1,8 @@
 """Nothing personal stays in a report, and what a maintainer needs does."""
 
 import os
-import pwd
+import platform
+import sys
 import types
 
 import pytest
@@ -26,8 +27,12 @@ def _someone(monkeypatch):
     }
     account = types.SimpleNamespace(pw_name="alovelace", pw_gecos="Augusta King,,,")
     monkeypatch.setattr(os, "environ", environment)
-    monkeypatch.setattr(os, "uname", lambda: types.SimpleNamespace(nodename="Engine.example.org"))
-    monkeypatch.setattr(pwd, "getpwuid", lambda uid: account)
+    monkeypatch.setattr(platform, "node", lambda: "Engine.example.org")
+    if sys.platform == "win32":
+        environment |= {"USERPROFILE": r"C:\Users\Ada Lovelace", "USERNAME": account.pw_name}
+        environment |= {"USERDOMAIN": "Augusta King", "PATH": "/home/Ada Lovelace"}
+    else:
+        monkeypatch.setattr("pwd.getpwuid", lambda uid: account)
 
 
 @pytest.mark.parametrize(
@@ -53,6 +58,12 @@ def _someone(monkeypatch):
         ("bob@example.org at 10.1.2.3. 0a:1b:2c:3d:4e:5f", "<address> at <address>. <address>"),
         ("from https://bob:pw@example.org/x", "from <url>"),
         ("4711, opensesame, pastedhere", "$TRITON_PIN, <variable>, <variable>"),
+        (r"in D:\Acme Corp\Иван\x.py:3", "in <path>:3"),
+        (r"'c:\\Acme (x86)\\v\\Lib\\site-packages\\torch\\_ops.py'", "'torch/_ops.py'"),
+        (r"E:/acme/bin/hiprtc0702.dll: no", "<path>/hiprtc0702.dll: no"),
+        (r"\\acme-nas\models\x", "<path>"),
+        (r"\\?\C:\acme", "<path>"),
+        (r"clang -IC:\lib\acme", "clang -I<path>"),
         ("2.11.0+ada.git1", "2.11.0+<name>.git1"),
     ],
 )
@@ -75,12 +86,15 @@ def test_what_stays(text):
 
 
 def test_a_host_that_is_named_after_its_chip(monkeypatch):
-    monkeypatch.setattr(os, "uname", lambda: types.SimpleNamespace(nodename="gfx942"))
+    monkeypatch.setattr(platform, "node", lambda: "gfx942")
     assert scrubbed({"arch": "gfx942"}) == {"arch": "gfx942"}
 
 
 @pytest.mark.parametrize("name", ["dev", "Ubuntu"])
 def test_an_account_that_is_named_after_no_one(name, monkeypatch):
     account = types.SimpleNamespace(pw_name=name.lower(), pw_gecos=name)
-    monkeypatch.setattr(pwd, "getpwuid", lambda uid: account)
+    if sys.platform == "win32":
+        os.environ["USERNAME"] = name
+    else:
+        monkeypatch.setattr("pwd.getpwuid", lambda uid: account)
     assert scrubbed("/dev/kfd on Ubuntu 24.04") == "/dev/kfd on Ubuntu 24.04"

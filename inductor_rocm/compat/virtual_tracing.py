@@ -1,0 +1,80 @@
+"""Have Dynamo trace FlexAttention and a model's own Triton kernels for the emulator.
+
+Both ask for a GPU before any backend is called. So the changes are made once, and pass through
+unless the backend that Dynamo is tracing for will emulate.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import types
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._dynamo import symbolic_convert
+from torch._dynamo.variables.builder import VariableBuilder
+from torch.nn.attention import flex_attention
+from torch.utils import _triton
+
+from inductor_rocm.compat.device_names import with_cpu_as_gpu
+
+# Given a backend's name and the options that `torch.compile` has for it, says whether it emulates.
+Claim = Callable[[str | None, Mapping[str, Any]], bool]
+
+_claims: list[Claim] = []
+
+
+def install(claim: Claim) -> None:
+    _claims.append(claim)
+    VariableBuilder._wrap = _knowing_kernels(VariableBuilder._wrap)  # type: ignore[method-assign]
+    for name in ("_validate_device", "_apply_kernel_options"):
+        setattr(flex_attention, name, _as_on_a_gpu(getattr(flex_attention, name)))
+
+
+@contextlib.contextmanager
+def claiming(claim: Claim = lambda name, options: True) -> Iterator[None]:
+    """For a caller that reaches the emulator through a backend of its own."""
+    _claims.append(claim)
+    try:
+        yield
+    finally:
+        _claims.remove(claim)
+
+
+@torch.compiler.assume_constant_result
+def _is_for_the_emulator() -> bool:
+    if (tracer := getattr(symbolic_convert.tls, "current_tx", None)) is None:
+        return False
+    wrapped = tracer.output.compiler_fn
+    backend = getattr(wrapped, "_torchdynamo_orig_backend", wrapped)
+    options = getattr(backend, "kwargs", {}).get("options") or {}
+    return any(claim(getattr(wrapped, "_compiler_name", None), options) for claim in _claims)
+
+
+def _knowing_kernels(stock: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(stock)
+    def wrap(builder: VariableBuilder, value: Any) -> Any:
+        jit = sys.modules.get("triton.runtime.jit")
+        if jit and issubclass(type(value), jit.KernelInterface) and _is_for_the_emulator():
+            with mock.patch.object(_triton, "has_triton", lambda: True):
+                return stock(builder, value)
+        return stock(builder, value)
+
+    return wrap
+
+
+def _as_on_a_gpu(stock: Any) -> Callable[..., Any]:
+    """Both of these refuse CPU tensors a backward pass. Dynamo traces through what is returned."""
+    virtual = types.FunctionType(
+        with_cpu_as_gpu(stock.__code__), stock.__globals__, argdefs=stock.__defaults__
+    )
+
+    def choose(query: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        is_virtual = query.device.type == "cpu" and _is_for_the_emulator()
+        return (virtual if is_virtual else stock)(query, *args, **kwargs)
+
+    return choose
