@@ -22,6 +22,7 @@ from inductor_rocm.support import dependencies
 _CHECKED: Mapping[str, str] = {
     # What we replace or override. Ours would simply never be called.
     "torch._decomp.decompositions_for_rng": "extra_random_decomps",
+    "torch._dynamo.device_interface:CpuInterface": "raise_if_triton_unavailable",
     "torch._dynamo.pgo": "_CODE_STATE",
     "torch._dynamo.source:TensorPropertySource": "reconstruct",
     "torch._dynamo.variables.builder:VariableBuilder": "_wrap",
@@ -47,6 +48,7 @@ _CHECKED: Mapping[str, str] = {
     "torch._inductor.index_propagation:IndexPropagation": (
         "fallback materialize_expr propagate_sympy"
     ),
+    "torch._inductor.ir": "is_cpu is_gpu",
     "torch._inductor.ir:Buffer": "decide_layout get_defining_op should_allocate",
     "torch._inductor.ir:ExternKernel": "codegen",
     "torch._inductor.ir:FlexibleLayout": "allow_indexing",
@@ -54,6 +56,7 @@ _CHECKED: Mapping[str, str] = {
     "torch._inductor.ir:Loops": "has_large_inner_fn",
     "torch._inductor.ir:OperationBuffer": "get_outputs",
     "torch._inductor.ir:Reduction": "create",
+    "torch._inductor.kernel.flex.flex_decoding": "get_split_k",
     "torch._inductor.metrics": "generated_kernel_count",
     "torch._inductor.ops_handler:DefaultHandler": (
         "_default check_bounds device_assert_async index_expr indirect_indexing load load_seed "
@@ -65,12 +68,15 @@ _CHECKED: Mapping[str, str] = {
     "torch._inductor.runtime.triton_helpers": "set_driver_to_cpu set_driver_to_gpu",
     "torch._inductor.runtime.triton_heuristics": "_num_warps cached_autotune",
     "torch._inductor.runtime.triton_heuristics:CachingAutotuner": "_make_launchers bench run",
+    "torch._inductor.scheduler": "is_gpu",
+    "torch._inductor.scheduler:BaseSchedulerNode": "is_cpu",
+    "torch._inductor.scheduler:Scheduler": "update_zero_dim_cpu_tensor",
     "torch._inductor.select_algorithm:TritonTemplate": "kernel_type",
     "torch._inductor.select_algorithm:TritonTemplateKernel": "index_dtype jit_lines store",
     "torch._subclasses.fake_impls": "op_implementations_dict",
     "torch._subclasses.fake_tensor:FakeTensorMode": "dispatch",
     "torch.fx.experimental.sym_node:SymNode": "int_floordiv",
-    "torch.utils._triton": "triton_hash_with_backend",
+    "torch.utils._triton": "has_triton triton_hash_with_backend",
     "triton.backends.amd.compiler:HIPBackend": "make_llir make_ttgir",
     "triton.compiler:CompiledKernel": "_init_handles run",
     "triton.compiler.code_generator:CodeGenerator": (

@@ -52,38 +52,30 @@ _COMPARING = {
 @contextlib.contextmanager
 def deciding_as_for(target: Target) -> Iterator[None]:
     """It must be in force while AOTAutograd decomposes a graph, and while Inductor lowers one."""
-    stock = scheduler.Scheduler
-    patches: list[tuple[Any, str, Any]] = [
-        *(
-            (each, "is_gpu", _is_gpu)
-            for each in (decomposition, ir, lowering, post_grad, scheduler)
-        ),
-        (ir, "is_cpu", lambda node: False),
-        (scheduler.BaseSchedulerNode, "is_cpu", lambda node: False),
-        (stock, "update_zero_dim_cpu_tensor", lambda self: None),  # it would pass each by value
-        *(
-            (owner, name, _truthful(getattr(owner, name)))
-            for owner, name in (
-                (stock, "create_backend"),
-                (scheduler.BaseSchedulerNode, "_get_estimated_runtime"),
-            )
-        ),
-        (CpuInterface, "raise_if_triton_unavailable", staticmethod(lambda device=None: None)),
-        (flex_decoding, "get_split_k", functools.partial(_key_splits, target)),
-        *(
-            (owner, name, _for_chip(target, getattr(owner, name)))
-            for owner, name in (
-                (triton_kernel_wrap, "generate_ttir"),  # to learn what a model's own kernel writes
-                (InductorChoices, "get_flex_attention_fwd_configs"),
-                (InductorChoices, "get_flex_attention_bwd_configs"),
-                (InductorChoices, "get_flex_decode_configs"),
-                (InductorChoices, "get_config_heuristics"),
-            )
-        ),
-    ]
+    node, choices = scheduler.BaseSchedulerNode, InductorChoices
+    for_chip = functools.partial(_for_chip, target)
     with contextlib.ExitStack() as stack:
-        for owner, name, value in patches:
-            stack.enter_context(mock.patch.object(owner, name, value))
+        for module in (decomposition, ir, lowering, post_grad, scheduler):
+            stack.enter_context(mock.patch.object(module, "is_gpu", _is_gpu))
+        for owner, name, wrap in (
+            (scheduler.Scheduler, "create_backend", _truthful),
+            (node, "_get_estimated_runtime", _truthful),
+            (triton_kernel_wrap, "generate_ttir", for_chip),  # what a model's own kernel writes
+            (choices, "get_config_heuristics", for_chip),
+            (choices, "get_flex_attention_fwd_configs", for_chip),
+            (choices, "get_flex_attention_bwd_configs", for_chip),
+            (choices, "get_flex_decode_configs", for_chip),
+        ):
+            stack.enter_context(mock.patch.multiple(owner, **{name: wrap(getattr(owner, name))}))
+        for patch in (
+            mock.patch.object(ir, "is_cpu", lambda _: False),
+            mock.patch.object(scheduler.BaseSchedulerNode, "is_cpu", lambda _: False),
+            # It would have each tensor without axes passed by value.
+            mock.patch.object(scheduler.Scheduler, "update_zero_dim_cpu_tensor", lambda _: None),
+            mock.patch.object(CpuInterface, "raise_if_triton_unavailable", lambda *_: None),
+            mock.patch.object(flex_decoding, "get_split_k", functools.partial(_key_splits, target)),
+        ):
+            stack.enter_context(patch)
         for function, code in _swaps():
             stack.callback(setattr, function, "__code__", function.__code__)
             function.__code__ = code

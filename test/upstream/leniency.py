@@ -1,0 +1,7 @@
+import contextlib
+
+findings = []
+
+
+def towards(name, module):
+    return contextlib.nullcontext()
