@@ -1,6 +1,7 @@
 """Every reduction in every layout, and random numbers."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from hip_helpers import (
     run,
     sample,
 )
+from torch._inductor.codegen.triton import TritonOverrides
 from torch._inductor.inductor_prims import prepare_softmax_online
 
 ALL_CHIPS = on(*WAVES, sweep=OTHERS)
@@ -144,9 +146,11 @@ def test_random_numbers_are_those_of_tritons_philox(arch):
     uniform, normal, integers = run(draw, arch, x)[0]
     torch.compiler.reset()
     torch.manual_seed(1)
-    theirs = ours(draw, arch)(x)
+    # Later versions of Inductor use all four words, in an order of their own.
+    with mock.patch.object(TritonOverrides, "_can_use_4x_random", lambda: False, create=True):
+        theirs = ours(draw, arch, fx_graph_cache=False)(x)
     assert_same(integers, theirs[2])
-    if arch:  # on a GPU, later versions of Inductor use all four words, in an order of their own
+    if arch:
         assert_same(uniform[::4], theirs[0][:1000])
         torch.testing.assert_close(normal, theirs[1])
 
