@@ -38,7 +38,7 @@ class _NotingFakeMode(fake_tensor.FakeTensorMode):
         args, kwargs = tree_map_only(_holds_own_data, _without_subclass, (args, kwargs))
         if isinstance(func, HigherOrderOperator):
             if func in registered_hop_fake_fns:
-                return super().dispatch(func, types, args, kwargs)
+                return super().dispatch(cast(Any, func), types, args, kwargs)
             return func.python_key_table[fake_tensor.FakeTensorMode](self, *args, **kwargs)
         with self.noting(False):  # a fake op may be made of others
             result = super().dispatch(func, types, args, kwargs)

@@ -74,7 +74,8 @@ def virtual_device() -> dict[str, Any]:
 def rocm_defaults() -> dict[str, Any]:
     """What Inductor turns on as it is imported under ROCm, unless its variable is set."""
     is_set = "TORCHINDUCTOR_PARTITIONED_SCATTER_ENABLED" in os.environ
-    return {} if is_set else _existing({"partitioned_scatter_enabled": True})
+    follows_rocm = hasattr(config, "_partitioned_scatter_default")  # not yet in torch 2.11
+    return {"partitioned_scatter_enabled": True} if follows_rocm and not is_set else {}
 
 
 def hip_fuser() -> dict[str, Any]:

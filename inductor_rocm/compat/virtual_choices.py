@@ -43,7 +43,8 @@ _COMPARING = {
         "use_two_step_variance"
     ),
     "scheduler": (
-        "ForeachKernelSchedulerNode._default_group_nodes_for_combo_kernels _is_gpu_triton_backend"
+        "ForeachKernelSchedulerNode._default_group_nodes_for_combo_kernels "
+        "MixOrderReduction.can_fuse _is_gpu_triton_backend"
     ),
     "utils": "use_scatter_fallback",
 }
@@ -66,7 +67,8 @@ def deciding_as_for(target: Target) -> Iterator[None]:
             (choices, "get_flex_attention_bwd_configs", for_chip),
             (choices, "get_flex_decode_configs", for_chip),
         ):
-            stack.enter_context(mock.patch.multiple(owner, **{name: wrap(getattr(owner, name))}))
+            stack.callback(setattr, owner, name, stock := getattr(owner, name))
+            setattr(owner, name, wrap(stock))
         for patch in (
             mock.patch.object(ir, "is_cpu", lambda _: False),
             mock.patch.object(scheduler.BaseSchedulerNode, "is_cpu", lambda _: False),
@@ -90,7 +92,7 @@ def _swaps() -> list[tuple[types.FunctionType, types.CodeType]]:
         for name in names.split():
             with contextlib.suppress(AttributeError, ImportError):
                 found = pkgutil.resolve_name(f"torch._inductor.{module}:{name}")
-                functions.append(inspect.unwrap(found))
+                functions.append(inspect.unwrap(getattr(found, "__func__", found)))
     add = inspect.unwrap(lowering.add)  # which `make_pointwise` has made, with the test inside
     return [(each, with_cpu_as_gpu(each.__code__)) for each in (*functions, add)]
 

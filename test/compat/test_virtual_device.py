@@ -45,7 +45,7 @@ def test_a_scatter_that_rocm_partitions(kernels, arch):
     counters.clear()
     result = ours(scatter, arch, kernels=kernels, fx_graph_cache=False)(*args)
     assert torch.equal(result, scatter(*args))
-    if arch and hasattr(torch._inductor.config, "partitioned_scatter_non_model_floor_bytes"):
+    if arch and hasattr(torch._inductor.config, "_partitioned_scatter_default"):
         assert counters["partitioned_scatter_applied"] == 1
 
 

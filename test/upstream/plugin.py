@@ -55,7 +55,7 @@ def pytest_runtest_makereport(item, call):
     report = yield
     if call.when == "call" or not report.passed:
         lines = call.excinfo.exconly().strip().splitlines() if call.excinfo else []
-        detail = " ".join(filter(None, lines[:5]))[:400] or "; ".join(leniency.findings)
+        detail = " ".join(filter(None, lines[:5]))[:400] or leniency.finding()
         journal.note(item.config.option.journal, _name(item), report.outcome, detail)
     return report
 
