@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 from upstream import journal
-from upstream.differences import KNOWN
+from upstream.differences import KNOWN, Kind
 
 from inductor_rocm.runtime.processes import python_environment
 
@@ -73,7 +73,9 @@ def report(route, ours, stock, lenient):
     faults = 0
     for test in found:
         again = lenient.get(test)
-        if again and again.outcome == "passed":
+        if test in KNOWN and KNOWN[test].kind is Kind.ONLY_INSPECTS:
+            print(f"  {test}: {KNOWN[test].reason}")
+        elif again and again.outcome == "passed":
             print(f"  {test}: {KNOWN[test].reason}" + f" ({again.detail})" * bool(again.detail))
         else:
             faults += 1
@@ -94,7 +96,8 @@ def main():
     for route in args.routes:
         ours = run(file, route, args)
         stock = run(file, "stock", args, [t for t, r in ours.items() if r.outcome != "passed"])
-        known = [test for test in differences(ours, stock) if test in KNOWN]
+        rerun = {test for test, known in KNOWN.items() if known.kind is not Kind.ONLY_INSPECTS}
+        known = [test for test in differences(ours, stock) if test in rerun]
         faults += report(route, ours, stock, run(file, route, args, known, lenient=True))
     return 1 if faults else 0
 

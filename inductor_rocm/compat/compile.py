@@ -47,9 +47,8 @@ def compile_extended(
 
     # The backward graph is compiled at its first use, long after `compile_fx` has returned and
     # perhaps on another thread. So the scopes are entered here too.
-    @private_api.named()
     def inner_compile(graph: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-        with _tagged(tag):
+        with private_api.named(), _tagged(tag):
             return around_lowering(graph, functools.partial(lower, graph, *args, **kwargs))
 
     autograd = {"force_non_lazy_backward_lowering": True, "enable_autograd_cache": False}

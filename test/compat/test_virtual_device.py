@@ -92,3 +92,10 @@ def test_without_an_arch_the_cpu_is_the_cpu(backend):
     x = torch.randn(1, 1, 128, 16, requires_grad=True)
     with pytest.raises(NotImplementedError, match="backward on CPU"):
         torch.compile(flex_attention, backend=backend)(x, x, x)
+
+
+@on("gfx1100")
+def test_no_frame_repeats_in_a_compiles_stack(arch):
+    """A profile of the compile would have cycles."""
+    options = {"check_stack_no_cycles_TESTING_ONLY": True, "fx_graph_cache": False}
+    assert_matches_eager(ours(torch.neg, arch, **options), torch.neg, randn(8))
