@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import types
 import typing
 from collections.abc import Iterator
@@ -70,6 +71,13 @@ def virtual_device() -> dict[str, Any]:
     )
 
 
+def rocm_defaults() -> dict[str, Any]:
+    """What Inductor turns on as it is imported under ROCm, unless its variable is set."""
+    is_set = "TORCHINDUCTOR_PARTITIONED_SCATTER_ENABLED" in os.environ
+    follows_rocm = hasattr(config, "_partitioned_scatter_default")  # not yet in torch 2.11
+    return {"partitioned_scatter_enabled": True} if follows_rocm and not is_set else {}
+
+
 def hip_fuser() -> dict[str, Any]:
     """Keep Inductor from fusions that only its Triton code generator can write."""
     return _existing({"triton.mix_order_reduction": False})
@@ -128,6 +136,21 @@ def why_blas_is_fixed() -> str | None:
     ):
         return "only one library can be told not to split K"
     return None
+
+
+@contextlib.contextmanager
+def without_tunable_search(applies: bool) -> Iterator[None]:
+    """Keep TunableOp from searching shapes that are not the model's, and from filing them."""
+    tunable = torch.cuda.tunable
+    with contextlib.ExitStack() as stack:
+        if applies and torch.backends.cuda.is_built() and tunable.is_enabled():
+            for is_on, switch in (
+                (tunable.tuning_is_enabled, tunable.tuning_enable),
+                (tunable.record_untuned_is_enabled, tunable.record_untuned_enable),
+            ):
+                stack.callback(switch, is_on())
+                switch(False)
+        yield
 
 
 def library_rounds_sums(dtype: str) -> bool:

@@ -87,6 +87,14 @@ class Runtime(ABC):
         """The options that Inductor needs for this device. They override the user's."""
         return {}
 
+    def inductor_defaults(self) -> dict[str, Any]:
+        """The options that Inductor would have for this device. The user's override them."""
+        return {}
+
+    def tracing(self) -> Scope:
+        """Enter this round `compile_fx`, where AOTAutograd traces and decomposes a graph."""
+        return contextlib.nullcontext()
+
     def lowering(self) -> Scope:
         """Enter this while Inductor lowers a graph."""
         return contextlib.nullcontext()
@@ -102,6 +110,9 @@ class Runtime(ABC):
     def session(self) -> Scope:
         """Work on real tensors from inside a compile, and then give their memory back."""
         return gpu.real_tensors()
+
+    def forget_error(self) -> None:  # noqa: B027
+        """Call this after a launch or a load has failed, and before the next."""
 
     def stopwatch(self, flush: torch.Tensor | None) -> Stopwatch:
         """It reads `flush` before each launch. Only a runtime that `has_clock` has one."""

@@ -7,11 +7,13 @@ import dataclasses
 import logging
 import math
 import os
+import platform
 import shutil
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
+
+import psutil
 
 from inductor_rocm.cache.entry import Entry, Key, Status
 from inductor_rocm.cache.store import Store
@@ -33,7 +35,6 @@ log = logging.getLogger(__name__)
 
 _LOCK_PATIENCE_SECONDS = 600.0  # after this we take the lock's holder to be stuck, and tune too
 _LOCK_GRACE_SECONDS = 2.0  # another rank with the same time budget is about to write its result
-_ERASE_LINE = "\r\x1b[K"
 
 
 class Tuner:
@@ -183,7 +184,8 @@ def _show(progress: str) -> None:
     """One line on a terminal, which replaces the last, and silence anywhere else."""
     if sys.stderr and sys.stderr.isatty():
         width = shutil.get_terminal_size().columns - 1
-        print(_ERASE_LINE + progress[:width], end="", file=sys.stderr, flush=True)
+        # Spaces erase the last, since an older console on Windows prints an escape code as it is.
+        print(f"\r{' ' * width}\r{progress[:width]}", end="", file=sys.stderr, flush=True)
 
 
 def _distributed_run() -> str:
@@ -191,9 +193,11 @@ def _distributed_run() -> str:
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return ""
     # A restarted container repeats the id, the host name and the parent's number, but not its age.
-    parent = Path(f"/proc/{os.getppid()}/stat")
-    started = parent.read_text().rpartition(")")[2].split()[19] if parent.exists() else None
-    return digest(os.environ["TORCHELASTIC_RUN_ID"], os.uname().nodename, os.getppid(), started)
+    started = None
+    with contextlib.suppress(psutil.Error):
+        # Counted from the boot, since the clock may be set between two ranks' readings.
+        started = round(psutil.Process(os.getppid()).create_time() - psutil.boot_time(), 2)
+    return digest(os.environ["TORCHELASTIC_RUN_ID"], platform.node(), os.getppid(), started)
 
 
 def _build_processes() -> int:
