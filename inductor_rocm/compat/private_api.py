@@ -45,6 +45,7 @@ _CHECKED: Mapping[str, str] = {
     "torch._inductor.fx_passes.post_grad": "remove_noop_ops",
     "torch._inductor.graph": "should_assume_input_aligned",
     "torch._inductor.graph:GraphLowering": "is_unspec_arg",
+    "torch._inductor.custom_graph_pass:CustomGraphPass": "uuid",
     "torch._inductor.index_propagation:IndexPropagation": (
         "fallback materialize_expr propagate_sympy"
     ),

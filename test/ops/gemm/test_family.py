@@ -11,8 +11,9 @@ from inductor_rocm.cache.entry import Outcome
 from inductor_rocm.cache.store import Store
 from inductor_rocm.heuristics import GemmConfig
 from inductor_rocm.heuristics.targets import MIB
+from inductor_rocm.ops.gemm.packed.task import PackedTask
 from inductor_rocm.ops.gemm.problem import GemmProblem
-from inductor_rocm.ops.gemm.shapes import dense_problem
+from inductor_rocm.ops.gemm.shapes import dense_problem, packed_problem
 from inductor_rocm.tuning.plan import SLACK_BYTES
 from inductor_rocm.tuning.tensors import Dim, Operand
 
@@ -22,10 +23,7 @@ SPLIT = dataclasses.replace(WHOLE, split_k=3)
 
 
 def int8_weights(shape):
-    dense = dense_problem(shape, "fp16", "rc", bias=True)
-    return dataclasses.replace(
-        dense, b=dataclasses.replace(dense.b, dtype="int8"), scale_b=dense.bias
-    )
+    return packed_problem(shape, "fp16", "int8", bias=True)
 
 
 def row_scaled(shape):
@@ -60,6 +58,7 @@ KINDS = {
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_is_checked_and_timed_whole_and_split(kind, rig, monkeypatch):
     monkeypatch.setattr(GemmProblem, "ranked", lambda *_: [WHOLE, SPLIT])
+    monkeypatch.setattr(PackedTask, "hip_configs", lambda _: ())
     entry = rig.tune(KINDS[kind]((40, 96, 400)))
     outcomes = {trial.config: trial.outcome for trial in entry.trials if trial.config}
     assert set(outcomes) == {WHOLE, SPLIT}

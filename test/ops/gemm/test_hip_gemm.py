@@ -15,6 +15,7 @@ from harness import (
     strided,
 )
 from hip_helpers import in_hip
+from packed_helpers import packed_launches
 from test_gemm import four_ops
 from test_large_tensors import spread
 
@@ -183,5 +184,6 @@ def test_int8_weights(arch, rows, k, by_columns, launched):
     weight = torch.randint(-128, 128, (48, k), dtype=torch.int8, device=randn(1).device)
     weight = weight.T.contiguous().T if by_columns else weight
     assert_matches_eager(in_hip(layer, arch), layer, randn(rows, k), weight, randn(48) / 64)
-    (gemm,) = gemms(launched)
-    assert [each for each in launched.hip if "*i8" in each.source.parameters.values()] == [gemm]
+    (gemm,) = packed_launches(launched)
+    assert len(launched.hip) + len(launched.triton) == 1
+    assert gemm["language"] == ("triton" if k % 8 else "hip")

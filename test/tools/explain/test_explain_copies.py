@@ -95,7 +95,7 @@ def test_a_wrapper_subclass_keeps_its_own_tensors(device):
     layer.weight = nn.Parameter(weight, requires_grad=False)
     report = explain(layer, (x,))
     (kernel,) = report.kernels
-    assert "*i8" in kernel.source
+    assert kernel.template == "packed_gemm"
     assert report.peak_bytes == 128 * 256 + 2 * (128 + 4 * 256 + 4 * 128)
     assert report.library_calls == []
     assert layer.weight.codes is codes
@@ -111,8 +111,7 @@ def test_a_wrapper_that_dynamo_cannot_trace_is_copied_too():
 @pytest.mark.parametrize("device", ["cpu", "meta"])
 def test_a_parameter_keeps_its_subclass(device):
     report = explain(PackedLinear(device), (meta(4, 256),))
-    assert "gemm" in [kernel.template for kernel in report.kernels]
-    assert any("*u8" in kernel.source for kernel in report.kernels)
+    assert [kernel.template for kernel in report.kernels] == ["packed_gemm"]
 
 
 class Tagged(torch.Tensor):
