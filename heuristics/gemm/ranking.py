@@ -105,7 +105,7 @@ def _bits(weights: str | float) -> float:
     if not isinstance(weights, str):
         return weights
     if weights not in WEIGHT_BITS:
-        raise InvalidValue(f"unknown weights {weights!r}: {suggest(weights, WEIGHT_BITS)}")
+        raise InvalidValue(f"weights must be one of {', '.join(WEIGHT_BITS)}, not {weights!r}.")
     return WEIGHT_BITS[weights]
 
 
