@@ -76,7 +76,6 @@ with private_api.named():
     virtual_tracing.install(_emulates)
 
 
-@private_api.named()
 def compile_with(
     options: Options,
     module: GraphModule,
@@ -91,22 +90,23 @@ def compile_with(
     An `observer` is shown every lowered graph, so with one nothing is cached or put off.
     `passed_on` has any further arguments for Inductor's `compile_fx`.
     """
-    devices = inductor.graph_devices(module, inputs)
-    runtimes: list[Runtime] = [runtime] if runtime else [*gpu_runtimes(devices, options.arch)]
-    if not runtimes and options.arch:
-        runtimes = [EmulatedRuntime.of(options.arch)]
-        if observer is None:
-            _warn_if_in_use(options.arch.arch)
-    if not runtimes:
-        stock_options = {**settings.stock_mode(options.mode), **options.inductor}
-        return inductor.compile_stock(module, inputs, stock_options, passed_on or {})
+    with private_api.named():  # as a decorator, it would put a cycle into a compile's profile
+        devices = inductor.graph_devices(module, inputs)
+        runtimes: list[Runtime] = [runtime] if runtime else [*gpu_runtimes(devices, options.arch)]
+        if not runtimes and options.arch:
+            runtimes = [EmulatedRuntime.of(options.arch)]
+            if observer is None:
+                _warn_if_in_use(options.arch.arch)
+        if not runtimes:
+            stock_options = {**settings.stock_mode(options.mode), **options.inductor}
+            return inductor.compile_stock(module, inputs, stock_options, passed_on or {})
 
-    private_api.require()
-    if options.kernels == "auto" and not all(each.has_triton for each in runtimes):
-        options = dataclasses.replace(options, kernels="hip")
-    return _Compile(options, runtimes, store or Store(), observer).run(
-        module, inputs, passed_on or {}
-    )
+        private_api.require()
+        if options.kernels == "auto" and not all(each.has_triton for each in runtimes):
+            options = dataclasses.replace(options, kernels="hip")
+        return _Compile(options, runtimes, store or Store(), observer).run(
+            module, inputs, passed_on or {}
+        )
 
 
 class _Compile:
