@@ -41,12 +41,12 @@ def test_a_scatter_that_rocm_partitions(kernels, arch):
         index,
         torch.randint(-9, 9, (2**14, 8)).to(DEVICE).float(),
     )
-    counters = torch._dynamo.utils.counters["inductor"]
+    counters = torch._dynamo.utils.counters
     counters.clear()
     result = ours(scatter, arch, kernels=kernels, fx_graph_cache=False)(*args)
     assert torch.equal(result, scatter(*args))
     if arch and hasattr(torch._inductor.config, "_partitioned_scatter_default"):
-        assert counters["partitioned_scatter_applied"] == 1
+        assert counters["inductor"]["partitioned_scatter_applied"] == 1
 
 
 @triton.autotune([triton.Config({"BLOCK": 64}), triton.Config({"BLOCK": 128})], key=["count"])

@@ -11,3 +11,11 @@ def rocblas_preferred():
     left = call.preferred()
     call.prefer(before)
     assert left == "rocblas"
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """List the library that PyTorch preferred during each call of ours. Stock's are not listed."""
+    seen, product = [], call._matmul
+    monkeypatch.setattr(call, "_matmul", lambda *a: seen.append(call.preferred()) or product(*a))
+    return seen

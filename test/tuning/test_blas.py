@@ -8,13 +8,11 @@ import re
 import threading
 import time
 import warnings
-from functools import partial
 
 import pytest
 import torch
 from harness import (
     DEVICE,
-    ON_GPU,
     ROOT,
     assert_accurate,
     assert_matches_eager,
@@ -35,7 +33,6 @@ from inductor_rocm.compat import ir
 from inductor_rocm.errors import UnusableLibraryWarning
 from inductor_rocm.heuristics.targets import MIB, find_target
 from inductor_rocm.ops.gemm.shapes import dense_problem
-from inductor_rocm.ops.gemm.task import GemmTask
 from inductor_rocm.options import Options, parse_options
 from inductor_rocm.tuning.keys import cache_key
 from inductor_rocm.tuning.tuner import Tuner
@@ -59,14 +56,6 @@ fusing_bias = pytest.mark.usefixtures("fused_bias")
 def fused_bias(monkeypatch):
     """`addmm` takes a vector bias to hipBLASLt although rocBLAS is preferred."""
     monkeypatch.setenv("DISABLE_ADDMM_CUDA_LT", "0")
-
-
-@pytest.fixture
-def calls(monkeypatch):
-    """List the library that PyTorch preferred during each call of ours. Stock's are not listed."""
-    seen, product = [], call._matmul
-    monkeypatch.setattr(call, "_matmul", lambda *a: seen.append(call.preferred()) or product(*a))
-    return seen
 
 
 def libraries_run(compiled, calls, function=torch.mm):
@@ -383,75 +372,6 @@ def test_the_time_budget_ends_a_probe(rig, monkeypatch):
 def test_where_hipblaslt_competes(arch, rocm, dtype, names, rig, monkeypatch):
     monkeypatch.setattr(torch.version, "hip", rocm)
     assert routes(dataclasses.replace(PROBLEM, dtype=dtype), find_target(arch)).names == names
-
-
-@pytest.mark.parametrize(
-    ("preferred", "variables", "own", "other"),
-    [
-        ("rocblas", {}, "rocBLAS", "hipblaslt"),
-        ("rocblas", {"DISABLE_ADDMM_CUDA_LT": "0"}, "hipBLASLt", "rocblas"),
-        ("hipblaslt", {}, "hipBLASLt", "rocblas"),
-        ("hipblaslt", {"DISABLE_ADDMM_HIP_LT": "1"}, "hipBLASLt", "rocblas"),
-    ],
-)
-def test_rocms_addmm_follows_the_switch(preferred, variables, own, other, rig, monkeypatch):
-    for name, value in variables.items():
-        monkeypatch.setenv(name, value)
-    call.prefer(preferred)
-    found = routes(BIASED, find_target("gfx1100"))
-    call.prefer("rocblas")
-    assert (found.names, found.titles[None]) == ((None, other), own)
-
-
-@pytest.mark.skipif(ON_GPU, reason="emulates an MI200")
-@pytest.mark.parametrize(
-    ("arch", "preferred", "options", "routed", "templates"),
-    [
-        ("gfx90a", "rocblas", {}, [], 1),
-        ("gfx90a", "hipblaslt", {"blas": "rocblas"}, ["rocblas"] * 2, 1),
-        ("gfx90a", "hipblaslt", {}, [], 3),
-        ("gfx942", "rocblas", {}, [], 3),
-    ],
-)
-def test_rocblas_keeps_an_mi200s_fp16_gradients(
-    arch, preferred, options, routed, templates, rig, launches, calls, monkeypatch
-):
-    monkeypatch.setattr("inductor_rocm.tuning.job._COUNTS", {"quick": (1, 1)})
-    monkeypatch.setattr("rig.TARGET", target := find_target(arch))
-    rig.runtime = PlantedRuntime(TORCH_DEVICE, target)
-    rig.claimed_by_problem = lambda problem, is_library: 9e-5 if is_library else 1e-5
-    call.prefer(preferred)
-    layer = torch.nn.Linear(64, 48, bias=False).half()
-    compiled = rig.compile(layer, arch=arch, **options)
-    for _ in range(2):
-        calls.clear()
-        launches.clear()
-        assert_trains_like_eager(compiled, layer, randn(40, 64))
-    call.prefer("rocblas")
-    assert (calls, len(launches.gemms)) == (routed, templates)
-
-
-@pytest.mark.parametrize("is_reduced", [False, True])
-def test_tunable_op_searches_only_the_models_own_shapes(is_reduced, rig, monkeypatch):
-    state, searched = {"tuning": True, "record_untuned": True}, set()
-    monkeypatch.setattr(torch.cuda.tunable, "is_enabled", lambda: True)
-    for name in state:
-        monkeypatch.setattr(torch.cuda.tunable, f"{name}_is_enabled", partial(state.get, name))
-        monkeypatch.setattr(torch.cuda.tunable, f"{name}_enable", partial(state.__setitem__, name))
-
-    def product(a, b, bias, out, *factors, honest=call._matmul):
-        searched.update([tuple(out.shape)] * any(state.values()))
-        honest(a, b, bias, out, *factors)
-
-    def plan(task, room, whole=GemmTask.plan):
-        smaller = task.about(dense_problem((24, 48, 64), "fp16", "rr", bias=False))
-        return dataclasses.replace(whole(smaller if is_reduced else task, room), scratch_bytes=1024)
-
-    monkeypatch.setattr(call, "_matmul", product)
-    monkeypatch.setattr(GemmTask, "plan", plan)
-    assert rig.tune(PROBLEM).best
-    assert searched == (set() if is_reduced else {(40, 48)})
-    assert all(state.values())
 
 
 def test_the_workspaces_are_pytorchs(monkeypatch):
