@@ -23,6 +23,7 @@ def install(*, compiles):
     torch.version.hip, torch.version.cuda = "7.2.0", None
     root = Path(os.environ["STANDIN_LAYOUT"])
     folder, names = LAYOUTS[root.name]
+    names = [name for name in names if (root / folder / name).exists()]  # all but a real hipRTC
     loaded = {name.partition(".")[0]: ctypes.CDLL(str(root / folder / name)) for name in names}
     hip = loaded["libamdhip64"]
     ctypes.CDLL(str(root / "torch/lib/libtorch_hip.so")).standin_take_allocations()
