@@ -1,6 +1,7 @@
 """Each way of installing gives a package that works outside the checkout."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -76,9 +77,9 @@ def test_the_wheel_has_every_source_file_and_replaces_nothing(wheel):
     }
     assert names == sources
     required = [line for line in metadata.splitlines() if line.startswith("Requires-Dist")]
-    assert all(
-        'extra == "offline"' in line for line in required if "torch" in line or "triton" in line
-    )
+    replacing = [line for line in required if re.match(r"Requires-Dist: (torch|triton)\b", line)]
+    assert replacing
+    assert all('extra == "offline"' in line for line in replacing)
 
 
 def check_plugin(scripts, folder):

@@ -228,7 +228,7 @@ def test_int8_weights_with_a_scale_of_any_shape(arch, scale, launches):
     inputs = randn(2, 4, 32), integers(-9, 9, 8, 32, dtype=torch.int8), randn(*scale)
     inputs = [x.bfloat16() if x.is_floating_point() else x for x in inputs]
     assert_same([(lambda x, w, scale: F.linear(x, w.to(x.dtype)) * scale, inputs)], arch)
-    assert torch.int8 in launches.gemms[0].dtypes
+    assert launches[0].template == "packed_gemm"
 
 
 @on("gfx1100")
@@ -244,7 +244,7 @@ def test_a_chain_that_is_longer_than_pythons_stack(arch, chain, launches):
     torch.testing.assert_close(
         ours(function, arch)(*inputs), function(*inputs), atol=1e-4, rtol=1e-4
     )
-    assert len(launches.gemms) == 1
+    assert sum(each.template in ("gemm", "packed_gemm") for each in launches) == 1
 
 
 def test_the_search_for_sparse_gradients_visits_each_node_once():

@@ -245,7 +245,7 @@ def test_progress_shows_only_on_a_terminal(is_terminal, rig, monkeypatch):
     monkeypatch.setattr(sys, "stderr", stream)
     rig.tune(PROBLEM)
     assert ("tuned 0 of 1, now mm fp16 40x48x64" in stream.getvalue()) == is_terminal
-    assert stream.getvalue()[-4:] == ("\r\x1b[K" if is_terminal else "")
+    assert stream.getvalue()[-4:] == ("   \r" if is_terminal else "")  # the line is wiped
 
 
 def test_two_ranks_tune_each_problem_once_between_them(tmp_path):

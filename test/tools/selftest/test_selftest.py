@@ -87,7 +87,7 @@ def plant(file, old, new):
 @on("gfx1100")
 def test_each_planted_fault_is_named_and_the_rest_go_on(arch, package, tmp_path, capsys):
     loop, rows = (
-        package / "templates/gemm/loop.py.jinja",
+        package / "templates/gemm/weights/dense.py.jinja",
         package / "templates/gemm/few_rows.h",
     )
     plant(loop, '{{accumulate("a_tail", "b_tail")}}', "acc")  # the end of K is dropped
