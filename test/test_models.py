@@ -31,7 +31,7 @@ def check_block(arch, dtype, launches):
         assert all(gemm.matrix_instructions for gemm in launches.gemms)
 
 
-@on(*FAMILIES)
+@on(*FAMILIES[::2], sweep=FAMILIES[1::2])
 @needs_matrix_cores
 def test_a_transformer_block_trains(arch, launches, monkeypatch):
     monkeypatch.setenv("INDUCTOR_ROCM_CHECK_BARRIERS", "1")

@@ -12,9 +12,9 @@ import inductor_rocm
 pytestmark = pytest.mark.usefixtures("strict_hip")
 
 WAYS = [(kernels, rows) for rows in (1, 40) for kernels in LANGUAGES]
-# The main suite takes each spelling one of the four ways.
+# The main suite reads every spelling in test_reading.py, and here runs each third in one way.
 CASES = [
-    pytest.param(name, *way, marks=() if at == number % len(WAYS) else pytest.mark.sweep)
+    pytest.param(name, *way, marks=() if 3 * at == number % 12 else pytest.mark.sweep)
     for number, name in enumerate(spellings.SPELLINGS)
     for at, way in enumerate(WAYS)
 ]
