@@ -15,6 +15,7 @@ from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.pattern_matcher import is_mutation_op
+from torch._subclasses import FakeTensorMode
 from torch.fx import Graph, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import free_symbols, has_free_unbacked_symbols
@@ -189,6 +190,15 @@ def inline(before: Node, function: Callable[..., torch.Tensor], *given: Any, **n
         elif node.op == "call_function":
             nodes[node] = call(before, node.target, *args, **kwargs)
     return args[0]
+
+
+def traced(
+    function: Callable[..., torch.Tensor], inputs: Sequence[tuple[Sequence[int], torch.dtype]]
+) -> Graph:
+    """The ops that a pass would see of `function`, for inputs of these sizes and dtypes."""
+    with FakeTensorMode():
+        tensors = [torch.empty(size, dtype=dtype, device="cpu") for size, dtype in inputs]
+        return make_fx(function, select_decomp_table())(*tensors).graph
 
 
 def _fake_mode(node: Node) -> Any:

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.proxy_tensor import make_fx
 
+from inductor_rocm.compat import joint_graph
 from inductor_rocm.errors import InvalidValue
 from inductor_rocm.ops.gemm.packed import sampling
 from inductor_rocm.ops.gemm.packed.gguf import BLOCK_TYPES
@@ -68,16 +68,9 @@ class Format(NamedTuple):
 @functools.lru_cache(maxsize=256)
 def _read(row: Format, n: int, k: int, dtype: torch.dtype) -> Reading:
     """In what it returns, each of the format's tensors is given by its place among them."""
-    from torch._inductor.decomposition import select_decomp_table
-    from torch._subclasses import FakeTensorMode
-
-    with FakeTensorMode():
-        tensors = [
-            torch.empty(shape, dtype=kind, device="cpu") for shape, kind in row.tensors(n, k, dtype)
-        ]
-        graph = make_fx(lambda *stored: row.weight(stored, n, dtype), select_decomp_table())(
-            *tensors
-        ).graph
+    graph = joint_graph.traced(
+        lambda *stored: row.weight(stored, n, dtype), row.tensors(n, k, dtype)
+    )
     inputs = graph.find_nodes(op="placeholder")
     reading = Reader().read(Subgraph(*graph.output_node().all_input_nodes), is_transposed=True)
     if isinstance(reading, str):
