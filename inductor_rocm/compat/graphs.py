@@ -29,17 +29,6 @@ def all_nodes(module: GraphModule) -> list[Node]:
     return [node for body in graph_modules(module) for node in body.graph.nodes]
 
 
-def straight_bodies(module: GraphModule) -> list[GraphModule]:
-    """The graph and its checkpoints and regions, which are traced as it is. Branches are not."""
-    bodies = [module]
-    for node in module.graph.find_nodes(op="get_attr"):
-        users = {getattr(user.target, "__name__", "") for user in node.users}
-        if users and users <= {"tag_activation_checkpoint", "invoke_subgraph"}:
-            body = getattr(module, node.target, None)
-            bodies += straight_bodies(body) if isinstance(body, GraphModule) else []
-    return list(dict.fromkeys(bodies))
-
-
 def traced_value(argument: Any) -> Any:
     """What an argument of a node was when traced."""
     if not isinstance(argument, Node):

@@ -14,17 +14,19 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch._C import DispatchKey, DispatchKeySet
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._guards import detect_fake_mode
 from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    is_traceable_wrapper_subclass,
+)
 
 from inductor_rocm.compat.hooks import holding
-from inductor_rocm.compat.replay import Recording
 
 aten = torch.ops.aten
 
@@ -96,15 +98,6 @@ class FusedKernel(NamedTuple):
 
 Override = Callable[[SdpaCall], torch.Tensor]
 _override: ContextVar[Override | None] = ContextVar("sdpa_override", default=None)
-_spelled: ContextVar[tuple[bool, ...]] = ContextVar("sdpa_spelled_out", default=(False, False))
-
-
-def attend(*arguments: Any) -> torch.Tensor:
-    """`scaled_dot_product_attention` for a graph, with the fields of a `SdpaCall`."""
-    call = SdpaCall(*arguments)
-    call = call if _override.get() else call.spelled_out()
-    with holding(_spelled, (call.repeats_heads, call.has_triangle)):
-        return call.run(F.scaled_dot_product_attention)
 
 
 def overriding(override: Override) -> contextlib.AbstractContextManager[object]:
@@ -113,27 +106,28 @@ def overriding(override: Override) -> contextlib.AbstractContextManager[object]:
 
 
 def with_plain_softmax(*, checks_inputs: bool = False) -> contextlib.AbstractContextManager[object]:
+    """In this scope, each call's result goes through `as_softmax_gives`."""
+    inner = _override.get() or SdpaCall.stock
+    return overriding(lambda call: as_softmax_gives(inner(call), call, checks_inputs))
+
+
+def as_softmax_gives(out: torch.Tensor, call: SdpaCall, checks_inputs: bool) -> torch.Tensor:
     """Give NaN to a query whose every score is -inf, as `softmax` does. This op would give zeros.
 
     A mask may hide every key. With `checks_inputs`, an infinite query or key may be the cause too:
     a score is finite only if both are, so no score has to be stored to find such a row.
     """
-    inner = _override.get() or SdpaCall.stock
-
-    def override(call: SdpaCall) -> torch.Tensor:
-        out, mask, needs = inner(call), call.attn_mask, []
-        if mask is not None:
-            seen = mask if mask.dtype == torch.bool else mask != -math.inf
-            needs.append(seen.any(-1, keepdim=True))
-        if checks_inputs:
-            queries, keys = (x.isfinite().all(-1, keepdim=True) for x in (call.query, call.key))
-            needs += [queries, keys.any(-2, keepdim=True)]
-        if not needs or is_empty(call.key):
-            return out
-        has_a_score = functools.reduce(torch.logical_and, needs)
-        return out * torch.where(has_a_score, 1.0, math.nan).to(out.dtype)
-
-    return overriding(override)
+    call, needs = call.spelled_out(), []
+    if (mask := call.attn_mask) is not None:
+        seen = mask if mask.dtype == torch.bool else mask != -math.inf
+        needs.append(seen.any(-1, keepdim=True))
+    if checks_inputs:
+        queries, keys = (x.isfinite().all(-1, keepdim=True) for x in (call.query, call.key))
+        needs += [queries, keys.any(-2, keepdim=True)]
+    if not needs or is_empty(call.key):
+        return out
+    has_a_score = functools.reduce(torch.logical_and, needs)
+    return out * torch.where(has_a_score, 1.0, math.nan).to(out.dtype)
 
 
 @functools.cache
@@ -141,8 +135,7 @@ def _install() -> None:
     """Only tracing uses Python's dispatcher, so eager calls never come this way."""
 
     def dispatch(*args: Any, **kwargs: Any) -> torch.Tensor:
-        override, (repeats, triangle) = _override.get(), _spelled.get()
-        call = SdpaCall(*args, **kwargs)._replace(repeats_heads=repeats, has_triangle=triangle)
+        override, call = _override.get(), SdpaCall(*args, **kwargs)
         return override(call) if override and is_fake(call.query) else call.stock()
 
     def before_transforms(*args: Any, **kwargs: Any) -> torch.Tensor:
@@ -158,6 +151,9 @@ def _install() -> None:
     _OP.py_impl(DispatchKey.FuncTorchDynamicLayerFrontMode)(before_transforms)
 
 
+without_autocast = torch._C._DisableAutocast
+
+
 def autocast(x: Any) -> Any:
     is_cast = torch.is_tensor(x) and x.is_floating_point() and x.dtype != torch.float64
     if is_cast and torch.is_autocast_enabled(x.device.type):
@@ -165,11 +161,21 @@ def autocast(x: Any) -> Any:
     return x
 
 
+class _Watching(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.ops: list[Any] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.ops.append(func)
+        return func(*args, **(kwargs or {}))
+
+
 def run(call: SdpaCall) -> tuple[str, torch.Tensor]:
     """Return the fused kernel that PyTorch uses, or "" if none, and its output."""
-    with Recording() as recording:
+    with _Watching() as watching:
         output = call.stock()
-    return next((_FUSED[op] for op, *_ in recording.calls if op in _FUSED), ""), output
+    return next((_FUSED[op] for op in watching.ops if op in _FUSED), ""), output
 
 
 def dry_run(call: SdpaCall) -> tuple[str, torch.Tensor]:

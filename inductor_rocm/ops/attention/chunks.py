@@ -17,10 +17,13 @@ from torch import Tensor
 
 from inductor_rocm.compat import sdpa
 from inductor_rocm.ops.attention.dropout import kept_scale, survives
+from inductor_rocm.ops.attention.formulas.evaluation import Evaluation, capped
+from inductor_rocm.ops.attention.formulas.formula import Formula
 
 _CHUNK_SCORES = 2**22
 _LEAST_ROWS = 64  # with fewer, reading the keys again for each chunk would take most of the time
-_INPUTS, _OUTPUT = "qkvm", "o"  # each tensor has the shape of one of these; "m" is a trained mask
+# Each tensor has the shape of one of these: q, k, v, a trained mask, the sinks, or the output.
+_MASK, _SINKS, _OUTPUT = "m", "s", "o"
 
 
 class Settings(NamedTuple):
@@ -28,23 +31,27 @@ class Settings(NamedTuple):
     scale: float
     dropout: float
     trains_mask: bool  # then the mask is the fourth of the tensors, and not a constant
+    formula: str = ""
     derivation: str = ""
+    has_sinks: bool = False  # then they follow those tensors
+    leaves: int = 0  # how many of the formula's come before all the tensors
 
     def derived(self, mode: str) -> Settings:
         return self._replace(derivation=self.derivation + mode)
 
     def roles(self) -> tuple[str, str]:
         """What each input and each output is shaped like."""
-        inputs, outputs = _INPUTS[: 3 + self.trains_mask], _OUTPUT
+        inputs, outputs = "qkv" + _MASK * self.trains_mask + _SINKS * self.has_sinks, _OUTPUT
         for mode in self.derivation:
             inputs, outputs = (inputs + outputs, inputs) if mode == "r" else (inputs * 2, outputs)
         return inputs, outputs
 
 
 def in_chunks(inputs: Sequence[Any], settings: Settings, *more: Tensor) -> tuple[Tensor, ...]:
-    """`inputs` are the five tensors of our attention op. `more` has the derivation's own."""
-    q, k, v, mask, seed = inputs
-    tensors = (q, k, v, mask) if settings.trains_mask else (q, k, v)
+    """`inputs` are the tensors of our attention op. `more` has the derivation's own."""
+    q, k, v, mask, seed, sinks, leaves = inputs
+    settings = settings._replace(has_sinks=sinks is not None, leaves=len(leaves))
+    tensors = *leaves, q, k, v, *[mask] * settings.trains_mask, *[sinks] * settings.has_sinks
     seed = None if seed is None else seed.view(1, 1, 1, 1)
     return _Chunked.apply(settings, None if settings.trains_mask else mask, seed, *tensors, *more)
 
@@ -65,11 +72,12 @@ class _Chunked(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         derived = _Chunked.apply(ctx.settings.derived("r"), *ctx.saved_tensors, *gradients)
-        return None, None, None, *derived
+        return *[None] * (3 + ctx.settings.leaves), *derived
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor) -> tuple[Tensor, ...]:
-        return _Chunked.apply(ctx.settings.derived("f"), *ctx.saved_tensors, *tangents[3:])
+        tangents = tangents[3 + ctx.settings.leaves :]
+        return _Chunked.apply(ctx.settings.derived("f"), *ctx.saved_tensors, *tangents)
 
     @staticmethod
     def vmap(info: Any, axes: Sequence[Any], settings: Settings, *tensors: Any) -> tuple[Any, Any]:
@@ -90,13 +98,17 @@ def _attention_in_chunks(
     scale: float,
     dropout: float,
     trains_mask: bool,
+    formula: str,
     derivation: str,
+    has_sinks: bool,
+    leaf_count: int,
 ) -> list[Tensor]:
     """An output with a row for each query is filled chunk by chunk. The others are summed."""
-    settings, (q, k, *_) = Settings(causal, scale, dropout, trains_mask, derivation), tensors
-    inputs, outputs = settings.roles()
+    settings = Settings(causal, scale, dropout, trains_mask, formula, derivation, has_sinks)
+    leaves, tensors = tensors[:leaf_count], tensors[leaf_count:]
+    (inputs, outputs), (q, k, *_) = settings.roles(), tensors
     wide, length = torch.promote_types(q.dtype, torch.float32), q.size(-2)
-    by_query = "qo" + "m" * (trains_mask and tensors[3].size(-2) > 1)
+    by_query = "qso" + _MASK * (trains_mask and tensors[3].size(-2) > 1)
     shared = [
         x if role in by_query else x.to(wide) for role, x in zip(inputs, tensors, strict=True)
     ]
@@ -111,7 +123,7 @@ def _attention_in_chunks(
         pairs = zip(inputs, shared, strict=True)
         chunk = [x[..., rows, :].to(wide) if role in by_query else x for role, x in pairs]
         function: Callable[..., tuple[Tensor, ...]] = functools.partial(
-            _attend, settings, rows, mask, seed
+            _attend, settings, rows, mask, seed, leaves
         )
         for done, mode in enumerate(derivation):
             count = len(settings._replace(derivation=derivation[:done]).roles()[0])
@@ -128,8 +140,9 @@ def _attention_in_chunks(
 
 @_attention_in_chunks.register_fake
 def _empty_outputs(tensors: Sequence[Tensor], mask: Any, seed: Any, *settings: Any) -> list[Tensor]:
-    (q, _, v, *_), (_, outputs) = tensors, Settings(*settings).roles()
-    like = {**dict(zip(_INPUTS, tensors, strict=False)), _OUTPUT: q}
+    tensors, (inputs, outputs) = tensors[settings[-1] :], Settings(*settings).roles()
+    q, _, v, *_ = tensors
+    like = dict(reversed([*zip(inputs, tensors, strict=True)])) | {_OUTPUT: q}
     shapes = {role: x.shape for role, x in like.items()} | {_OUTPUT: (*q.shape[:-1], v.size(-1))}
     return [like[role].new_empty(shapes[role]) for role in outputs]
 
@@ -148,32 +161,39 @@ def _attend(
     rows: slice,
     mask: Any,
     seed: Any,
+    leaves: Sequence[Tensor],
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    *bias: Any,
+    *more: Any,
 ) -> tuple[Tensor]:
-    """`q` and a trained mask hold only the `rows`."""
+    """`q`, the sinks and a trained mask hold only the `rows`."""
     if settings.trains_mask:
-        (mask,) = bias
+        mask = more[0]
     elif mask is not None and mask.size(-2) > 1:
         mask = mask[..., rows, :]
     seen = slice(rows.stop if settings.causal else None)
     k, v = k[..., seen, :], v[..., seen, :]
     queries = torch.arange(rows.start, rows.stop, device=q.device)
     keys = torch.arange(k.size(-2), device=q.device)
+    formula, (batch, heads) = Formula.named(settings.formula), q.shape[-4:-2]
+    numbers = torch.arange(batch * heads, device=q.device).view(batch, heads, 1, 1)
+    at = {"b": numbers[:, :1] // heads, "h": numbers[:1], "m": queries[:, None], "n": keys}
+    by_key = Evaluation(at | {"h": at["h"][:, :: heads // k.size(-3)], "n": keys[:, None]}, leaves)
+    k = by_key.restored(k, formula.key_factor, q.dtype)
+    v = by_key.restored(v, formula.value_factor, q.dtype)
 
-    scores = _grouped_product(q * settings.scale, k.mT)
+    scores = capped(_grouped_product(q * settings.scale, k.mT), formula.cap)
     if mask is not None:
         mask = mask[..., seen]
         scores = scores.where(mask, -math.inf) if mask.dtype == torch.bool else scores + mask
+    scores = Evaluation(at, leaves).scores(formula, scores)
     if settings.causal:
         scores = scores.where(keys <= queries[:, None], -math.inf)
-    sees_a_key = (scores != -math.inf).any(-1, keepdim=True)
-    weights = scores.where(sees_a_key, 0).softmax(-1) * sees_a_key
+    scores = torch.cat([scores, more[-1]], -1) if settings.has_sinks else scores
+    sees_a_key = (scores != -math.inf).any(-1, keepdim=True) | formula.gives_nan
+    weights = (scores.where(sees_a_key, 0).softmax(-1) * sees_a_key)[..., : len(keys)]
     if seed is not None:
-        batch, heads = q.shape[-4:-2]
-        numbers = torch.arange(batch * heads, device=q.device).view(batch, heads, 1, 1)
         kept = survives(seed, numbers, queries, keys, settings.dropout)
         weights = weights * kept * kept_scale(settings.dropout)
     return (_grouped_product(weights, v),)

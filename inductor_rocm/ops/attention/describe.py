@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
 from inductor_rocm.compat import ir, settings
 from inductor_rocm.compat.sdpa import FusedKernel
+from inductor_rocm.ops.attention.formulas.formula import PLAIN, Formula
 from inductor_rocm.ops.attention.problem import TUNED_DROPOUT, AttentionProblem, Mask
 from inductor_rocm.tuning.dtypes import NAMES
 from inductor_rocm.tuning.tensors import (
     ALIGNMENT_BYTES,
     Dim,
+    Tensor,
     dim_of,
     operand_of,
     operand_strides,
@@ -63,6 +66,9 @@ def describe(
     rival: FusedKernel | None,
     trains: bool,
     mask_gradient: bool = False,
+    formula: Formula = PLAIN,
+    leaves: Iterable[View] = (),
+    sinks: torch.dtype | None = None,
 ) -> tuple[AttentionProblem, ...]:
     """Return the forward kernel's problem, and in training those of "dq" and "dkdv".
 
@@ -86,6 +92,10 @@ def describe(
         causal=causal,
         mask=described,
         dropout=TUNED_DROPOUT if dropout else 0.0,
+        formula=replace(formula, gives_nan=False),
+        leaves=tuple(Tensor.dense(leaf.shape, NAMES[leaf.dtype]) for leaf in leaves),
+        sinks=None if sinks is None else NAMES[sinks],
+        cache=None if k.dtype == v.dtype == q.dtype else (NAMES[k.dtype], NAMES[v.dtype]),
         trains=trains,
         rival=rival,
     ).kernels()

@@ -9,6 +9,7 @@ from typing import Any
 
 from inductor_rocm.heuristics import AttentionConfig, head_parts
 from inductor_rocm.heuristics.chips import Chip
+from inductor_rocm.ops.attention import skipping
 from inductor_rocm.ops.attention.dropout import drop_below, kept_scale
 from inductor_rocm.ops.attention.problem import AXES, AttentionProblem
 from inductor_rocm.support.quantities import power_of_two
@@ -20,18 +21,17 @@ _FILES = {"forward": "forward", "decode": "forward", "dq": "dq", "dkdv": "dkdv"}
 _READS = {"dq": ["result", "dout", "stats"], "dkdv": ["dout", "stats", "delta"]}
 _OUTPUTS = {"dq": "dq", "dkdv": "dv"}
 _MERGE_CONFIG, _MERGE_WIDTH = AttentionConfig(1, 1, num_warps=4, num_stages=1), 64
+_MOST_INEXACT_CAP = 128  # up to here, the short form of tanh is off by less than fp16's rounding
 
 
 def templates(problem: AttentionProblem) -> list[TritonTemplate]:
     """The problem's own, and in decoding the one that joins the ranges of the keys."""
-    return [
-        TritonTemplate(
-            "attention" if file == "forward" else f"attention_{file}",
-            triton_source(f"attention/{file}"),
-            _merge_grid if file == "merge" else _grid,
-        )
-        for file in (_FILES[problem.kernel], *["merge"] * (problem.kernel == "decode"))
-    ]
+    file, is_plain = _FILES[problem.kernel], problem.formula.is_plain and not problem.survey
+    source = triton_source(f"attention/{file}")
+    source += "" if is_plain else skipping.formula_functions(problem.formula, problem.position)
+    own = TritonTemplate("attention" if file == "forward" else f"attention_{file}", source, _grid)
+    merge = TritonTemplate("attention_merge", triton_source("attention/merge"), _merge_grid)
+    return [own, merge] if problem.kernel == "decode" else [own]
 
 
 def attention_launches(
@@ -41,7 +41,10 @@ def attention_launches(
     constants = _constants(problem, config, chip, AXES if splits > 1 else problem.axes)
     output = _OUTPUTS.get(problem.kernel, "result")
     reads = ["q", "k", "v", *_READS.get(problem.kernel, [])]
-    reads += [name for name in ("mask", "seed") if name in tensors]
+    leaves = [name for name in tensors if name.startswith("leaf")]
+    reads += [
+        name for name in ("mask", "seed", "sinks", *leaves, "spans", "seen") if name in tensors
+    ]
     writes = [name for name in (*problem.outputs, "dmask") if name != output and name in tensors]
     template, *merge = templates(problem)
     common: dict[str, Any] = {"template": template, "config": config, "constants": constants}
@@ -57,7 +60,7 @@ def attention_launches(
 
     rows: list[int | Measure] = [splits, *(Measure("q", axis) for axis in range(3))]
     scratch = {"stats": Scratch([2, *rows]), "sums": Scratch([*rows, problem.value_dim])}
-    merging = {name: constants[name] for name in ("SPLITS", "LATE_SCALE")}
+    merging = {name: constants[name] for name in ("SPLITS", "LATE_SCALE", "GIVES_NAN")}
     merging |= {"BLOCK_S": power_of_two(splits), "BLOCK_D": _MERGE_WIDTH, "AXES": problem.axes}
     return [
         TritonLaunch(
@@ -86,11 +89,19 @@ def _constants(
     dtype, mask, scale = chip.arithmetic(problem.dtype), problem.mask, problem.softmax.scale
     even_m = problem.rows.is_multiple_of(config.block_m)
     even_n = problem.keys.is_multiple_of(config.block_n)
-    has_edge = problem.causal or not (even_m if problem.kernel == "dkdv" else even_n)
-    peels = has_edge and _peels(chip)
+    formula = skipping.formula_constants(problem.formula, problem.position, problem.survey)
+    skips, cap = formula["SKIPS"], problem.formula.cap
+    has_edge = skips or problem.causal or not (even_m if problem.kernel == "dkdv" else even_n)
+    # A range of a cache is a few steps long, and a second loop would wait for memory again.
+    peels = has_edge and _peels(chip) and not (skips and problem.kernel == "decode")
     # A ragged end is one step. AMD's pipeline holds its tiles in registers, and a second spills.
-    pipelines_edge = not peels or (problem.causal and chip.backend != "hip")
-    return {
+    pipelines_edge = not peels or ((problem.causal or skips) and chip.backend != "hip")
+    return formula | {
+        "LEAF_RANKS": tuple(len(leaf.shape) for leaf in problem.leaves),
+        "EXACT_CAP": problem.stored == "fp32" or cap > _MOST_INEXACT_CAP,
+        "HAS_SINKS": "sinks" in problem.tensors(),
+        "SINK_SCALE": 1 / problem.softmax.peak_scale,
+        "LAST_TILES_FIRST": problem.is_triangular,
         "BLOCK_M": config.block_m,
         "BLOCK_N": config.block_n,
         "SPLITS": config.splits,
@@ -107,7 +118,7 @@ def _constants(
         "V_PARTS": _parts(problem.value_dim),
         "AXES": tuple(axes),
         "SCALE": float(scale),
-        "EARLY_SCALE": float(scale) if problem.scales_early else 1.0,
+        "EARLY_SCALE": scale / (cap or 1.0) if problem.scales_early else 1.0,
         "LATE_SCALE": math.log2(math.e) * problem.softmax.peak_scale,
         "STAT_PLANES": 2 if config.splits > 1 else problem.stat_planes,
         "MASK_KIND": repr(problem.mask_kind),

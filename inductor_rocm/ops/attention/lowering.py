@@ -13,7 +13,9 @@ import torch
 from inductor_rocm.compat import hooks, ir, sdpa
 from inductor_rocm.ops.attention import custom_ops
 from inductor_rocm.ops.attention.describe import View, describe
+from inductor_rocm.ops.attention.formulas.formula import Formula
 from inductor_rocm.ops.attention.problem import AttentionProblem
+from inductor_rocm.ops.attention.surveys import Surveys
 from inductor_rocm.ops.attention.task import AttentionTask
 from inductor_rocm.ops.launching import Blank, launch
 from inductor_rocm.tuning.selection import Selector
@@ -26,9 +28,10 @@ _NEEDLESS = "inductor_rocm_needless_copy"
 
 def attention_lowerings(selector: Selector) -> dict[Any, hooks.Lowering]:
     """Return the lowerings for one graph."""
+    surveys, count = Surveys(), custom_ops.SHARED_ARGUMENTS
 
     def lowering(method: Callable[..., Any], _stock: object, *args: Any) -> Any:
-        return method(_AttentionCall(selector, args[:9]), *args[9:])
+        return method(_AttentionCall(selector, surveys, args[:count]), *args[count:])
 
     own = torch.ops.inductor_rocm
     return {
@@ -41,19 +44,29 @@ def attention_lowerings(selector: Selector) -> dict[Any, hooks.Lowering]:
 class _AttentionCall:
     """The arguments that both ops start with."""
 
-    def __init__(self, selector: Selector, arguments: Sequence[Any]) -> None:
-        q, k, v, mask, seed, causal, scale, dropout, rival = arguments
+    def __init__(self, selector: Selector, surveys: Surveys, arguments: Sequence[Any]) -> None:
+        q, k, v, mask, seed, sinks, leaves, causal, scale, dropout, text, rival = arguments
+        self._surveys, formula, leaves = surveys, Formula.named(text), [*map(ir.in_memory, leaves)]
         self._selector, self._device, self._dtype = selector, q.get_device(), q.get_dtype()
         self._inputs = {name: _with_dense_rows(x) for name, x in zip("qkv", (q, k, v), strict=True)}
         self._rows, self._keys = list(q.get_size()[:3]), k.get_size()[2]
         self._mask = None if mask is None else _with_unit_stride(mask)
-        self._numbers: dict[str, Any] = {"scale": scale, "dropout": dropout}
+        self._numbers: dict[str, Any] = {"scale": scale, "dropout": dropout, "formula": formula}
         views = [View.of_node(x) for x in (*self._inputs.values(), self._mask) if x is not None]
         self._describe = functools.partial(
-            describe, views, causal=causal, dropout=dropout, rival=sdpa.FusedKernel.named(rival)
+            describe,
+            views,
+            causal=causal,
+            dropout=dropout,
+            rival=sdpa.FusedKernel.named(rival),
+            formula=formula,
+            leaves=[*map(View.of_node, leaves)],
+            sinks=None if sinks is None else sinks.get_dtype(),
         )
         self._inputs |= {} if mask is None else {"mask": self._at_scores(self._mask)}
         self._inputs |= {} if seed is None else {"seed": ir.in_memory(seed)}
+        self._inputs |= {} if sinks is None else {"sinks": ir.in_memory(sinks)}
+        self._inputs |= {f"leaf{number}": leaf for number, leaf in enumerate(leaves)}
 
     def forward(self, stat_planes: int, axes: Sequence[int]) -> tuple[ir.Node, ir.Node]:
         problem, *_ = self._describe(trains=stat_planes > 0)
@@ -74,6 +87,8 @@ class _AttentionCall:
             "dq": q,
         }
         dmask = ir.empty([0], self._dtype, self._device)
+        if by_query.sinks:
+            tensors["dsinks"] = Blank([*self._rows, 1], torch.float32)
         if mask_gradient and self._mask is not None:
             dmask = ir.contiguous(ir.zeros(self._mask.get_size(), torch.float32, self._device))
             tensors["dmask"] = self._at_scores(dmask)
@@ -84,7 +99,8 @@ class _AttentionCall:
         tensors = self._launch(by_key, tensors, v_axes)
         if mask_gradient and self._mask is not None:
             dmask = ir.converted(dmask, self._mask.get_dtype())
-        return tensors["dq"], tensors["dk"], tensors["dv"], dmask
+        dsinks = tensors["dsinks"] if by_query.sinks else ir.empty([0], torch.float32, self._device)
+        return tensors["dq"], tensors["dk"], tensors["dv"], dmask, dsinks
 
     def _launch(
         self,
@@ -98,7 +114,12 @@ class _AttentionCall:
         task = AttentionTask(problem, runtime, self._selector.options)
         config = self._selector.best(task, upcoming)
         task = task.about(replace(problem, **self._numbers, axes=tuple(axes)))
-        return launch(self._selector, task, config, {**self._inputs, **tensors})
+        tensors = {**self._inputs, **tensors}
+        if survey := problem.survey:
+            mask, _, _, leaves = ir.current_fx_node().args[3:7]
+            sources = {"mask": mask} | {f"leaf{n}": x for n, x in enumerate(leaves)}  # type: ignore[arg-type]
+            tensors |= self._surveys.tensors(survey, self._inputs, sources)
+        return launch(self._selector, task, config, tensors)
 
     def _at_scores(self, node: ir.Node) -> ir.Node:
         return ir.in_memory(ir.broadcast(node, [*self._rows, self._keys]))

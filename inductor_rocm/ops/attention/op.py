@@ -8,13 +8,12 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from inductor_rocm.compat import sdpa
+from inductor_rocm.compat import graphs, sdpa, tape
 from inductor_rocm.compat.hooks import Lowering
 from inductor_rocm.ops.attention import checks
 from inductor_rocm.ops.attention.lowering import attention_lowerings
 from inductor_rocm.ops.attention.modules import open_fast_paths
 from inductor_rocm.ops.attention.routing import Router
-from inductor_rocm.ops.attention.shortcuts import take_shortcuts
 from inductor_rocm.ops.check import Check
 from inductor_rocm.ops.op import Op
 from inductor_rocm.tuning.selection import Selector
@@ -31,8 +30,10 @@ class Attention(Op):
         self, module: GraphModule, inputs: Sequence[Any], selector: Selector, *_: Any
     ) -> Iterator[None]:
         self.notes += open_fast_paths(module)
-        take_shortcuts(module, selector.target)
-        with sdpa.overriding(Router(self, selector, module)):
+        router = Router(self, selector, module)
+        with sdpa.overriding(router), contextlib.ExitStack() as scopes:
+            if tape.suits(graphs.all_nodes(module)):
+                scopes.enter_context(tape.recording(router.tape, router.written_out))
             yield
 
     def lowerings(self, selector: Selector) -> Mapping[Any, Lowering]:

@@ -14,12 +14,14 @@ from dataclasses import replace
 import torch
 
 from inductor_rocm.cache.entry import TIE
-from inductor_rocm.compat import graphs, sdpa, settings
+from inductor_rocm.compat import graphs, sdpa, settings, tape
 from inductor_rocm.errors import QuadraticAttentionWarning
 from inductor_rocm.heuristics.attention.problem import MAX_HEAD_DIM
 from inductor_rocm.ops.attention import chunks, custom_ops, subclasses
 from inductor_rocm.ops.attention.describe import View, describe
 from inductor_rocm.ops.attention.problem import AXES, AttentionProblem
+from inductor_rocm.ops.attention.reading import written_out
+from inductor_rocm.ops.attention.reading.calls import Reading, read_call
 from inductor_rocm.ops.attention.shapes import as_four_dimensions
 from inductor_rocm.ops.attention.task import AttentionTask
 from inductor_rocm.ops.op import Op
@@ -31,27 +33,60 @@ log = logging.getLogger(__name__)
 
 
 class Router:
-    """Stands in for `scaled_dot_product_attention` in one graph."""
+    """Stands in for `scaled_dot_product_attention` in one graph, and for what means the same."""
 
     def __init__(self, op: Op, selector: Selector, module: torch.fx.GraphModule) -> None:
         self._op, self._selector, self._options = op, selector, selector.options
         self._has_tangents = graphs.uses_forward_ad(module)
+        self.tape = tape.Tape()
 
     def __call__(self, call: sdpa.SdpaCall) -> torch.Tensor:
-        q, k, v = call.query, call.key, call.value
-        if (runtime := self._selector.runtime(q.device)) is None or sdpa.is_empty(q, k, v):
-            return call.stock()
-        if not runtime.has_triton:
-            return self._without_templates(call, f"Triton cannot build for {runtime.target.arch}")
-        if self._has_tangents:
-            return self._without_templates(call, "our templates have no forward-mode derivative")
-        if reason := _beyond_templates(call):
-            return self._without_templates(call, reason)
+        with tape.paused():
+            runtime = self._selector.runtime(call.query.device)
+            if runtime is None or sdpa.is_empty(*call[:3]):
+                return call.stock()
+            reading, reason = Reading(call), self._beyond_templates(call, runtime)
+            if not (sdpa.has_subclass(call) or sdpa.in_func_transform() or self._has_tangents):
+                is_ours = not reason and self._options.kernels != "hip"
+                reading = read_call(call, self.tape, is_ours=is_ours)
+            if reason:
+                return self._without_templates(reading.call, reason)
+            axes = None if reading.is_plain else _axes_of(self._dry_run(call)[1])
+            return self._attend(reading, runtime, axes)
 
-        fused, stock_output = self._dry_run(call)
-        if call.repeats_heads:
+    def written_out(self, node: torch.fx.Node, result: torch.Tensor) -> torch.Tensor:
+        """Return a node's result, from our kernels if it is attention that they cover."""
+        runtime = self._selector.runtime(result.device)
+        is_transformed = self._has_tangents or sdpa.in_func_transform()
+        if runtime is None or is_transformed or self._options.kernels == "hip":
+            return result
+
+        def attend(reading: Reading) -> torch.Tensor | None:
+            is_beyond = self._beyond_templates(reading.call, runtime)
+            return None if is_beyond else self._attend(reading, runtime, AXES)
+
+        with sdpa.without_autocast():
+            out = written_out.replaced(node, result, self.tape, attend)
+        return result if out is None else out
+
+    def _beyond_templates(self, call: sdpa.SdpaCall, runtime: Runtime) -> str | None:
+        if not runtime.has_triton:
+            return f"Triton cannot build for {runtime.target.arch}"
+        if self._has_tangents:
+            return "our templates have no forward-mode derivative"
+        return _beyond_templates(call)
+
+    def _attend(
+        self, reading: Reading, runtime: Runtime, axes: Sequence[int] | None
+    ) -> torch.Tensor:
+        """`axes` order the output in memory. They are given unless the call is the model's."""
+        call, formula, leaves, sinks = reading
+        fused = ""
+        if axes is None or _suits_pytorch(reading):
+            fused, stock_output = self._dry_run(call)
+            axes = axes or _axes_of(stock_output)
             grouped = call._replace(repeats_heads=False)
-            if takes_groups := self._dry_run(grouped)[0]:
+            if call.repeats_heads and (takes_groups := self._dry_run(grouped)[0]):
                 fused, call = takes_groups, grouped
         if fused and self._options.kernels == "hip":
             reason = "kernels='hip', and our attention is written in Triton"
@@ -62,7 +97,8 @@ class Router:
             sdpa.FusedKernel(fused, call.repeats_heads, call.has_triangle) if may_compete else None
         )
         wanted = [
-            torch.is_grad_enabled() and x is not None and x.requires_grad for x in (q, k, v, mask)
+            torch.is_grad_enabled() and x is not None and x.requires_grad
+            for x in (q, k, v, mask, sinks)
         ]
         problems = describe(
             [View.of_tensor(x) for x in (q, k, v, mask) if x is not None],
@@ -71,18 +107,21 @@ class Router:
             rival=rival,
             trains=any(wanted),
             mask_gradient=wanted[3],
+            formula=formula,
+            leaves=[*map(View.of_tensor, leaves)],
+            sinks=None if sinks is None else sinks.dtype,
         )
-        if rival and (reason := self._why_rival(problems, runtime)):
-            return self._by_fused_kernel(call, fused, reason)
+        if (rival := problems[0].rival) and (reason := self._why_rival(problems, runtime)):
+            out = self._by_fused_kernel(call, fused, reason)
+            return sdpa.as_softmax_gives(out, call, True) if formula.gives_nan else out
 
         if note := _note_on_mask(problems[0]):
             self._note(note)
         seed, scale = _seed_and_scale(call)
-        flags = call.is_causal, scale, call.dropout_p, str(rival or ""), problems[0].stat_planes
-        # The model may take a view that only the strides of PyTorch's own output allow.
-        axes = custom_ops.memory_order(stock_output) if stock_output.dim() <= 4 else AXES
-        out, _ = custom_ops.attention(q, k, v, mask, seed, *flags, axes)
-        return out if stock_output.dim() == 4 else out.reshape(*leading, *out.shape[2:])
+        flags = call.is_causal, scale, call.dropout_p, str(formula), str(rival or "")
+        tensors = q, k, v, mask, seed, sinks, list(leaves)
+        out, _ = custom_ops.attention(*tensors, *flags, problems[0].stat_planes, axes)
+        return out if len(leading) == 2 else out.reshape(*leading, *out.shape[2:])
 
     def _dry_run(self, call: sdpa.SdpaCall) -> tuple[str, torch.Tensor]:
         """On the emulator the CPU's fused kernel stands for ROCm's, which needs a matrix unit."""
@@ -116,7 +155,7 @@ class Router:
         )
         seed, scale = _seed_and_scale(call)
         settings = chunks.Settings(call.is_causal, scale, call.dropout_p, trains_mask)
-        (out,) = chunks.in_chunks((q, k, v, mask, seed), settings)
+        (out,) = chunks.in_chunks((q, k, v, mask, seed, None, ()), settings)
         return out.view(*leading, *out.shape[2:])
 
     def _whole(self, call: sdpa.SdpaCall, reason: str) -> torch.Tensor:
@@ -153,6 +192,17 @@ class Router:
         if ours < theirs * (1 - TIE):
             return None
         return f"forward and backward took {theirs * 1e6:.1f} us, and ours {ours * 1e6:.1f} us"
+
+
+def _axes_of(stock_output: torch.Tensor) -> Sequence[int]:
+    """The model may take a view that only the strides of PyTorch's own output allow."""
+    return custom_ops.memory_order(stock_output) if stock_output.dim() <= 4 else AXES
+
+
+def _suits_pytorch(reading: Reading) -> bool:
+    q, _, _, mask = reading.call[:4]
+    takes_mask = mask is None or (mask.dtype == q.dtype and not reading.call.is_causal)
+    return reading.is_plain and takes_mask
 
 
 def _seed_and_scale(call: sdpa.SdpaCall) -> tuple[torch.Tensor | None, float]:

@@ -1,0 +1,1 @@
+"""Masks and biases as formulas of a score's position, which the kernels compute."""
