@@ -75,6 +75,8 @@ class AttentionConfig:
     kpack: int = 1
     xcds: int = 1
     key_parts: int = 1  # the fewest that `head_parts` may hold a query or a key in
+    # If not 0, a backward kernel saves registers: it reads its rows again at each step, in slices.
+    slice_width: int = 0
 
     def __str__(self) -> str:
         return _describe(self, f"{self.block_m}x{self.block_n}")

@@ -117,7 +117,7 @@ def _offers(target: Target, problem: FlexProblem, triton: str | None) -> Iterato
 
     def ranked(kernel: str) -> list[RankedAttention]:
         call = replace(problem, kernel=kernel, head_dim=head_dim, value_dim=value_dim)
-        return attention_ranking(target, call, triton)
+        return attention_ranking(target, call, triton, takes_slices=False)
 
     if problem.kernel == "backward":
         for dkdv, dq in _pairs(ranked("dkdv"), ranked("dq")):

@@ -51,6 +51,8 @@ def step_for(target: Target, kernel: KernelTraits, shape: Shape) -> Step:
     load_rate = fitted.load_rate * cus
     lds = shape.footprint.lds_traffic / (4 * chip.lds_banks * cus)
     loaded = tile.step * (kernel.streamed * kernel.item_bytes + tile.rows * kernel.mask_bytes)
+    if tile.slice_width:  # the rows again, and the step's both in slices and whole
+        loaded += (tile.rows * kernel.held + tile.step * kernel.sums) * kernel.item_bytes
     loads = loaded / load_rate
 
     # A workgroup's waves meet at barriers, so their phases follow one another.

@@ -16,6 +16,8 @@ _SUM_VGPRS = 1.1  # for each sum of a lane; some are copied as they are rescaled
 _BACKWARD_SCORES = 1.5  # a weight's gradient is live beside it
 _MOST_HOISTED = 128  # registers of a step's operands; past that, LLVM stops reading ahead
 _MASK_VGPRS, _DROPOUT_VGPRS = 0.75, 0.5  # for each score of a lane
+# For the slices on their way, and more where operands are held twice, as built for gfx1100.
+_SLICED_VGPRS, _DOUBLED_DQ_VGPRS = 8, 60
 _VECTOR_BASE_VGPRS = 28
 _VECTOR_OPERAND_SHARE = 0.55  # without a matrix unit: the part of a step's operands that is live
 
@@ -27,6 +29,7 @@ class Tile(NamedTuple):
     step: int
     warps: int
     stages: int
+    slice_width: int = 0  # see `AttentionConfig`
 
 
 class Footprint(NamedTuple):
@@ -73,7 +76,12 @@ def _on_matrix_unit(chip: Chip, kernel: KernelTraits, tile: Tile, direct: bool) 
     vgprs = fitted.base + sums + per_score * scores
     if kernel.name == "dkdv":  # a lane holds the softmax's statistics for each of its columns
         vgprs += fitted.statistics * tile.step * MATRIX_SIDE / lanes
-    if not cooperate:
+    if tile.slice_width:
+        vgprs += _SLICED_VGPRS * chip.matrix_operand_copies
+        ahead = _DOUBLED_DQ_VGPRS * (kernel.name == "dq") + max(kernel.streamed - 256, 0) / 10
+        ahead += max(tile.rows - 64, 0) / 4
+        vgprs += ahead * (chip.matrix_operand_copies - 1)
+    elif not cooperate:
         operands = kernel.held * operand_bytes / 4 / lanes
         hoisted = min(tile.step * operands, _MOST_HOISTED * (1 + kernel.is_backward))
         vgprs += wave_rows * operands + fitted.operands * hoisted
@@ -83,6 +91,8 @@ def _on_matrix_unit(chip: Chip, kernel: KernelTraits, tile: Tile, direct: bool) 
     readers = tile.warps / (chip.waves_per_matrix_op if cooperate else 1)
     read_bytes = readers * tile.step * (kernel.held + kernel.sums / repeats) * operand_bytes
     read_bytes += cooperate * tile.rows * kernel.held * size
+    if tile.slice_width:  # the rows pass through LDS too
+        read_bytes += kernel.held * (tile.rows * size + tile.warps * wave_rows * operand_bytes)
     exchanged = tile.rows * tile.step * size * (repeats > 1 or is_summed_apart)
     lds_bytes = _lds_bytes(chip, kernel, tile, size, direct) + exchanged
     return Footprint(
@@ -103,7 +113,7 @@ def _on_vector_unit(chip: Chip, kernel: KernelTraits, tile: Tile, direct: bool) 
     vgprs = _VECTOR_BASE_VGPRS + 2 * (sums + scores) + _VECTOR_OPERAND_SHARE * operands * size / 4
     vgprs += min(tile.stages, 2) * step_bytes / 4 / threads
     if chip.backend == "hip":  # its whole rows, however long
-        vgprs += rows * kernel.held * size / 4
+        vgprs += rows * (tile.slice_width or kernel.held) * size / 4
     read_bytes = threads * (columns * kernel.held + products * operands) * size
     lds_bytes = _lds_bytes(chip, kernel, tile, size, direct) + tile.rows * tile.step * size
     return Footprint(int(vgprs), lds_bytes, step_bytes + read_bytes, scores * threads)
@@ -124,6 +134,8 @@ def _lds_bytes(chip: Chip, kernel: KernelTraits, tile: Tile, size: int, direct: 
         is_buffered = direct and (chip.backend == "hip" or waves_cooperate(chip, kernel, tile))
         buffers = tile.stages if is_buffered else tile.stages - 1
         loop = buffers * tile.step * (kernel.streamed * size + mask_bytes)
+    if tile.slice_width:
+        return int(max(loop, tile.rows * tile.slice_width * size))
     if chip.backend != "hip":  # the rows stay in LDS
         return int(loop + tile.rows * kernel.held * size)
     return int(max(loop * (DIRECT_PADDING if direct else 1), tile.rows * widest))

@@ -50,6 +50,7 @@ class KernelTraits(NamedTuple):
     value_parts: tuple[int, ...]
     mask_bytes: int  # for each score
     dropout: bool
+    takes_slices: bool = False  # whether its template has `slice_width`
 
     @property
     def item_bytes(self) -> int:
@@ -98,7 +99,7 @@ def head_parts(head_dim: int, fewest: int = 1) -> tuple[int, ...]:
     return (whole // 2,) * 2 if fewest > 1 and whole > MATRIX_SIDE else (whole,)
 
 
-def describe_kernel(chip: Chip, call: AttentionShape) -> KernelTraits:
+def describe_kernel(chip: Chip, call: AttentionShape, takes_slices: bool = False) -> KernelTraits:
     _choice("kernel", call.kernel, KERNELS)
     _choice("dtype", call.dtype, DTYPES)
     if call.mask is not None:
@@ -111,6 +112,7 @@ def describe_kernel(chip: Chip, call: AttentionShape) -> KernelTraits:
         head_parts(_head_size("value_dim", value_dim)),
         {None: 0, "bool": 1, "additive": ITEM_BYTES[call.dtype]}[call.mask],
         _flag("dropout", call.dropout),
+        takes_slices and call.kernel in ("dq", "dkdv"),
     )
 
 

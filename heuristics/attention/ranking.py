@@ -61,10 +61,10 @@ def rank_attention(
 
 
 def attention_ranking(
-    target: Target, call: AttentionShape, triton: str | None = None
+    target: Target, call: AttentionShape, triton: str | None = None, takes_slices: bool = True
 ) -> list[RankedAttention]:
     """`rank_attention`'s list, with what the model expects of each config."""
-    code, extent = describe_kernel(target.chip, call), describe_extent(call)
+    code, extent = describe_kernel(target.chip, call, takes_slices), describe_extent(call)
     candidates = []
     for shape in shapes(target.chip, code, triton_release(triton)):
         step = step_for(target, code, shape)

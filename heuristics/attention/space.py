@@ -27,6 +27,7 @@ _DOUBT, _VECTOR_DOUBT = 0.25, 0.08  # the estimate of the registers may be too h
 _LIKELY_FIT = 0.1
 _LEAST_EXCESS = 0.03  # a config that spills at all is replaced, after a wasted build
 _LAST_RESORTS = 4
+_SLICE_WIDTH, _LONG_ROW_BYTES = 32, 384
 _TWO_WAVE_VGPRS = range(176, 257)
 
 
@@ -65,9 +66,9 @@ def shapes(chip: Chip, kernel: KernelTraits, triton: tuple[int, int]) -> tuple[S
         found.append(Shape(tile, needs, limit.direct, max(resident, 1), excess, key_parts))
     found.sort(key=lambda shape: shape.excess)
     doubt = _DOUBT if kernel.arithmetic in chip.matrix_dtypes else _VECTOR_DOUBT
-    if found and found[0].excess > min(doubt, _LIKELY_FIT):
+    if found and found[0].excess > (0 if found[0].tile.slice_width else min(doubt, _LIKELY_FIT)):
         return tuple(found[:_LAST_RESORTS])
-    return tuple(shape for shape in found if shape.excess <= doubt)
+    return tuple(x for x in found if x.excess <= (0 if x.tile.slice_width else doubt))
 
 
 def _tiles(chip: Chip, kernel: KernelTraits, max_stages: int) -> Iterator[Tile]:
@@ -83,6 +84,13 @@ def _tiles(chip: Chip, kernel: KernelTraits, max_stages: int) -> Iterator[Tile]:
             is_sensible = threads <= min(_MAX_VECTOR_REPEATS * rows * step, MAX_WORKGROUP_THREADS)
         if is_sensible:
             yield from (Tile(rows, step, warps, stages) for stages in range(1, max_stages + 1))
+            yield from [Tile(rows, step, warps, 1, _SLICE_WIDTH)] * _may_slice(chip, kernel)
+
+
+def _may_slice(chip: Chip, kernel: KernelTraits) -> bool:
+    """RDNA has 256 registers for each lane, of which a long row would take a quarter or more."""
+    is_rdna = chip.backend == "hip" and chip.matrix_unit != "mfma"
+    return is_rdna and kernel.takes_slices and kernel.held * kernel.item_bytes >= _LONG_ROW_BYTES
 
 
 def _suits_longest_step(chip: Chip, kernel: KernelTraits, rows: int) -> bool:
@@ -94,7 +102,7 @@ def _suits_longest_step(chip: Chip, kernel: KernelTraits, rows: int) -> bool:
 
 def config_for(target: Target, kernel: KernelTraits, shape: Shape, splits: int) -> AttentionConfig:
     """Fill in the settings that need no search."""
-    rows, step, warps, stages = shape.tile
+    rows, step, warps, stages, slice_width = shape.tile
     block_m, block_n = (step, rows) if kernel.name == "dkdv" else (rows, step)
     return AttentionConfig(
         block_m,
@@ -106,6 +114,7 @@ def config_for(target: Target, kernel: KernelTraits, shape: Shape, splits: int) 
         matrix_instr_nonkdim=_matrix_tile(target.chip, shape.tile),
         xcds=target.dies,
         key_parts=shape.key_parts,
+        slice_width=slice_width,
     )
 
 

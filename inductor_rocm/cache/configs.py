@@ -48,7 +48,13 @@ _KINDS = {
     "hip_stream": _Kind(StreamConfig, {**_GEMM_FIELDS, "lanes_n": _TILES, "lanes": range(3)}),
     "conv": _Kind(ConvConfig, _GEMM_FIELDS),
     "attention": _Kind(
-        AttentionConfig, {**_GEMM_FIELDS, "splits": range(1, 1025), "key_parts": range(1, 33)}
+        AttentionConfig,
+        {
+            **_GEMM_FIELDS,
+            "splits": range(1, 1025),
+            "key_parts": range(1, 33),
+            "slice_width": (0, 16, 32, 64),
+        },
     ),
 }
 _NAMES = {kind.cls: name for name, kind in _KINDS.items()}

@@ -106,6 +106,7 @@ def _constants(
         "BLOCK_N": config.block_n,
         "SPLITS": config.splits,
         "XCDS": config.xcds,
+        "SLICE": config.slice_width,
         "GROUP": problem.group,
         "DECODING": problem.kernel == "decode",
         "CAUSAL": problem.causal,

@@ -72,12 +72,14 @@ class AttentionOperands(Operands[AttentionProblem]):
         """Or a large bias would overflow. Its largest is looked for among a few keys."""
         problem, peaks = self.problem, self.tensors["stats"][0]
         rows, last_key = self._numbers(problem.queries.value)[:, None], problem.keys.value - 1
-        ends = filter(None, bounds.solve(problem.formula.sight.visible, KEY)[:2])
-        spread = (rows.new_full((1, 1), last_key * step // 8) for step in range(9))
-        for keys in (rows, *map(self._at(m=rows), ends), *spread):
-            at = self._at(m=rows, n=keys.clamp(0, last_key))
-            bias = at.scores(problem.formula, peaks.new_zeros(1, 1))
-            torch.fmax(peaks, bias[..., 0], out=peaks)
+        visible, _, bias, _ = problem.formula.sight
+        first, last, _ = bounds.solve(visible, KEY)
+        by_row = self._at(m=rows)
+        for keys in (rows, *(rows.new_full((1, 1), last_key * step // 8) for step in range(9))):
+            keys = keys.maximum(by_row(first)) if first else keys
+            keys = keys.minimum(by_row(last)) if last else keys
+            found = self._at(m=rows, n=keys.clamp(0, last_key))(bias).nan_to_num(0, 0, 0)
+            torch.maximum(peaks, found.expand(*peaks.shape, 1)[..., 0], out=peaks)
 
     def _run_forward_where_sampled(self) -> None:
         """For those queries, PyTorch's gradients are then the same as ours."""

@@ -29,7 +29,7 @@ def chunk_rows(monkeypatch):
     monkeypatch.setattr(chunks, "_CHUNK_SCORES", 1)
     monkeypatch.setattr(chunks, "_LEAST_ROWS", 8)
     monkeypatch.setattr(subclasses, "_CHUNK_ROWS", 8)
-    monkeypatch.setattr(chunks, "_attend", lambda *x: rows.append(x[4].size(-2)) or attend(*x))
+    monkeypatch.setattr(chunks, "_attend", lambda *x: rows.append(x[5].size(-2)) or attend(*x))
     with sdpa_kernel(SDPBackend.MATH):
         yield rows
 

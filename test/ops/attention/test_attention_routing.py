@@ -15,12 +15,14 @@ from inductor_rocm.cache.store import Store
 from inductor_rocm.compat.sdpa import FusedKernel
 from inductor_rocm.heuristics import AttentionConfig
 from inductor_rocm.heuristics.targets import MIB
+from inductor_rocm.ops.attention.formulas import terms
+from inductor_rocm.ops.attention.formulas.formula import Formula
 from inductor_rocm.ops.attention.problem import AttentionProblem, Mask
 from inductor_rocm.ops.attention.task import AttentionTask
 from inductor_rocm.tuning import verify
 from inductor_rocm.tuning.builder import BuildFailure
 from inductor_rocm.tuning.job import Job
-from inductor_rocm.tuning.tensors import Dim
+from inductor_rocm.tuning.tensors import Dim, Tensor
 
 CONFIGS = [AttentionConfig(32, 32, 2, 1), AttentionConfig(16, 32, 1, 1)]
 TRAINING = ["attention", "attention_dq", "attention_dkdv"]
@@ -98,10 +100,29 @@ def test_the_unfused_path_is_never_a_rival(rig, few_configs, launches):
     assert not entry.libraries
 
 
+AHEAD = terms.difference(terms.KEY, terms.QUERY)
+ALIBI = terms.apply("mul", terms.load(0, "fp32", [terms.HEAD]), terms.apply("float", AHEAD))
+WINDOW = terms.compared("le", terms.apply("abs", AHEAD), terms.load(1, "int64", []))
+SAME = terms.compared("eq", *(terms.load(0, "int32", [x]) for x in (terms.QUERY, terms.KEY)))
+STRIPES = terms.all_of(
+    terms.compared("lt", AHEAD, terms.constant(20)),
+    terms.compared("eq", terms.apply("mod", AHEAD, terms.constant(3)), terms.ZERO),
+)
 KINDS = {
     "plain": {},
     "causal groups": {"heads": 4, "group": 2, "causal": True, "keys": 70, "dtype": "bf16"},
     "dropout": {"batch": 2, "dropout": True, "mask": Mask("bool", (True, False, False, True), 16)},
+    "window": {
+        "formula": Formula(bias=ALIBI, cap=2.0).hiding(WINDOW),
+        "leaves": (Tensor.dense([Dim(2)], "fp32"), Tensor.dense([], "int64")),
+        "sinks": "fp16",
+    },
+    "documents": {
+        "dtype": "fp32",
+        "formula": Formula(keep=SAME, bias=terms.where(SAME, terms.NO_BIAS, terms.constant(-1e9))),
+        "leaves": (Tensor.dense([Dim(48)], "int32"),),
+    },
+    "gaps": {"formula": Formula(bias=terms.apply("float", AHEAD)).hiding(STRIPES)},
     "bias": {
         "dtype": "fp32",
         "value_dim": 24,
@@ -121,10 +142,19 @@ def test_right_kernels_pass_the_check(rig, few_configs, kind):
         assert (entry.status, len(entry.trials)) == (Status.COMPLETE, 2)
 
 
+def test_a_decoding_kernel_with_a_formula_and_fp8_passes_the_check(rig, few_configs):
+    formula = Formula(key_factor=terms.load(0, "fp32", [terms.ZERO])).hiding(WINDOW)
+    settings = {**KINDS["window"], "formula": formula, "cache": ("e4m3", "int8")}
+    (decoding,) = problem(heads=4, group=2, queries=1, keys=200, **settings).kernels()
+    entry = rig.tune(decoding)
+    assert [t.detail for t in entry.trials if t.is_fault] == []
+    assert (decoding.kernel, entry.status, len(entry.trials)) == ("decode", Status.COMPLETE, 2)
+
+
 @pytest.mark.parametrize(
     ("kernel", "old", "new"),
     [
-        ("forward", "begin = idx_s * span", "begin = BLOCK_N"),
+        ("forward", "inner = idx_s * span", "inner = BLOCK_N"),
         pytest.param("forward", "+ tl.log2(total)", "+ tl.log(total)", marks=sweep),
         pytest.param("dq", "dweights - delta", "dweights", marks=sweep),
         ("dkdv", "scaled(dk, SCALE)", "scaled(dk, SCALE * 1.05)"),

@@ -1,4 +1,4 @@
-"""Inductor's patterns take written-out attention only where they compute the same thing."""
+"""Written-out attention gets our kernels only where they compute the same thing."""
 
 import math
 
@@ -36,8 +36,9 @@ def biased(q, k, v, bias):
     return (q @ k.mT + bias).float().softmax(-1).type_as(q) @ v
 
 
-# Every axis has one length, so that no mix-up of axes is caught by a size.
-NEAR_MISSES = {
+# Every axis has one length, so that no mix-up of axes is caught by a size. Inductor's patterns
+# mistake each of these. All but the first are attention, though of other operands.
+LOOKALIKES = {
     "softmax over the queries": lambda q, k, v: (q @ k.mT).div(4).softmax(-2) @ v,
     "keys permuted otherwise": lambda q, k, v: (q @ k.permute(1, 0, 3, 2)).div(4).softmax(-1) @ v,
     "keys permuted at once": lambda q, k, v: (
@@ -75,11 +76,12 @@ def test_it_is_fused_at_dynamic_sizes(arch, launches):
 
 @on("gfx1101")
 @pytest.mark.parametrize("trains", [False, pytest.param(True, marks=pytest.mark.sweep)])
-@pytest.mark.parametrize("name", NEAR_MISSES)
-def test_a_near_miss_stays_as_it_is(arch, name, trains, launches):
-    function = NEAR_MISSES[name]
-    assert_like_eager(ours(function, arch), function, *qkv(4, 4, 4, width=4, trains=trains))
-    assert not templates(launches)
+@pytest.mark.parametrize("name", LOOKALIKES)
+def test_a_lookalike_keeps_its_meaning(arch, name, trains, launches):
+    function = LOOKALIKES[name]
+    with tiled():
+        assert_like_eager(ours(function, arch), function, *qkv(4, 4, 4, width=4, trains=trains))
+    assert bool(templates(launches)) == (name != "softmax over the queries")
 
 
 @on("gfx1101")
@@ -87,10 +89,10 @@ def test_a_near_miss_stays_as_it_is(arch, name, trains, launches):
     ("function", "mask", "is_fused"),
     [
         (masked, [0, 1, -math.inf, 2, *[-math.inf] * 4], True),
-        (filled(-math.inf), [True, False, True, True, *[False] * 4], None),
-        (filled(-math.inf), [1.0, 0, 2, 0.5, 1, 1, 0, 3], False),
-        (filled(-1.0), [True, False, True, True, *[False] * 4], False),
-        (biased, [True, False, True, True, *[False] * 4], False),
+        (filled(-math.inf), [True, False, True, True, *[False] * 4], True),
+        (filled(-math.inf), [1.0, 0, 2, 0.5, 1, 1, 0, 3], True),
+        (filled(-1.0), [True, False, True, True, *[False] * 4], True),
+        (biased, [True, False, True, True, *[False] * 4], True),
     ],
     ids=["hidden row", "filled", "not 0 or 1", "finite fill", "booleans added"],
 )
