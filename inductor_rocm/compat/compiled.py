@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import ast
+import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,6 +22,7 @@ from inductor_rocm.compat.ir import hint
 from inductor_rocm.compat.virtual import BuiltKernel
 
 _BY_DEFAULT = "mode='lite', or Inductor's fallback_by_default, leaves ops to ATen"
+_LAUNCH = re.compile(r"^ +\w+\.run\(", re.MULTILINE)  # in a generated module
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class Lifetime:
 class CompiledGraph:
     is_backward: bool
     library_calls: Sequence[tuple[str, str | None]]  # each op, and our lowering's reason if any
+    kernel_launches: int  # those of a loop's body count once, and so do each branch's
     buffers: Sequence[Lifetime]  # those that it allocates, and the inputs that it frees
     steps: int
     input_storages: frozenset[StorageWeakRef]  # as they were traced
@@ -98,6 +102,7 @@ def describe(graphs: Sequence[Any], notes: Sequence[str], launched: Sequence[Any
     return CompiledGraph(
         is_backward=graph.is_backward,
         library_calls=[call for body in graphs for call in library_calls(body)],
+        kernel_launches=len(_LAUNCH.findall(Path(graph.cache_path).read_text("utf-8"))),
         buffers=buffers,
         steps=len(graph.scheduler.nodes),
         input_storages=frozenset(map(StorageWeakRef, _input_storages(graph).values())),

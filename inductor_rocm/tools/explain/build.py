@@ -25,16 +25,17 @@ def build_report(
 ) -> Report:
     """`graphs` are in the order of the forward pass, each as often as it runs."""
     distinct = list({id(graph): graph for graph in graphs}.values())
+    calls = [
+        LibraryCall(op=op, reason=reason or _usual_reason(op))
+        for graph in graphs
+        for op, reason in graph.library_calls
+    ] + [LibraryCall(op=op, reason=_EAGER) for op in eager_ops]
     return Report(
         arch=target.arch,
         product=target.product,
         kernels=[kernel for graph in distinct for kernel in measure_kernels(graph, target.chip)],
-        library_calls=[
-            LibraryCall(op=op, reason=reason or _usual_reason(op))
-            for graph in graphs
-            for op, reason in graph.library_calls
-        ]
-        + [LibraryCall(op=op, reason=_EAGER) for op in eager_ops],
+        library_calls=calls,
+        launches=sum(graph.kernel_launches for graph in graphs) + len(calls),
         peak_bytes=resident_bytes + peak_bytes(graphs),
         memory_bytes=target.memory_bytes,
         notes=list(dict.fromkeys(note for graph in graphs for note in graph.notes)),

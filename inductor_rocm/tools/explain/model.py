@@ -49,6 +49,7 @@ class Report:
     product: str
     kernels: list[KernelReport]
     library_calls: list[LibraryCall]
+    launches: int  # of kernels and library calls, in one call of the model
     peak_bytes: int  # an estimate, with the weights and the inputs
     memory_bytes: int | None  # the card's; None if the machine decides, as on an APU
     notes: list[str] = field(default_factory=list)  # on what costs memory or was left to PyTorch
@@ -80,6 +81,7 @@ class Report:
             format_table(("library call", "count", "reason"), calls)
             if calls
             else "No library calls.",
+            f"Launches in one call: {self.launches}.",
             *self.notes,
             self._memory_verdict(),
         ]

@@ -74,6 +74,20 @@ def test_library_calls_have_reasons():
     assert all(reason in str(report) for reason in reasons.values())
 
 
+def test_launches_count_each_use_of_a_kernel_or_a_library():
+    def model(x, w):
+        for _ in range(3):
+            x = x @ w
+        torch._dynamo.graph_break()
+        return torch.linalg.pinv(x.float())
+
+    x = torch.empty(64, 64, dtype=torch.half, device="meta")
+    report = inductor_rocm.explain(model, (x, x.clone()), arch="gfx1100")
+    assert (len(report.kernels), len(report.library_calls), report.launches) == (2, 1, 5)
+    assert "Launches in one call: 5." in str(report)
+    assert report.to_dict()["launches"] == 5
+
+
 def test_the_peak_counts_weights_inputs_and_results_against_the_card():
     features, rows = 2**16, 2**10
     with torch.device("meta"):
