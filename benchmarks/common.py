@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import statistics
 import sys
@@ -11,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 import torch
 import triton
+import triton.testing
 
 from inductor_rocm.runtime.devices import device_target
 from inductor_rocm.runtime.memory import flush_bytes
@@ -50,3 +52,10 @@ def gpu_seconds(calls: Mapping[str, Callable[[], object]], rounds: int) -> dict[
         samples.append(stopwatch.round({name: calls[name] for name in names}))
         names.append(names.pop(0))
     return {name: statistics.median(sample[name] for sample in samples) for name in calls}
+
+
+def copy_bandwidth() -> float:
+    """The bytes that a kernel reads and writes in a second, as it copies 512 MiB."""
+    source = torch.rand(2**27, device="cuda")
+    copy = functools.partial(torch.neg, source, out=torch.empty_like(source))
+    return 2 * source.nbytes / (1e-3 * triton.testing.do_bench(copy, return_mode="median"))

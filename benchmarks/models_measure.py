@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from common import copy_bandwidth
 from models_suite import Setup, Workload, build
 from torch._inductor.utils import clear_caches
 from turns import alone, tune_in_turns
@@ -81,6 +82,9 @@ def measure(name: str, method: Method) -> dict[str, Run]:
             runs[compiler]["seconds"] = seconds
         for compiler, step in steps.items() if method.profiles else ():
             runs[compiler]["kernels"] = _kernels(step)
+        least = work.read_bytes and work.read_bytes / copy_bandwidth()
+        for compiler in steps if least else ():
+            runs[compiler]["share_of_a_copy"] = least / runs[compiler]["seconds"]
     return runs
 
 

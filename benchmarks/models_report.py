@@ -25,7 +25,7 @@ def speed_ups(results: Results) -> dict[str, float]:
 
 
 def table(results: Results) -> str:
-    header = ("model", "compiler", "ms", "first call, s", "its peak", "later peak", "error", "")
+    header = ("model", "compiler", "ms", "first call, s", "its peak", "later peak", "error")
     ratios, rows, failures = speed_ups(results), [], []
     for model, runs in results.items():
         for name, run in runs.items():
@@ -35,8 +35,9 @@ def table(results: Results) -> str:
             times = f"{run['seconds'] * 1e3:.3f}", f"{run['first_call_seconds']:.1f}"
             peaks = format_bytes(run["first_call_peak_bytes"]), format_bytes(run["peak_bytes"])
             gain = f"{ratios[model]:.2f}x stock" if name == "ours" and model in ratios else ""
-            rows.append([model, name, *times, *peaks, f"{run['error']:.1e}", gain])
-    lines = [format_table(header, rows), *failures]
+            share = f"{run['share_of_a_copy']:.0%}" if "share_of_a_copy" in run else ""
+            rows.append([model, name, *times, *peaks, f"{run['error']:.1e}", share, gain])
+    lines = [format_table((*header, "of a copy's bandwidth", ""), rows), *failures]
     if dense := [ratio for model, ratio in ratios.items() if model != "dlrm"]:
         mean = statistics.geometric_mean(dense)
         lines.append(f"Over the better stock mode, without DLRM: {mean:.2f}x by geometric mean.")

@@ -37,6 +37,7 @@ class Workload:
     model: nn.Module
     run: Callable[[Callable[..., Any]], list[torch.Tensor]]
     rewind: Callable[[], None] = field(default=lambda: None)  # undoes what steps have changed
+    read_bytes: int = 0  # in decoding: the weights that a step needs, and the filled cache
 
     @property
     def captures_in_eager(self) -> bool:
@@ -86,7 +87,11 @@ def _decoding(model: nn.Module, pick: Callable[[Any], torch.Tensor], **for_promp
             layer.cumulative_length.fill_(prompt.size(1))
 
     step = _inference(model, token, past_key_values=cache, pick=pick)
-    return Workload(model, step.run, rewind)
+    looked_up = model.get_input_embeddings().weight
+    stored = {*model.parameters()} - {looked_up}
+    stored |= {head.weight} if (head := model.get_output_embeddings()) else set()
+    filled = [x[:, :, : prompt.size(1)] for each in cache.layers for x in (each.keys, each.values)]
+    return Workload(model, step.run, rewind, sum(x.nbytes for x in (*stored, *filled)))
 
 
 def llama8b_decode(setup: Setup, weights: str | None = None) -> Workload:

@@ -8,7 +8,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from inductor_rocm.heuristics.calibration import calibration
 from inductor_rocm.heuristics.chips import KIB, Chip
@@ -61,6 +61,9 @@ class StreamConfig(GemmConfig):
         return f"hip {super().__str__()}"
 
 
+C = TypeVar("C", bound=StreamConfig)
+
+
 class Streamed(NamedTuple):
     m: int
     n: int
@@ -75,10 +78,14 @@ class Streamed(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def rank_streamed(target: Target, problem: Streamed) -> list[StreamConfig]:
-    """Sort by time, marking each config down for the better ones that are like it."""
     clocks = {
-        config: streamed_clocks(target, problem, config) for config in _configs(target, problem)
+        config: streamed_clocks(target, problem, config) for config in configs(target, problem)
     }
+    return varied(clocks)
+
+
+def varied(clocks: dict[C, float]) -> list[C]:
+    """Sort by time, marking each config down for the better ones that are like it."""
     earlier: Counter[object] = Counter()
     for config in sorted(clocks, key=clocks.__getitem__):
         kinds = config.lanes, config.num_warps, (config.lanes, config.block_n, config.block_k)
@@ -104,8 +111,8 @@ def _ways(chip: Chip, problem: Streamed) -> Iterator[tuple[Lanes, int, int]]:
                 yield Lanes.PAIRS, own_rows, lanes_n
 
 
-def _configs(target: Target, problem: Streamed) -> Iterator[StreamConfig]:
-    chip, depths = target.chip, DEPTHS[1:] if problem.along_k else DEPTHS[:3]
+def configs(target: Target, problem: Streamed) -> Iterator[StreamConfig]:
+    chip, depths = target.chip, DEPTHS[1:] if problem.along_k and problem.bits < 16 else DEPTHS[:3]
     settings = itertools.product(_ways(chip, problem), COLUMNS, depths, _WAVES)
     for (lanes, rows, lanes_n), columns, depth, waves in settings:
         sums = columns * (
@@ -133,14 +140,14 @@ def _configs(target: Target, problem: Streamed) -> Iterator[StreamConfig]:
             fills_the_chip = split > 1 and tiles * split > 4 * target.cus
             is_idle = step * split * stages > 2 * problem.k and (waves * split * stages > 1)
             has_room = (
-                _vgprs(problem, config)
+                vgprs(problem, config)
                 <= min(space.vgpr_limit(chip, waves), _MOST_VGPRS) + _GUESSED_VGPRS
             )
             if has_room and not fills_the_chip and not is_idle:
                 yield config
 
 
-def _vgprs(problem: Streamed, config: StreamConfig) -> int:
+def vgprs(problem: Streamed, config: StreamConfig) -> int:
     columns = config.block_n // config.lanes_n
     words = (
         columns * config.block_k * problem.bits / 32 + _loads(problem, config)
@@ -173,14 +180,31 @@ def _ops(chip: Chip, config: StreamConfig) -> tuple[float, float]:
     return 4.5 + shared + 1.5 * (chip.matrix_operand_copies - 1), 1.0
 
 
-def streamed_clocks(target: Target, problem: Streamed, config: StreamConfig) -> float:
+class Company(NamedTuple):
+    """The tiles that share a workgroup, and what that workgroup does before them."""
+
+    teams: int = 1
+    lds_bytes: int = 0
+    ops: float = 0  # in each lane
+    waits: float = 0  # for memory
+
+
+def streamed_clocks(
+    target: Target,
+    problem: Streamed,
+    config: StreamConfig,
+    company: Company = Company(),  # noqa: B008
+) -> float:
     """The memory, the vector unit and the waits for each step all overlap."""
     chip, fitted = target.chip, calibration(target.chip)
     columns, threads = config.block_n // config.lanes_n, config.num_warps * chip.wave_size
     tiles_m, split = -(-problem.m // config.block_m), config.split_k
-    share = -(-tiles_m * -(-problem.n // config.block_n) * split // target.processors)
-    resident = chip.resident_workgroups(
-        vgprs=_vgprs(problem, config), lds_bytes=0, num_warps=config.num_warps
+    tiles, teams = tiles_m * -(-problem.n // config.block_n) * split, company.teams
+    share = -(-tiles // (teams * target.processors)) * teams
+    resident = teams * chip.resident_workgroups(
+        vgprs=vgprs(problem, config),
+        lds_bytes=company.lds_bytes,
+        num_warps=teams * config.num_warps,
     )
     steps = -(-problem.k * config.lanes_n // (config.block_k * threads * split))
 
@@ -188,7 +212,7 @@ def streamed_clocks(target: Target, problem: Streamed, config: StreamConfig) -> 
     step_ops = config.block_k * (columns * for_weight + for_depth) + _OPS_FOR_A_LOAD * _loads(
         problem, config
     )
-    ops = steps * step_ops + _OPS_FOR_A_SUM * min(config.block_m, 8) * columns
+    ops = company.ops + steps * step_ops + _OPS_FOR_A_SUM * min(config.block_m, 8) * columns
     issuing = share * threads * ops / (chip.vector_lanes * chip.cus_per_processor * _ISSUED_SHARE)
 
     # A load takes the cache a turn for each line that its lanes touch.
@@ -220,7 +244,8 @@ def streamed_clocks(target: Target, problem: Streamed, config: StreamConfig) -> 
         * target.clock_ghz
         / target.bandwidth_gbs
     )
-    waiting = -(-share // max(resident, 1)) * (steps + _STEPS_TO_START) * fitted.latency
+    waits = steps + _STEPS_TO_START + company.waits
+    waiting = -(-share // max(resident, 1)) * waits * fitted.latency
     overlapped = sum(part**_OVERLAP for part in (memory, issuing, loading, waiting)) ** (
         1 / _OVERLAP
     )

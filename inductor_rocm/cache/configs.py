@@ -15,6 +15,7 @@ from inductor_rocm.heuristics import AttentionConfig, GemmConfig
 from inductor_rocm.heuristics.conv import ConvConfig
 from inductor_rocm.heuristics.gemm.hip import HipGemmConfig
 from inductor_rocm.heuristics.gemm.packed import StreamConfig
+from inductor_rocm.heuristics.gemm.projection import ProjectionConfig
 
 _TILES = tuple(2**power for power in range(13))
 _ANY_SMALL = range(1025)
@@ -41,11 +42,13 @@ _GEMM_FIELDS: Mapping[str, range | tuple[int, ...]] = {
     "kpack": (1, 2),
     "xcds": range(1, 65),
 }
+_STREAM_FIELDS = {**_GEMM_FIELDS, "lanes_n": _TILES, "lanes": range(3)}
 # The names are stored, so they never change. A new op adds a row.
 _KINDS = {
     "gemm": _Kind(GemmConfig, _GEMM_FIELDS),
     "hip_gemm": _Kind(HipGemmConfig, _GEMM_FIELDS),
-    "hip_stream": _Kind(StreamConfig, {**_GEMM_FIELDS, "lanes_n": _TILES, "lanes": range(3)}),
+    "hip_stream": _Kind(StreamConfig, _STREAM_FIELDS),
+    "hip_projection": _Kind(ProjectionConfig, {**_STREAM_FIELDS, "teams": (2, 4, 8, 16)}),
     "conv": _Kind(ConvConfig, _GEMM_FIELDS),
     "attention": _Kind(
         AttentionConfig, {**_GEMM_FIELDS, "splits": range(1, 1025), "key_parts": range(1, 33)}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -13,8 +14,16 @@ from inductor_rocm.codegen.fuser.generate import headers, kernel_text
 from inductor_rocm.codegen.fuser.ir import Buffer, Graph, Op, Program, Scalar, Store
 from inductor_rocm.codegen.fuser.lanes import VECTOR_BYTES, Lanes
 from inductor_rocm.codegen.fuser.sections import sections
+from inductor_rocm.codegen.fuser.staging import Staging, plain_norm, write_prologue
 from inductor_rocm.codegen.fuser.statements import SectionWriter
 from inductor_rocm.runtime.hip.source import KernelSource
+
+
+class Pairing(NamedTuple):
+    """In each `period` of a matrix's columns, the first `distance` have partners that far on."""
+
+    period: int = 2
+    distance: int = 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +33,9 @@ class HipTemplate:
     It sees each operand as a pointer, each scalar as an `index_t`, and a constant `WIDTH`. It hands
     over each element once, by `emit(index_t x, const Vector<T, WIDTH>& result)`. `x` is the flat
     index of the first, and a multiple of `WIDTH`. Any thread may call that, also in a branch.
+
+    If it `hands_pairs`, `result` is one element and its partner. With `staging`, it gets that
+    operand from `prologue(T* staged, meanwhile)`, which all its threads must call.
     """
 
     name: str  # this and `config` are for the report
@@ -34,6 +46,8 @@ class HipTemplate:
     body: str
     dynamic_lds_bytes: int = 0
     writes: Sequence[str] = ()  # the operands that it fills by itself
+    hands_pairs: bool = False
+    staging: Staging | None = None
 
 
 def template_source(
@@ -49,30 +63,36 @@ def template_source(
     store = Store(Buffer("out", dtype, True, 0), x, result, None, False, False)
     size = graph.make(Op.SCALAR, index_dtype, detail=Scalar("size"))
     program = Program(graph, size, None, [store], [])
-    return with_epilogue(template, operands, scalars, dtype, program)[0]
+    prologue = template.staging and plain_norm(template.staging, operands[template.staging.operand])
+    return fused_source(template, operands, scalars, dtype, program, prologue)[0]
 
 
-def with_epilogue(
+def fused_source(
     template: HipTemplate,
     operands: Mapping[str, torch.dtype],
     scalars: Sequence[str],
     dtype: torch.dtype,
     epilogue: Program,
+    prologue: Program | None = None,
 ) -> tuple[KernelSource, list[str]]:
     """Return the kernel, and the arguments that go between the operands and the scalars.
 
     Its name does not depend on the graph, so a build that was made to try it is found again.
     """
     width = min(template.max_width, VECTOR_BYTES // dtype.itemsize)
-    names, body = Names(epilogue), Code()
+    programs = [epilogue, *filter(None, [prologue])]
+    names, body = Names(*programs), Code()
     body.add(
         f"using index_t = {cpp_type(epilogue.index_dtype)};", f"constexpr int WIDTH = {width};"
     )
     (section,) = sections(epilogue, resident=False)
-    arguments = f"index_t x, const Vector<{cpp_type(dtype)}, WIDTH>& result"
+    count = 2 if template.hands_pairs else "WIDTH"
+    arguments = f"index_t x, const Vector<{cpp_type(dtype)}, {count}>& result"
     with body.block(f"const auto emit = [&]({arguments}) INLINED"):
         SectionWriter(section, Lanes(epilogue, "x", width), names, {}).write(body)
     body.lines[-1] += ";"
+    if prologue:
+        write_prologue(prologue, template.threads, names, body)
     body.add("", *template.body.strip("\n").splitlines())
 
     fused = list(names.parameters())
@@ -88,7 +108,8 @@ def with_epilogue(
     index_types = cpp_type(epilogue.index_dtype), parameter_type(epilogue.index_dtype)
     parameters += [(name, *index_types) for name in scalars]
 
-    name, includes = f"hip_{template.name}", [*headers(epilogue), *template.headers]
+    name = f"hip_{template.name}"
+    includes = [*(header for each in programs for header in headers(each)), *template.headers]
     declarations = [f"{kind} {parameter}" for parameter, kind, _ in parameters]
     source = KernelSource(
         name=name,

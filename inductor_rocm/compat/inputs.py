@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch._inductor import ir
 from torch._inductor.lowering import fallback_node_due_to_unsupported_type, lowerings, pointwise_cat
 from torch._inductor.virtualized import V
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
-from inductor_rocm.compat.ir import Node
-from inductor_rocm.compat.joint_graph import is_written
+from inductor_rocm.compat.ir import Node, converted, lower_with, settle, strided
+from inductor_rocm.compat.joint_graph import is_view, is_written
 
 aten = torch.ops.aten
 
 _OF_MEMORY = ("as_strided", "resize", "aten.set")
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+_WRITES = (aten.index_put_.default, aten.copy_.default)
 _VIEWS = (
     aten.permute.default,
     aten.reshape.default,
@@ -42,6 +45,55 @@ def ready_value(node: torch.fx.Node) -> Any:
     """The value of a node that has been lowered already, or else of a view of an input, or None."""
     is_earlier = node < V.graph.current_node and node in V.graph.env
     return V.graph.env[node] if is_earlier else view_of_input(node)
+
+
+def cast_behind(node: Any, *, is_only_use: bool = False) -> Any:
+    """The cast of an input that `node` is a view of, as a weight is under autocast, or None."""
+    while isinstance(node, torch.fx.Node) and not (is_only_use and len(node.users) > 1):
+        if node.target is torch.ops.prims.convert_element_type.default:
+            source, traced = node.args[0], node.meta["val"]
+            is_plain = source.meta["val"].dtype in _FLOATS and not free_symbols(traced)  # type: ignore[union-attr]
+            return node if is_plain and view_of_input(source) is not None else None  # type: ignore[arg-type]
+        if node.target is aten.view.dtype or not _is_constant_view(node):
+            break
+        node = node.args[0]
+    return None
+
+
+def before_cast(node: Any) -> Node | None:
+    """For a node with a cast behind it: the same view of the input itself."""
+    cast = cast_behind(node)
+    view = cast and _lowered(node, {cast: view_of_input(cast.args[0])})
+    return view if isinstance(view, ir.TensorBox) and is_input(view) else None
+
+
+def cast_early(node: torch.fx.Node) -> Node:
+    """Lower out of turn a node with a cast behind it. The cast is not done again in its turn."""
+    cast = cast_behind(node)
+    value, traced = ready_value(cast), cast.meta["val"]
+    if value is None:
+        value = strided(converted(view_of_input(cast.args[0]), traced.dtype), traced.stride())
+        settle(cast, value)
+    return _lowered(node, {cast: strided(value, traced.stride())})
+
+
+def base_of(node: Any) -> torch.fx.Node:
+    """The tensor whose memory a view has, or the result of an op that works in place."""
+    while is_view(node) or node.target in _WRITES:
+        node = node.args[0]
+    return node
+
+
+def written_input(node: torch.fx.Node) -> torch.fx.Node | None:
+    """The input of the graph that an op changes, if it is known to change nothing else."""
+    base = base_of(node) if node.target in _WRITES else node
+    return base if base.op == "placeholder" else None
+
+
+def join_lazily(cat: torch.fx.Node) -> None:
+    """Have a later `cat` computed where it is used, and not stored part by part."""
+    if cat.target is aten.cat.default and _joins_alike(cat):
+        lower_with(cat, _cat)
 
 
 def computed_in_line(nodes: Sequence[torch.fx.Node]) -> Node | None:
@@ -86,15 +138,17 @@ def is_input(node: Node) -> bool:
     return name not in graph.mutated_buffers and not graph.is_unspec_arg(name)
 
 
-def _lowered(node: Any) -> Any:
+def _lowered(node: Any, given: Mapping[Any, Any] = MappingProxyType({})) -> Any:
     steps = []
-    while node.op not in ("placeholder", "get_attr"):
+    while node.op not in ("placeholder", "get_attr") and node not in given:
         if not _is_constant_view(node):
             return None
         steps.append(node)
         node = node.args[0]
-    if node.op == "placeholder":
-        value: Any = V.graph.graph_inputs.get(V.graph.qualify_name(node.target))
+    if node in given:
+        value: Any = given[node]
+    elif node.op == "placeholder":
+        value = V.graph.graph_inputs.get(V.graph.qualify_name(node.target))
     else:  # a frozen weight
         value = V.graph.get_attr(node.target, (), {})
     for step in reversed(steps):

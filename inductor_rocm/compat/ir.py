@@ -135,6 +135,12 @@ def corner(matrix: Node, size: Sequence[Expr]) -> Node:
     return lowering.clone(matrix)
 
 
+def cut_into_columns(matrix: Node, widths: Sequence[Expr]) -> list[Node]:
+    """Copies, as from `corner`."""
+    ends = itertools.pairwise(itertools.accumulate(widths, initial=0))
+    return [lowering.clone(lowering.slice_(matrix, 1, *each, clamp=False)) for each in ends]
+
+
 def padded(node: Node, more: Sequence[int]) -> Node:
     """With so many zeros at the end of each axis."""
     return lowering.constant_pad_nd(node, [n for count in reversed(more) for n in (0, count)], 0)
@@ -258,12 +264,24 @@ def lowered_lazily(nodes: Sequence[torch.fx.Node], values: dict[torch.fx.Node, A
 
 def settle(node: torch.fx.Node, value: Node) -> None:
     """Give a later op of the graph this result, in place of lowering it."""
+    lower_with(node, lambda *args, **kwargs: value)
+
+
+def lower_with(node: torch.fx.Node, function: Callable[..., Node]) -> None:
+    """Give a later op of the graph a lowering of its own."""
 
     def settled(*args: Any, **kwargs: Any) -> Node:
-        return value
+        return function(*args, **kwargs)
 
     settled._inductor_lowering_function = True  # type: ignore[attr-defined]
     node.target = settled
+
+
+def store_result(node: torch.fx.Node) -> None:
+    """Have an op's result computed once. Inductor would compute a cheap one in each of its users."""
+    if is_tensor(lowered := V.graph.env.get(node)):
+        lowered.realize()
+    node.meta["inductor_realize_to_strides"] = True
 
 
 def call_in_place(op: Any, *args: Any) -> None:

@@ -94,10 +94,11 @@ def computes_with_sizes(accesses: Any) -> bool:
 class OwnEpilogue(NamedTuple):
     """Elementwise ops on a matrix that a template stores by itself, and not by `store_output`.
 
-    The template gives Inductor's hook `modification` the `value`, its `row` and its `column`.
+    The template gives Inductor's hook `modification` the `value`, its `row` and its `column`, and
+    `value1` if there is a second matrix.
     """
 
-    matrix: Node  # stands for the values in `result`, and is never computed
+    matrices: Sequence[Node]  # they stand for the values in `result`, and are never computed
     result: Node  # has yet to be computed, and has as many elements
     row_axes: int  # how many of its first axes make up the rows
 
@@ -109,11 +110,12 @@ class OwnEpilogue(NamedTuple):
         return is_small and not waits and not computes_with_sizes(accesses)
 
     def subgraph(self) -> Any:
-        size, load, name = self.result.get_size(), self.result.make_loader(), self.matrix.get_name()
+        size, load = self.result.get_size(), self.result.make_loader()
+        names = {each.get_name(): f"value{at or ''}" for at, each in enumerate(self.matrices)}
 
         class Substituting(V.WrapperHandler):  # type: ignore[name-defined]
             def load(self, buffer: str, index: Expr) -> Any:
-                return self._inner.load("value" if buffer == name else buffer, index)
+                return self._inner.load(names.get(buffer, buffer), index)
 
         def element(_: Sequence[Expr]) -> Any:
             index: list[Expr] = []

@@ -59,6 +59,14 @@ class Selector:
         is_timed = self.is_timed(task.runtime) and task.has_kernel
         return self.tuner.result(task, upcoming) if is_timed else None
 
+    def _may_choose_library(self, task: AnyTask) -> bool:
+        return task.runtime.has_libraries and task.library_allowed and not task.forces_hip
+
+    def trusts_library(self, task: AnyTask) -> bool:
+        """Whether a library gets the problem because nothing is timed."""
+        is_open = not self.is_timed(task.runtime) and self._may_choose_library(task)
+        return is_open and bool(self.tuner.rivals(task).names)
+
     def select(
         self, task: AnyTask, *, library_surcharge: float = 0.0, upcoming: Iterable[Problem] = ()
     ) -> Any:
@@ -67,7 +75,7 @@ class Selector:
         `library_surcharge` is the seconds of work that our kernel fuses and the library cannot.
         """
         entry, has_none = self.timing(task, upcoming), not task.has_kernel
-        may_choose = task.runtime.has_libraries and task.library_allowed and not task.forces_hip
+        may_choose = self._may_choose_library(task)
         rivals = self.tuner.rivals(task) if may_choose or has_none else Rivals()
         choice: Config | LibraryChoice | None = None
         if entry is None and rivals.names:

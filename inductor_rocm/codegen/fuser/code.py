@@ -39,9 +39,9 @@ class Code:
 class Names:
     """Names a kernel's parameters as they come into use, and hands out those of its variables."""
 
-    def __init__(self, program: Program) -> None:
-        self.read = {value.detail for value in program.values if value.op is Op.LOAD}
-        self.written = {store.buffer for store in program.stores}
+    def __init__(self, *programs: Program) -> None:
+        self.read = {v.detail for each in programs for v in each.values if v.op is Op.LOAD}
+        self.written = {store.buffer for each in programs for store in each.stores}
         self._counters: dict[str, Iterator[int]] = defaultdict(itertools.count)
         self._buffers: dict[Buffer, str] = {}
         self._scalars: dict[Value, str] = {}
@@ -50,6 +50,8 @@ class Names:
         return f"{stem}{next(self._counters[stem])}"
 
     def of_buffer(self, buffer: Buffer) -> str:
+        if buffer.is_declared:
+            return buffer.name
         if buffer not in self._buffers:
             stem = "in" * (buffer in self.read) + "out" * (buffer in self.written)
             self._buffers[buffer] = self.fresh(stem)

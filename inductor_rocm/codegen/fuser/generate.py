@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from inductor_rocm.codegen.fuser.code import Code, Names
-from inductor_rocm.codegen.fuser.ir import Op, Program
-from inductor_rocm.codegen.fuser.layouts import Layout, Reduction, choose_layout
+from inductor_rocm.codegen.fuser.ir import Op, Program, Unsupported
+from inductor_rocm.codegen.fuser.layouts import Flat, Layout, Reduction, choose_layout
 from inductor_rocm.codegen.fuser.passes import ReductionWriter
 from inductor_rocm.codegen.fuser.pointwise import PointwiseWriter
 from inductor_rocm.codegen.fuser.shortcuts import with_shortcuts
@@ -34,18 +34,47 @@ def generate(program: Program, target: Target) -> Generated:
     program, layout = choose_layout(program, target)
     program = with_shortcuts(program)
     names, body = Names(program), Code()
-    if isinstance(layout, Reduction):
-        workgroups = ReductionWriter(program, layout, names, body).write()
-    else:
-        workgroups = PointwiseWriter(program, names, body).write(layout)
-    parameters = list(names.parameters())
+    workgroups = _write(program, layout, names, body)
+    return _generated([program], layout, names, body, workgroups)
 
+
+def side_by_side(programs: Sequence[Program], target: Target) -> Generated:
+    """One kernel for several small programs. None of them may depend on another."""
+    chosen, layouts = zip(*(choose_layout(each, target) for each in programs), strict=True)
+    programs, threads = [*map(with_shortcuts, chosen)], max(each.threads for each in layouts)
+    names, body, first = Names(*programs), Code(), 0
+    for program, layout in zip(programs, layouts, strict=True):
+        shares_a_row = isinstance(layout, Reduction) and (
+            layout.axis == "x" or layout.parts > target.chip.wave_size
+        )
+        if not program.x_size.is_constant or (shares_a_row and layout.threads != threads):
+            raise Unsupported("the kernels need workgroups of different sizes or numbers")
+        own = Code()
+        count = int(_write(program, dataclasses.replace(layout, threads=threads), names, own))
+        with body.block(f"if (const int own = group_id() - {first}; own >= 0 && own < {count})"):
+            body.add("const auto group_id = [&]() INLINED { return own; };", *own.lines)
+        first += count
+    return _generated(programs, Flat(threads=threads, width=1, chunks=1), names, body, str(first))
+
+
+def _write(program: Program, layout: Layout, names: Names, body: Code) -> str:
+    """Return the number of workgroups, as Python."""
+    if isinstance(layout, Reduction):
+        return ReductionWriter(program, layout, names, body).write()
+    return PointwiseWriter(program, names, body).write(layout)
+
+
+def _generated(
+    programs: Sequence[Program], layout: Layout, names: Names, body: Code, workgroups: str
+) -> Generated:
+    parameters = list(names.parameters())
     declarations = [f"{kind} {name}" for name, kind, _, _ in parameters]
+    includes = [header for program in programs for header in headers(program)]
     source = KernelSource(
         name=_UNNAMED,
         parameters={name: kind for name, _, kind, _ in parameters},
         threads=layout.threads,
-        text=kernel_text(_UNNAMED, _bounds(layout), headers(program), declarations, body),
+        text=kernel_text(_UNNAMED, _bounds(layout), includes, declarations, body),
         config={name: int(n) for name, n in vars(layout).items() if isinstance(n, int)},
     )
     arguments = [f"({workgroups}, 1, 1)", *(argument for *_, argument in parameters)]

@@ -24,7 +24,7 @@ class Op(enum.Enum):
     CONSTANT = enum.auto()  # none; the number
     SCALAR = enum.auto()  # none; the `Scalar`
     AXIS = enum.auto()  # none; "x" or "r"
-    RESULT = enum.auto()  # none; in a template's epilogue, the element that it computed
+    RESULT = enum.auto()  # none; 1 for the partner of the element that a template computed
     LOAD = enum.auto()  # the index and perhaps a mask; the `Buffer`
     CAST = enum.auto()  # the operand
     PREFIX = enum.auto()  # the operand; C++'s operator
@@ -52,6 +52,7 @@ class Buffer:
     dtype: torch.dtype
     is_aligned: bool  # to 16 bytes
     elements: int  # when the graph was traced
+    is_declared: bool = False  # whether it is a template's own, and so has that name in the kernel
 
 
 @dataclass(frozen=True, eq=False, repr=False)

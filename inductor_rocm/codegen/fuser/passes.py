@@ -29,12 +29,17 @@ class ReductionWriter(BodyWriter):
         self._shared_by_ends = ChainMap({}, self._shared)
 
     def write(self) -> str:
-        program, layout, code = self._program, self._layout, self._code
+        program, layout = self._program, self._layout
         tile = self._place_thread()
         self._leave_at("x", program.x_size, tile)  # all the threads of a reduction leave together
 
-        resident = layout.chunks is not None
-        *body, ending = everything = sections(program, resident=resident, packed=layout.packed)
+        self._write_sections(
+            sections(program, resident=layout.chunks is not None, packed=layout.packed)
+        )
+        return ceil_div(in_python(program.x_size), tile)
+
+    def _write_sections(self, everything: list[Section]) -> None:
+        layout, code, (*body, ending) = self._layout, self._code, everything
         handed_on = {value for section in everything for value in section.imports}
         for section in body:
             if section.is_pass:
@@ -56,7 +61,11 @@ class ReductionWriter(BodyWriter):
             with code.block("if (part == 0)"):
                 lanes = self._lanes if layout.axis == "x" else self._one_lane
                 SectionWriter(ending, lanes, self._names, self._shared).write(code)
-        return ceil_div(in_python(program.x_size), tile)
+
+    @property
+    def _stride(self) -> int:
+        """How far apart the threads are that share an `x`."""
+        return self._layout.threads // self._layout.parts if self._layout.axis == "x" else 1
 
     def _place_thread(self) -> int:
         """Define `x` and `part`, and return how many of `x` a workgroup takes."""
@@ -122,8 +131,7 @@ class ReductionWriter(BodyWriter):
                 self._chunk(section, tail)
 
         if layout.parts > 1:
-            stride = layout.threads // layout.parts if layout.axis == "x" else 1
-            threads = f"{layout.parts}, {stride}" if stride > 1 else layout.parts
+            threads = f"{layout.parts}, {self._stride}" if self._stride > 1 else layout.parts
             code.add(*(f"merge_threads<{threads}>({name});" for name in states))
 
     def _ends(self, section: Section) -> None:

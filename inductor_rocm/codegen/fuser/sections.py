@@ -27,20 +27,25 @@ class Section:
         return {arg for user in users for arg in user.args} - set(self.values)
 
 
-def sections(program: Program, *, resident: bool, packed: bool = False) -> list[Section]:
+def sections(
+    program: Program, *, resident: bool, packed: bool = False, loads_first: bool = False
+) -> list[Section]:
     """A `resident` row stays in registers. Otherwise each pass loads and computes it afresh.
 
-    If it is also `packed`, it stays as it was loaded, and each pass computes from that.
+    If it is also `packed`, it stays as it was loaded, and each pass computes from that. With
+    `loads_first`, the first pass only loads, and takes all that no reduction comes before.
     """
     values = program.values
     if program.r_size is None:
         return [Section(values, stores=program.stores)]
-    passes = _passes(program, values, resident, packed)
+    loads = [v for v in values if loads_first and v.op is Op.LOAD and v.per_element and not v.stage]
+    ahead = Section(in_order(loads, known=lambda value: not value.per_element), is_pass=True)
+    passes = _passes(program, values, resident, packed, ahead.values)
     row_stores = [store for store in program.stores if not store.per_element]
 
     # What no pass needs is left to the thread that stores it, unless a store could change it first.
     written = {store.buffer for store in program.stores}
-    needed = {value for section in passes for value in section.imports}
+    needed = {value for section in (ahead, *passes) for value in section.imports}
     needed |= {value for value in values if value.op is Op.LOAD and value.detail in written}
     early = set(
         in_order([*needed, *program.checks, *([program.peel.head] if program.peel else [])])
@@ -50,11 +55,13 @@ def sections(program: Program, *, resident: bool, packed: bool = False) -> list[
     result = []
     for stage in range(len(passes) + 1):
         result.append(Section([v for v in once if v in early and v.stage == stage]))
-        result += passes[stage : stage + 1]
+        result += [ahead] * (loads_first and not stage) + passes[stage : stage + 1]
     return [*result, Section([v for v in once if v not in early], stores=row_stores)]
 
 
-def _passes(program: Program, values: list[Value], resident: bool, packed: bool) -> list[Section]:
+def _passes(
+    program: Program, values: list[Value], resident: bool, packed: bool, ahead: list[Value]
+) -> list[Section]:
     reductions = [value for value in values if value.op is Op.REDUCE]
     stores = [store for store in program.stores if store.per_element]
     checks = [check for check in program.checks if check.per_element]
@@ -66,7 +73,7 @@ def _passes(program: Program, values: list[Value], resident: bool, packed: bool)
         if value.op is Op.LOAD or not (packed or from_data.isdisjoint(value.args)):
             from_data.add(value)
 
-    held: set[Value] = set()
+    held = from_data.intersection(ahead)
     passes = []
     for stage in range(last + 1):
         ending = [reduction for reduction in reductions if reduction.stage == stage + 1]

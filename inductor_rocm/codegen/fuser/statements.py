@@ -98,7 +98,7 @@ class SectionWriter:
         if value.op is Op.LOAD:
             text = self._load(value)
         elif value.op is Op.RESULT:
-            text = Text("result[i]" if in_lane else "result[0]")
+            text = Text(f"result[{'i' if in_lane else value.detail or 0}]")
         else:
             args = [self._text(arg, in_lane=in_lane) for arg in value.args]
             if value.op is Op.CHECK:

@@ -25,12 +25,14 @@ from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 
 from inductor_rocm.codegen.fuser.fuser import Fuser, define, definition_key
-from inductor_rocm.codegen.fuser.generate import generate
+from inductor_rocm.codegen.fuser.generate import Generated, generate
 from inductor_rocm.codegen.fuser.ir import Unsupported
+from inductor_rocm.codegen.inductor.absorbing import Absorber
 from inductor_rocm.codegen.inductor.calls import guarded_by_dynamo
 from inductor_rocm.codegen.inductor.templates import is_hip_template, render
 from inductor_rocm.codegen.inductor.tracing import trace
 from inductor_rocm.compat import backends, graphs
+from inductor_rocm.compat.schedule import Schedule, around_fusion, local_buffers
 from inductor_rocm.runtime.base import Runtime
 from inductor_rocm.runtime.hip.source import KernelSource
 
@@ -94,6 +96,9 @@ class _HipScheduling:
         self._stock: Any = super()
         self._scheduler, self._fuser = scheduler, fuser
         self.fallbacks: dict[str, str] = {}  # why each Triton kernel is not written in HIP
+        if scheduler is not None:
+            absorber = Absorber(Schedule(scheduler), fuser)
+            around_fusion(scheduler, absorber.before_fusion, absorber.after_fusion)
 
     def get_backend_features(self, device: torch.device) -> Any:
         features, runtime = self._stock.get_backend_features(device), self._fuser.runtime(device)
@@ -126,12 +131,14 @@ class _HipScheduling:
             log.info("%s is not fused into a template: %s", second.get_name(), refusal)
             return False
 
-    def codegen_template(self, template: Any, epilogue: Any, *args: Any, **kwargs: Any) -> Any:
+    def codegen_template(
+        self, template: Any, epilogue: Any, prologue: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         if not is_hip_template(template):
-            return self._stock.codegen_template(template, epilogue, *args, **kwargs)
-        nodes = [template, *epilogue]
+            return self._stock.codegen_template(template, epilogue, prologue, *args, **kwargs)
+        nodes = [*prologue, template, *epilogue]
         local = self._local_buffers(nodes)
-        source, arguments = render(nodes, local)
+        source, arguments = render([template, *epilogue], local)
         key = definition_key(source, self._runtime(nodes))
         name = V.graph.wrapper_code.src_to_kernel.get(key)
         new = None if name else source
@@ -140,7 +147,12 @@ class _HipScheduling:
         return None
 
     def codegen_node(self, node: Any) -> None:
-        self._generate([node], lambda: self._stock.codegen_node(node))
+        if generated := getattr(node, "generated", None):  # several, side by side
+            nodes, names = node.get_nodes(), dict(V.graph.wrapper_code.src_to_kernel)
+            self._emit(self._built(nodes, self._local_buffers(nodes), {}, generated, names))
+            self._scheduler.free_buffers()
+        else:
+            self._generate([node], lambda: self._stock.codegen_node(node))
 
     def codegen_combo_kernel(self, node: Any) -> None:
         """A `foreach` op, as in an optimizer, takes a launch for each of its tensors."""
@@ -186,17 +198,23 @@ class _HipScheduling:
             self.fallbacks[name] = reason
 
     def _local_buffers(self, nodes: Sequence[Any]) -> set[str]:
-        operations = {node.get_name() for node in nodes}
-        is_local: Any = self._scheduler.can_buffer_be_removed_through_fusion
-        return {
-            n for n in _outputs(nodes) if n in V.graph.removed_buffers or is_local(n, operations)
-        }
+        return local_buffers(self._scheduler, nodes)
 
     def _prepare(self, nodes: Sequence[Any], names: dict[str, str]) -> _BuiltGroup:
         local = self._local_buffers(nodes)
         overwrites = _overwrites(nodes, local)
         program = trace(nodes, local, {old: new for new, old in overwrites.items()})
         generated = generate(program, self._runtime(nodes).target)
+        return self._built(nodes, local, overwrites, generated, names)
+
+    def _built(
+        self,
+        nodes: Sequence[Any],
+        local: set[str],
+        overwrites: dict[str, str],
+        generated: Generated,
+        names: dict[str, str],
+    ) -> _BuiltGroup:
         key, source = definition_key(generated.source, self._runtime(nodes)), None
         if key not in names:
             names[key] = _name(generated.category, nodes)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
 
 import torch
@@ -10,11 +10,16 @@ from torch._inductor import ir
 from torch._inductor.utils import get_free_symbols
 from torch._inductor.virtualized import V
 
+from inductor_rocm.codegen.fuser.ir import Program
 from inductor_rocm.codegen.inductor.indexing import in_python, plain_size
 from inductor_rocm.codegen.inductor.tracing import trace
-from inductor_rocm.codegen.template import HipTemplate, with_epilogue
+from inductor_rocm.codegen.template import HipTemplate, Pairing, fused_source
 from inductor_rocm.compat.ir import Expr, Node
 from inductor_rocm.runtime.hip.source import KernelSource
+
+# For a template that hands over pairs: itself and its grid with that pairing, and with a prologue
+# or without. None if it cannot do that, or would be slower for it.
+Variants = Callable[[Pairing, bool], tuple[HipTemplate, Sequence[Expr]] | None]
 
 
 def template_call(
@@ -36,12 +41,20 @@ def template_call(
     return ir.TensorBox.create(instance)
 
 
+def offer_variants(result: Node, variants: Variants) -> None:
+    """Have `absorbing.py`, and not Inductor, choose what is fused into the template of `result`."""
+    result.data.data.variants, result.data.data.takes_epilogue = variants, False
+
+
 class _Instance(ir.TemplateBuffer):
     template: HipTemplate
     operands: Mapping[str, Node]
     scalars: Mapping[str, Expr]
     grid: Sequence[Expr]
     written: Sequence[Any] = ()
+    variants: Variants | None = None
+    epilogue: Program | None = None  # these two are set along with a variant
+    prologue: Program | None = None
 
     def get_outputs(self) -> list[Any]:
         return [self, *self.written]
@@ -66,11 +79,23 @@ def is_hip_template(node: Any) -> bool:
 def render(nodes: Sequence[Any], local: Set[str]) -> tuple[KernelSource, list[str]]:
     """Return the kernel for a template and its epilogue, and the arguments of its `run`."""
     instance = nodes[0].node
-    template, operands = instance.template, instance.operands
+    epilogue = instance.epilogue or trace(nodes, local, {})
+    return render_variant(instance, instance.template, instance.grid, epilogue, instance.prologue)
+
+
+def render_variant(
+    instance: Any,
+    template: HipTemplate,
+    workgroups: Sequence[Expr],
+    epilogue: Program,
+    prologue: Program | None,
+) -> tuple[KernelSource, list[str]]:
+    staged = template.staging and template.staging.operand
+    operands = {name: node for name, node in instance.operands.items() if name != staged}
     dtypes = {name: _pointed_at(operand.get_dtype()) for name, operand in operands.items()}
-    names, epilogue = list(instance.scalars), trace(nodes, local, {})
-    source, fused = with_epilogue(template, dtypes, names, instance.get_dtype(), epilogue)
-    grid = "({}, {}, {})".format(*map(in_python, instance.grid))
+    names, dtype = list(instance.scalars), instance.get_dtype()
+    source, fused = fused_source(template, dtypes, names, dtype, epilogue, prologue)
+    grid = "({}, {}, {})".format(*map(in_python, workgroups))
     scalars = map(in_python, instance.scalars.values())
     return source, [grid, *map(_pointer, operands.values()), *fused, *scalars]
 

@@ -38,15 +38,10 @@ _OVERSHOOT = 2**16  # more than a workgroup's last index can lie past the end
 def trace(nodes: Sequence[Any], local: Set[str], reused: Mapping[str, str]) -> Program:
     """`local` buffers are never stored. `reused` maps an input to the output that overwrites it."""
     _, (x_size, r_size) = max(nodes, key=lambda node: node.is_reduction()).group
-    names = {name for node in nodes for name in node.used_buffer_names() | node.get_buffer_names()}
-    buffers = [V.graph.get_buffer(name) for name in sorted(names)]
-    # With dynamic sizes this adds a guard, so the graph is compiled again if they outgrow 32 bits.
-    is_small = SIMDScheduling.can_use_32bit_indexing(x_size * r_size + _OVERSHOOT, buffers)
-    dtype = torch.int32 if is_small else torch.int64
-
+    dtype = index_dtype(nodes, x_size * r_size)
     graph = Graph()
     indexer = Indexer(graph, {"x": sympy.sympify(x_size), "r": sympy.sympify(r_size)}, dtype)
-    tracer = _Tracer(graph, indexer, local, reused)
+    tracer = Tracer(graph, indexer, local, reused)
     reduces = any(node.is_reduction() for node in nodes)
     for node in nodes:
         if node.is_template():
@@ -66,7 +61,15 @@ def trace(nodes: Sequence[Any], local: Set[str], reused: Mapping[str, str]) -> P
     return Program(graph, *sizes, tracer.stores, tracer.checks)
 
 
-class _Tracer(DefaultHandler):
+def index_dtype(nodes: Sequence[Any], points: Expr) -> torch.dtype:
+    """With dynamic sizes this adds a guard, so the graph is compiled again if they outgrow it."""
+    names = {name for node in nodes for name in node.used_buffer_names() | node.get_buffer_names()}
+    buffers = [V.graph.get_buffer(name) for name in sorted(names)]
+    is_small = SIMDScheduling.can_use_32bit_indexing(points + _OVERSHOOT, buffers)
+    return torch.int32 if is_small else torch.int64
+
+
+class Tracer(DefaultHandler):
     """Inductor calls a method for each op in a loop's body. Those not named here are pointwise."""
 
     def __init__(
@@ -80,6 +83,7 @@ class _Tracer(DefaultHandler):
         self._written: dict[str, Value | None] = {}  # None after an atomic addition
         self._mask: Value | None = None
         self._result: str | None = None
+        self._node: Any = None  # whose body is running
 
     def take_result(self, template: Any) -> None:
         """Begin an epilogue with the element that its template computed."""
@@ -90,7 +94,7 @@ class _Tracer(DefaultHandler):
 
     def run(self, node: Any, variables: Sequence[Sequence[Expr]], per_element: bool) -> None:
         self._node, self._per_element = node, per_element
-        with V.set_ops_handler(self):
+        with V.set_ops_handler(self), V.graph.set_current_device(node.get_device()):
             node._body(*variables)
 
     def _default(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Value:
@@ -102,14 +106,14 @@ class _Tracer(DefaultHandler):
     value_expr = index_expr
 
     def masked(self, mask: Value, body: Callable[[], Value | None], other: float) -> Value | None:
-        with self._under(self._graph.cast(mask, torch.bool)):
+        with self.under(self._graph.cast(mask, torch.bool)):
             result = body()
         return result and self._ops(
             "where", mask, result, self._graph.constant(other, result.dtype)
         )
 
     @contextlib.contextmanager
-    def _under(self, mask: Value) -> Iterator[None]:
+    def under(self, mask: Value) -> Iterator[None]:
         outer = self._mask
         self._mask = self._ops("logical_and", outer, mask) if outer else mask
         yield

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from inductor_rocm.heuristics import GemmConfig
@@ -28,12 +29,13 @@ _FEW_ROWS = 16
 
 def source(problem: GemmProblem, weights: str) -> str:
     """Fill the template's four slots."""
+    several = "gated" if problem.gated else "siblings" if problem.siblings else None
     return triton_source(
         "gemm/gemm",
-        tile_map="gemm/tiles/siblings" if problem.siblings else "gemm/tiles/dense",
+        tile_map=f"gemm/tiles/{several or 'dense'}",
         a="gemm/rows/plain",
         b=f"gemm/weights/{weights}",
-        finish="gemm/finish/siblings" if problem.siblings else "gemm/finish/one",
+        finish=f"gemm/finish/{several or 'one'}",
     )
 
 
@@ -52,7 +54,7 @@ class Outputs(NamedTuple):
 def outputs(problem: GemmProblem, config: GemmConfig) -> Outputs:
     parts = problem.named_parts()
     if config.split_k == 1:
-        return Outputs([f"out{number}" for number in parts], {}, [])
+        return Outputs([*problem.outputs], {}, [])
     rank, dtype = 2 + bool(problem.batch), "int32" if problem.dtype == "int8" else "fp32"
     planes = {
         f"sums{n}": Scratch([config.split_k, *(Measure(f"out{n}", a) for a in range(rank))], dtype)
@@ -68,6 +70,8 @@ def outputs(problem: GemmProblem, config: GemmConfig) -> Outputs:
 def triton_launches(
     problem: GemmProblem, config: GemmConfig, chip: Chip, template: TritonTemplate
 ) -> list[Launch]:
+    if problem.gated:
+        return [_gated_launch(problem, config, chip, template)]
     (first, *further), planes, sums = outputs(problem, config)
     arguments = ["a", *problem.weight_names()]
     for (number, part), output in zip([*problem.named_parts().items()][1:], further, strict=True):
@@ -84,6 +88,26 @@ def triton_launches(
         scratch=planes,
     )
     return [matmul, *sums]
+
+
+def for_each_matmul(problem: GemmProblem, config: GemmConfig) -> GemmConfig:
+    """A gated pair shares the columns of a tile."""
+    return replace(config, block_n=config.block_n // 2) if problem.gated else config
+
+
+def _gated_launch(
+    problem: GemmProblem, config: GemmConfig, chip: Chip, template: TritonTemplate
+) -> Launch:
+    parts = problem.named_parts()
+    weights = [name for number, part in parts.items() for name in part.weight_names(number)]
+    return TritonLaunch(
+        template=template,
+        config=config,
+        constants=_constants(problem, for_each_matmul(problem, config), chip)
+        | {"SIBLING_TILES_N": 0, "GATED": 1},
+        arguments=["a", *weights, *(f"bias{number}" for number in parts if problem.bias)],
+        output="out",
+    )
 
 
 def _constants(problem: GemmProblem, config: GemmConfig, chip: Chip) -> dict[str, Any]:

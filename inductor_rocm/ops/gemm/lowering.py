@@ -15,7 +15,7 @@ from inductor_rocm.compat import blas, hooks, ir
 from inductor_rocm.errors import KernelDoesNotFit, NoWorkingKernel
 from inductor_rocm.heuristics import GemmConfig
 from inductor_rocm.ops.epilogues import epilogue_seconds
-from inductor_rocm.ops.gemm import hip_launches, no_blas
+from inductor_rocm.ops.gemm import no_blas
 from inductor_rocm.ops.gemm.libraries import keeping_subnormals
 from inductor_rocm.ops.gemm.lookahead import later_matmuls
 from inductor_rocm.ops.gemm.matmul import Matmul
@@ -24,6 +24,8 @@ from inductor_rocm.ops.gemm.packed.custom_op import PackedMatmul
 from inductor_rocm.ops.gemm.packed.task import PackedTask
 from inductor_rocm.ops.gemm.padding import Copies, Padding, find_padding
 from inductor_rocm.ops.gemm.problem import GemmProblem
+from inductor_rocm.ops.gemm.projection.lowering import find_projection, has_few_rows
+from inductor_rocm.ops.gemm.projection.surroundings import residual_sum
 from inductor_rocm.ops.gemm.readers import READERS
 from inductor_rocm.ops.gemm.siblings import Group, find_group
 from inductor_rocm.ops.gemm.task import GemmTask
@@ -85,8 +87,9 @@ class _GemmLowering:
             return output
         matmul = written.in_memory()
         problem = matmul.problem()
-        may_group = is_own_node and self._may_group(problem)
-        if may_group and (output := self._with_siblings(node, matmul)) is not None:
+        if is_own_node and has_few_rows(matmul) and (residual := residual_sum(node)):
+            ir.store_result(residual)  # as this matmul's epilogue
+        if is_own_node and (output := self._together(node, matmul)) is not None:
             return output
         surcharge = epilogue_seconds(node, problem, target) + self._widening_seconds(
             self._task(problem)
@@ -137,7 +140,7 @@ class _GemmLowering:
 
     def _widening_seconds(self, task: GemmTask) -> float:
         """What a library loses because the weights must first be written out for it."""
-        if not (isinstance(task, PackedTask) and self._options.library_allowed and task.widenings):
+        if not (self._options.library_allowed and task.widenings):
             return 0.0
         upcoming = self._upcoming([task.problem, *task.problem.parts()])
         timings = [self._selector.timing(each, upcoming) for each in task.widenings]
@@ -168,38 +171,71 @@ class _GemmLowering:
         self._selector.timing(self._task(padding.problem), self._upcoming([padding.padded]))
         return padding.was_faster(self._timing, self._options.library_allowed)
 
-    def _may_group(self, problem: GemmProblem) -> bool:
-        """HIP kernels compute siblings only with packed weights and a few rows."""
-        if isinstance(task := self._task(problem), PackedTask):
-            return self._runtime.has_triton or task.streams
-        is_hip = self._options.kernels == "hip" and hip_launches.takes(problem)
-        return self._runtime.has_triton and not is_hip
+    def _group(self, node: torch.fx.Node, matmul: Matmul) -> Group | None:
+        return find_group(node, matmul, self._target, lambda each: self._task(each).takes_gates)
 
-    def _with_siblings(self, node: torch.fx.Node, matmul: Matmul) -> ir.Node | None:
-        """Launch `node` together with its siblings, if it has any and that is faster."""
-        target = self._target
-        group = None if node in self._considered else find_group(node, matmul, target)
-        if group is None:
+    def _is_worth_timing(self, group: Group) -> bool:
+        task = self._task(group.problem)
+        may_serve = bool(group.problem.siblings) and task.takes_siblings and bool(task.configs)
+        return may_serve and group.looks_faster(self._target)
+
+    def _seconds_apart(self, group: Group) -> float:
+        """A group that is not worth timing is not timed for this either."""
+        is_timed = not group.problem.siblings or self._is_worth_timing(group)
+
+        def timing(problem: GemmProblem) -> Entry | None:
+            return self._timing(problem) if is_timed or not problem.siblings else None
+
+        return group.seconds_apart(timing, self._target, self._options.library_allowed)
+
+    def _usual_seconds(self, group: Group) -> float:
+        together = (
+            group.seconds_together(self._timing) if self._is_worth_timing(group) else math.inf
+        )
+        return min(together, self._seconds_apart(group))
+
+    def _together(self, node: torch.fx.Node, matmul: Matmul) -> ir.Node | None:
+        """Launch `node` with its siblings or its norm, if it has any and that is faster."""
+        if node in self._considered or (group := self._group(node, matmul)) is None:
             return None
         self._considered.update(group.nodes)
-        if not group.looks_faster(target):
+        alone = self._task(group.problem.parts()[0])
+        if self._selector.trusts_library(alone) or keeping_subnormals(alone, self._selector):
+            return None
+        if projection := find_projection(group, self._selector, self._runtime):
+            self._selector.timing(projection.task, self._upcoming(self._problems(group)))
+            usual = functools.partial(self._usual_seconds, group)
+            if results := projection.launch(self._selector, usual):
+                self._launched |= dict(zip(group.nodes[1:], results[1:], strict=True))
+                return results[0]
+        if not self._is_worth_timing(group):
             return None
         task = self._task(group.problem)
-        if (
-            self._options.kernels == "hip"
-            and isinstance(task, PackedTask)
-            and not task.hip_configs()
-        ):
-            return None
         try:
             config = self._select(task, self._widening_seconds(task))
         except (KernelDoesNotFit, NoWorkingKernel):  # they may still work apart
             return None
         if isinstance(config, LibraryChoice):
             return None
-        if group.was_slower(self._timing, target, self._options.library_allowed):
+        apart, together = self._seconds_apart(group), group.seconds_together(self._timing)
+        if apart < together and (together < math.inf or group.problem.gated):
             return None
-        return self._launch_group(group, task, config)
+        launch_group = self._launch_gated if group.problem.gated else self._launch_group
+        return launch_group(group, task, config)
+
+    def _launch_gated(self, group: Group, task: GemmTask, config: GemmConfig) -> ir.Node | None:
+        """The pair's last follower gets the result. Nothing reads the matmuls' own."""
+        (followers,), size = group.followers, group.matmuls[0].size
+        if followers is None or (epilogue := followers.lowered(size)) is None:
+            return None
+        gate, up = group.ready(self._target)
+        tensors = gate.tensors() | up.tensors("1")
+        tensors["out"] = Blank(size, epilogue.result.get_dtype())
+        task = task.about(replace(task.problem, siblings_with_epilogue=(1,)))
+        result = launch(self._selector, task, config, tensors, [epilogue])["out"]
+        ir.settle(followers.nodes[-1], ir.reshaped(result, epilogue.result.get_size()))
+        self._launched[group.nodes[1]] = epilogue.matrices[1]
+        return epilogue.matrices[0]
 
     def _launch_group(self, group: Group, task: GemmTask, config: GemmConfig) -> ir.Node:
         """Return the first output, and keep the others until their turn."""
@@ -211,7 +247,8 @@ class _GemmLowering:
         ) and type(config) is GemmConfig
         tensors: dict[str, ir.Node | Blank] = {}
         epilogues = {}
-        for at, (matmul, followers) in enumerate(zip(group.matmuls, group.followers, strict=True)):
+        members = zip(group.ready(self._target), group.followers, strict=True)
+        for at, (matmul, followers) in enumerate(members):
             tensors |= matmul.tensors(str(at or ""))
             if at and fuses and followers and (epilogue := followers.lowered(matmul.size)):
                 epilogues[at] = followers.nodes[-1], epilogue
@@ -223,27 +260,32 @@ class _GemmLowering:
             if at in epilogues:
                 last, epilogue = epilogues[at]
                 ir.settle(last, ir.reshaped(self._launched[node], epilogue.result.get_size()))
-                self._launched[node] = epilogue.matrix
+                (self._launched[node],) = epilogue.matrices
         return results["out"]
+
+    def _problems(self, group: Group) -> list[GemmProblem]:
+        """Those that are timed to choose how to launch a group."""
+        projection = find_projection(group, self._selector, self._runtime)
+        together = [group.problem] if self._is_worth_timing(group) else []
+        return [
+            *group.problem.parts(),
+            *together,
+            *([projection.task.problem] if projection else []),
+        ]
 
     def _upcoming(self, first: Sequence[GemmProblem]) -> Iterator[Problem]:
         """Predict the problems that the graph will ask for, so that they are tuned together."""
         yield from first
-        grouped, target = set(self._considered), self._target
-        for node, matmul in later_matmuls(self._runtime.device, target.chip):
+        grouped = set(self._considered)
+        for node, matmul in later_matmuls(self._runtime.device, self._target.chip):
             yield (problem := matmul.problem())
-            if (
-                isinstance(task := self._task(problem), PackedTask)
-                and self._options.library_allowed
-            ):
-                yield from (widening.problem for widening in task.widenings)
+            if self._options.library_allowed:
+                yield from (widening.problem for widening in self._task(problem).widenings)
             if padding := self._padding(node, problem):
                 yield padding.padded
-            may_group = node not in grouped and self._may_group(problem)
-            if may_group and (group := find_group(node, matmul, target)):
+            if node not in grouped and (group := self._group(node, matmul)):
                 grouped.update(group.nodes)
-                if group.looks_faster(target):
-                    yield group.problem
+                yield from self._problems(group)
 
 
 def _by_library(matmul: Matmul, choice: LibraryChoice, as_stock: Callable[[], ir.Node]) -> ir.Node:

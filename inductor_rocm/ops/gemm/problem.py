@@ -8,10 +8,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from inductor_rocm.compat import triton_build
 from inductor_rocm.heuristics import GemmConfig, rank_gemm
 from inductor_rocm.heuristics.chips import Chip
+from inductor_rocm.heuristics.gemm.footprint import MATRIX_SIDE
 from inductor_rocm.heuristics.gemm.ranking import best_seconds
 from inductor_rocm.heuristics.stages import triton_release
 from inductor_rocm.heuristics.targets import Target
@@ -43,6 +45,7 @@ class GemmProblem(Problem):
     out_dtype: str | None = None  # a key of STORAGE, where it is not the problem's own type
     fast_sums: bool = False  # fp8 products may be summed in fewer bits than fp32 has
     siblings: tuple[GemmProblem, ...] = ()  # more matmuls of the same `a`, for the same launch
+    gated: bool = False  # whether the one output is made of this matmul and its one sibling
     # These hardly change the time, so tuning leaves them out.
     alpha: float = 1
     beta: float = 1
@@ -83,14 +86,20 @@ class GemmProblem(Problem):
 
     @property
     def outputs(self) -> Sequence[str]:
-        return [f"out{number}" for number in self.named_parts()]
+        return ["out"] if self.gated else [f"out{number}" for number in self.named_parts()]
 
     @property
     def tolerance(self) -> float:
         return 0.0 if self.dtype == "int8" else verify.tolerance(self.dtype, self.k.value)
 
     def reference(self, tensors: Tensors, output: str, where: Where) -> Expected:
-        a, number = self.sampled_rows(tensors, where), output.removeprefix("out")
+        if not self.gated:
+            return self.matmul_reference(tensors, output.removeprefix("out"), where)
+        gate, up = (self.matmul_reference(tensors, number, where) for number in self.named_parts())
+        return Expected(F.silu(gate.values) * up.values, 2 * gate.magnitudes * up.magnitudes)
+
+    def matmul_reference(self, tensors: Tensors, number: str, where: Where) -> Expected:
+        a = self.sampled_rows(tensors, where)
         b = self.named_parts()[number].sampled_weights(tensors, number, where)
         finish = self.finish(number)
         small = [verify.gather(tensors[name], where) for name in finish.operands]
@@ -133,7 +142,9 @@ class GemmProblem(Problem):
 
     def parts(self) -> tuple[GemmProblem, ...]:
         """The matmuls that one launch computes, each as a problem by itself."""
-        return (replace(self, siblings=()), *self.siblings) if self.siblings else (self,)
+        return (
+            (replace(self, siblings=(), gated=False), *self.siblings) if self.siblings else (self,)
+        )
 
     def arithmetic(self, chip: Chip) -> str:
         """The type that `chip` multiplies in. Every fp8 value, of either family, is an fp16 one."""
@@ -148,7 +159,9 @@ class GemmProblem(Problem):
         """The siblings' own tensors are numbered from 1."""
         tensors = self.own_tensors()
         for number, sibling in enumerate(self.siblings, start=1):
-            tensors |= {f"{n}{number}": t for n, t in sibling.own_tensors().items() if n != "a"}
+            shared = ("a", "out") if self.gated else ("a",)
+            own = sibling.own_tensors().items()
+            tensors |= {f"{name}{number}": each for name, each in own if name not in shared}
         return tensors
 
     def own_tensors(self) -> dict[str, Tensor]:
@@ -185,6 +198,9 @@ class GemmProblem(Problem):
         # An output that was traced small may grow, and its partial sums would be many times larger.
         if config.split_k > 1 and any(d and d.dynamic for d in (self.batch, self.m, self.n)):
             return False
+        least_n = 2 if config.block_m == 1 else 2 * MATRIX_SIDE  # each matmul gets half a tile
+        if self.gated and (config.split_k > 1 or config.block_n < least_n):
+            return False
         tiles = -(-self.m.value // config.block_m) * -(-self.columns // config.block_n)
         return tiles * config.split_k * config.num_warps * chip.wave_size <= MAX_GRID_THREADS
 
@@ -201,7 +217,7 @@ class GemmProblem(Problem):
         words += [f"out={self.out_dtype}"] * bool(self.out_dtype) + ["fast"] * self.fast_sums
         for sibling in self.siblings:
             own = (f"{name}={each}" for name, each in sibling._inputs().items() if name != "a")
-            words += ["|", str(sibling.n), *own]
+            words += ["gates" if self.gated else "|", str(sibling.n), *own]
         return " ".join(words)
 
 

@@ -20,16 +20,16 @@ _TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.bool)
 
 
 class Followers(NamedTuple):
-    """Elementwise ops on a matmul's output. Only the last one's result is needed elsewhere."""
+    """Elementwise ops on the outputs of some matmuls. Only the last one's result is needed elsewhere."""
 
-    matmul: Node
+    matmuls: Sequence[Node]
     nodes: Sequence[Node]
 
     def lowered(self, size: Sequence[ir.Expr]) -> OwnEpilogue | None:
         """Return None if Inductor would need a kernel of its own for one of the ops."""
-        traced = self.matmul.meta["val"]
-        matrix = ir.placeholder(size, traced.dtype, traced.device)
-        values: dict[Node, Any] = {self.matmul: matrix}
+        traced = self.matmuls[0].meta["val"]
+        matrices = [ir.placeholder(size, traced.dtype, traced.device) for _ in self.matmuls]
+        values: dict[Node, Any] = dict(zip(self.matmuls, matrices, strict=True))
         for node in self.nodes:
             for source in set(node.all_input_nodes) - {*values, *self.nodes}:
                 value = inputs.ready_value(source)
@@ -38,16 +38,16 @@ class Followers(NamedTuple):
         lengths = [] if result is None else list(result.get_size())
         for axes in range(len(lengths) + 1 if lengths else 0):
             if ir.same_size([ir.product(lengths[:axes]), ir.product(lengths[axes:])], size):
-                epilogue = OwnEpilogue(matrix, result, axes)
+                epilogue = OwnEpilogue(matrices, result, axes)
                 return epilogue if epilogue.suits_a_template() else None
         return None
 
 
-def find_followers(matmul: Node) -> Followers | None:
+def find_followers(*matmuls: Node) -> Followers | None:
     """They may read other tensors, if those are ready when the current op is."""
-    nodes: list[Node] = []
-    members, count = {matmul}, str(matmul.meta["val"].numel())
-    waiting = set(matmul.users)
+    matmul, nodes = matmuls[0], list[Node]()
+    members, count = set(matmuls), str(matmul.meta["val"].numel())
+    waiting = {user for each in matmuls for user in each.users}
     while waiting and len(nodes) < _MOST_OPS:
         waiting.remove(node := min(waiting))
         value = node.meta.get("val")
@@ -67,4 +67,4 @@ def find_followers(matmul: Node) -> Followers | None:
     # A reduction that follows would apply the ops as it loads, and read fewer bytes.
     widens = nodes[-1].meta["val"].itemsize > matmul.meta["val"].itemsize
     is_unsafe = ir.is_written_between(ir.current_fx_node(), nodes[-1])
-    return None if is_apart or widens or is_unsafe else Followers(matmul, nodes)
+    return None if is_apart or widens or is_unsafe else Followers(matmuls, nodes)

@@ -5,8 +5,9 @@ Each keeps its own weights and its own output. The kernel picks between their ad
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,7 +16,7 @@ import torch
 from inductor_rocm.cache.entry import TIE, Entry
 from inductor_rocm.compat import inputs, ir
 from inductor_rocm.heuristics.targets import Target
-from inductor_rocm.ops.epilogues import RESHAPES, epilogue_seconds
+from inductor_rocm.ops.epilogues import CASTS, RESHAPES, copying_seconds, epilogue_seconds
 from inductor_rocm.ops.gemm import lookahead
 from inductor_rocm.ops.gemm.matmul import Matmul
 from inductor_rocm.ops.gemm.packed.custom_op import packed_mm
@@ -34,63 +35,101 @@ _PROJECTIONS: dict[object, int] = {
 }
 
 
+Timing = Callable[[GemmProblem], Entry | None]
+
+
 @dataclass(frozen=True)
 class Group:
+    """A matmul with its siblings, if it has any. Their operands may have yet to be cast."""
+
     nodes: Sequence[torch.fx.Node]
     matmuls: Sequence[Matmul]
     problem: GemmProblem
-    followers: Sequence[Followers | None]  # the ops that each can apply as its epilogue
-    unfused_seconds: float  # what it loses to separate launches, which may fuse an epilogue
+    followers: Sequence[Followers | None] = ()  # each one's epilogue, or a gated pair's only one
+    unfused_seconds: float = 0  # of the kernel that separate launches of ours would take over
+
+    @property
+    def _own_unfused_seconds(self) -> float:
+        return 0 if self.problem.gated else self.unfused_seconds
 
     def looks_faster(self, target: Target) -> bool:
-        """By the cost model. What fails this is not worth timing."""
+        """By the cost model. A group that fails this is not worth timing."""
         apart = sum(part.estimated_seconds(target) for part in self.problem.parts())
-        return self.problem.estimated_seconds(target) + self.unfused_seconds < apart * (1 - TIE)
+        together = self.problem.estimated_seconds(target) + self._own_unfused_seconds
+        return together < apart * (1 + TIE if self.problem.gated else 1 - TIE)
 
-    def was_slower(
-        self, timing: Callable[[GemmProblem], Entry | None], target: Target, library_allowed: bool
-    ) -> bool:
-        """Whether the best kernel for each matmul, launched in a row, beats it by the clock."""
+    def seconds_together(self, timing: Timing) -> float:
+        return whole_seconds(timing(self.problem))[0] + self._own_unfused_seconds
+
+    def seconds_apart(self, timing: Timing, target: Target, library_allowed: bool) -> float:
+        """With the best kernel for each matmul, launched in a row."""
         parts = self.problem.parts()
-        together, library_together = whole_seconds(timing(self.problem))
         ours, library = zip(*(whole_seconds(timing(part)) for part in parts), strict=True)
-        best = sum(ours) - self.unfused_seconds
+        best = sum(ours)
         if library_allowed:
             rivals = (t + p.widening_seconds(target) for t, p in zip(library, parts, strict=True))
-            best = min(best, sum(map(min, ours, rivals)))
+            best = min(best, sum(map(min, ours, rivals)) + self.unfused_seconds)
         # Each timing includes a fixed cost that launches in a row pay once. The library shows how
-        # much, as it was timed both ways.
-        counted_again = sum(library) - library_together
-        if 0 < counted_again < math.inf:
-            best -= counted_again
-        return best < together < math.inf
+        # much, if it was timed both ways.
+        counted_again = sum(library) - whole_seconds(timing(self.problem))[1]
+        return best - counted_again if 0 < counted_again < math.inf else best
+
+    def ready(self, target: Target) -> list[Matmul]:
+        """The matmuls, with all their operands in memory."""
+        first = self.matmuls[0]
+        later = (_read_early(node, first.a, target, inputs.cast_early) for node in self.nodes[1:])
+        return [first, *filter(None, later)]
 
 
-def find_group(node: torch.fx.Node, matmul: Matmul, target: Target) -> Group | None:
+def find_group(
+    node: torch.fx.Node, matmul: Matmul, target: Target, takes_gates: Callable[[GemmProblem], bool]
+) -> Group | None:
     """Return `node` with the later projections of its input that one launch could compute."""
     if node.target not in _PROJECTIONS or (kind := _kind(matmul)) is None:
         return None
     members = {node: matmul}
-    for other in ir.later_fx_nodes(node):
-        if len(members) == _MAX_MATMULS or ir.may_write(other):
-            break
-        is_projection = other.target in _PROJECTIONS and ir.placement(other) == ir.placement(node)
-        if is_projection and _has_same_input(node, other):
-            sibling = _read_early(other, matmul.a, target)
-            if sibling and _kind(sibling) == kind:
-                members[other] = sibling
-    if len(members) == 1:
-        return None
+    for other in _later_projections(node):
+        sibling = _read_early(other, matmul.a, target, ir.as_traced)
+        if sibling and _kind(sibling) == kind and len(members) < _MAX_MATMULS:
+            members[other] = sibling
     first, *rest = problems = [each.problem() for each in members.values()]
+    nodes, matmuls = [*members], [*members.values()]
+    if not rest:
+        return Group(nodes, matmuls, first)
+    problem = replace(first, siblings=tuple(rest))
+    is_pair = [each.n for each in rest] == [first.n] and first.out_dtype is None
+    if is_pair and (gate := find_followers(*members)) and takes_gates(problem):
+        seconds = copying_seconds([first.output_bytes * 3 // 2], target)  # two read, one written
+        return Group(nodes, matmuls, replace(problem, gated=True), [gate], seconds)
     followers = [*map(find_followers, members)]
-    # The others usually share one elementwise kernel, as gate and up do.
+    # The others usually share one elementwise kernel.
     unfused = [
         epilogue_seconds(each, problem, target)
         for each, problem, own in zip(members, problems, followers, strict=True)
         if own is None
     ]
-    problem = replace(first, siblings=tuple(rest))
-    return Group([*members], [*members.values()], problem, followers, max(unfused, default=0))
+    return Group(nodes, matmuls, problem, followers, max(unfused, default=0))
+
+
+def _later_projections(node: torch.fx.Node) -> Iterator[torch.fx.Node]:
+    """Those of the same input, whose operands no op changes in the meantime."""
+    candidates = {
+        other
+        for other in _readers(_source(node))
+        if other > node and ir.placement(other) == ir.placement(node) and _is_alike(node, other)
+    }
+    written: set[torch.fx.Node | None] = set()
+    for other in itertools.takewhile(lambda _: candidates, ir.later_fx_nodes(node)):
+        if other in candidates:
+            candidates.remove(other)
+            casts = filter(None, map(inputs.cast_behind, other.all_input_nodes))
+            operands = [_source(other), *other.all_input_nodes, *(each.args[0] for each in casts)]
+            if written.isdisjoint(map(inputs.base_of, operands)):
+                yield other
+        elif ir.may_write(other):  # such as a write into a KV cache
+            written.add(inputs.written_input(other))
+            if None in written:
+                return
 
 
 def _kind(matmul: Matmul) -> Hashable:
@@ -101,31 +140,44 @@ def _kind(matmul: Matmul) -> Hashable:
     return problem.layout, problem.b.aligned, type(problem), tuple(matmul.inputs)
 
 
-def _input(node: torch.fx.Node) -> Any:
+def input_of(node: torch.fx.Node) -> Any:
     return node.args[_PROJECTIONS[node.target]]
 
 
-def _has_same_input(one: torch.fx.Node, other: torch.fx.Node) -> bool:
-    """Each linear layer flattens its input with a node of its own."""
-    sources = [_input(one), _input(other)]
-    sizes = (ir.as_traced(_input(each)).get_size() for each in (one, other))
-    for index in range(2):
-        while sources[index].target in RESHAPES:
-            sources[index] = sources[index].args[0]
-    return sources[0] is sources[1] and ir.same_size(*sizes)
+def _source(node: torch.fx.Node) -> Any:
+    """Each linear layer flattens its input with a node of its own, and under autocast casts it."""
+    source = input_of(node)
+    for steps in (RESHAPES, CASTS, RESHAPES):
+        while source.target in steps:
+            source = source.args[0]
+            if steps is CASTS:
+                break
+    return source
 
 
-def _read_early(node: torch.fx.Node, a: ir.Node, target: Target) -> Matmul | None:
-    """Return a later projection of `a`, if it needs nothing else that is yet to be computed."""
+def _readers(source: torch.fx.Node) -> Iterator[torch.fx.Node]:
+    """The projections that have this `_source`."""
+    reached = [source]
+    for node in reached:
+        reached += [user for user in node.users if user.target in (*RESHAPES, *CASTS)]
+    users = (user for node in reached for user in node.users if user.target in _PROJECTIONS)
+    return (user for user in users if _source(user) is source)
 
-    def value(argument: torch.fx.Node) -> ir.Node:
-        if argument is _input(node):
-            return a
-        view = inputs.view_of_input(argument)
-        return ir.as_traced(argument) if view is None else view
 
-    matmul = lookahead.read(node, target.chip, value)
-    if matmul is None:
+def _is_alike(one: torch.fx.Node, other: torch.fx.Node) -> bool:
+    first, second = (ir.as_traced(input_of(each)) for each in (one, other))
+    is_same_type = first.get_dtype() == second.get_dtype()
+    return is_same_type and ir.same_size(first.get_size(), second.get_size())
+
+
+def _read_early(
+    node: torch.fx.Node, a: ir.Node, target: Target, cast: Callable[[torch.fx.Node], ir.Node]
+) -> Matmul | None:
+    """Return a later projection of `a`, if it needs only inputs of the graph, or casts of them."""
+    operands = {each: inputs.view_of_input(each) for each in node.all_input_nodes}
+    operands[input_of(node)] = a
+    missing = [each for each, value in operands.items() if value is None]
+    if not all(map(inputs.cast_behind, missing)):
         return None
-    is_ready = all(map(inputs.is_input, [*matmul.weights, *matmul.epilogue_inputs.values()]))
-    return matmul if is_ready else None
+    operands |= {each: cast(each) for each in missing}
+    return lookahead.read(node, target.chip, operands.__getitem__)

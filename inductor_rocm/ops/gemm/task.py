@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 from inductor_rocm.compat import settings
@@ -15,7 +16,7 @@ from inductor_rocm.ops.gemm.smaller import ever_smaller
 from inductor_rocm.tuning.launch import Launch
 from inductor_rocm.tuning.plan import padded, total_bytes
 from inductor_rocm.tuning.rivals import Rivals
-from inductor_rocm.tuning.task import Task, serves
+from inductor_rocm.tuning.task import AnyTask, Task, serves
 from inductor_rocm.tuning.tensors import Tensor
 from inductor_rocm.tuning.vendor import call, support
 from inductor_rocm.tuning.vendor.prober import Prober
@@ -58,11 +59,27 @@ class GemmTask(Task[GemmProblem, GemmConfig]):
         hip = [] if self.options.kernels == "triton" else hip_launches.sources(self.problem)
         return [launches.source(self.problem, "dense"), *hip]
 
+    @property
+    def takes_siblings(self) -> bool:
+        """Whether a kernel in a language that may be used computes several such matmuls."""
+        is_hip = self.options.kernels == "hip" and hip_launches.takes(self.problem.parts()[0])
+        return self.runtime.has_triton and not is_hip
+
+    @property
+    def takes_gates(self) -> bool:
+        """Only Triton's kernel computes a gated pair."""
+        return self.runtime.has_triton and self.options.kernels != "hip"
+
+    @property
+    def widenings(self) -> Sequence[AnyTask]:
+        """What must write the weights out before a library can read them."""
+        return ()
+
     def arithmetic(self) -> str:
         return self.problem.arithmetic(self.target.chip)
 
     def rivals(self, prober: Prober) -> Rivals:
-        return libraries.gemm_rivals(self.problem, prober)
+        return Rivals() if self.problem.gated else libraries.gemm_rivals(self.problem, prober)
 
     @property
     def library_allowed(self) -> bool:
@@ -78,7 +95,9 @@ class GemmTask(Task[GemmProblem, GemmConfig]):
         return switches
 
     def stand_ins(self) -> Iterator[GemmProblem]:
-        return ever_smaller(self.problem, self.target, self._operand_bytes)
+        """A gated pair's first output could not be checked, as the model's ops are applied to it."""
+        smaller = ever_smaller(self.problem, self.target, self._operand_bytes)
+        return itertools.islice(smaller, 1 if self.problem.gated else None)
 
     def _operand_bytes(self, problem: GemmProblem) -> int:
         task = self.about(problem)

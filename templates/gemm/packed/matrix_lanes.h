@@ -97,9 +97,16 @@ template <class Config, class A, class W> struct MatrixLanes {
       }
 #pragma unroll
       for (int n = 0; n < COLUMNS; ++n) {
-        float numbers[CHUNK];
-        decode(weights, units[n / W::WIDTH], first, n % W::WIDTH, numbers);
-        tiles[n].add(rows, rounded<typename A::T>(numbers));
+        if constexpr (W::PAIRS_ARE_WEIGHTS) {
+          Vector<uint32_t, CHUNK / 2> pairs;
+#pragma unroll
+          for (int i = 0; i < CHUNK / 2; ++i) pairs[i] = weights.pair(units[n / W::WIDTH], first + 2 * i, n % W::WIDTH);
+          tiles[n].add(rows, bit_cast<Chunk>(pairs));
+        } else {
+          float numbers[CHUNK];
+          decode(weights, units[n / W::WIDTH], first, n % W::WIDTH, numbers);
+          tiles[n].add(rows, rounded<typename A::T>(numbers));
+        }
       }
     }
   }

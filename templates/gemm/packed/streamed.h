@@ -8,10 +8,14 @@
 
 namespace inductor_rocm {
 
+template <class A, class Index> DEVICE auto address_in(const A& a, Index row, int k, int further) {
+  using Offset = typename ByteOffset<Index>::type;
+  return a.data + Offset(row * a.row_stride + k * a.k_stride) + further * a.k_stride;
+}
+
 template <class A> DEVICE auto chunk_of(const A& a, typename A::Index row, int k, int further) {
   constexpr int WIDTH = A::ALONG_K ? A::WIDTH : 1;
-  using Offset = typename ByteOffset<typename A::Index>::type;
-  const auto* start = a.data + Offset(least(row, a.rows - 1) * a.row_stride + k * a.k_stride) + further * a.k_stride;
+  const auto* start = address_in(a, least(row, a.rows - 1), k, further);
   Vector<Vector<typename A::T, WIDTH>, CHUNK / WIDTH> pieces;
 #pragma unroll
   for (int i = 0; i < CHUNK / WIDTH; ++i) pieces[i] = load<WIDTH>(start + i * WIDTH * a.k_stride);
@@ -133,51 +137,65 @@ DEVICE float plain_sum(const A& a, const W& weights, typename A::Index m, int n,
   return sum;
 }
 
-// Call `finish(m, n, sums)` with each WIDTH neighbours of one tile of `a @ weights`, summed over
-// the slice of K with that number. `Config` has BLOCK_M, BLOCK_N, LANES_N, WAVES, SPLIT_K, and
-// STAGES, which is 2 if units are fetched a step before their use.
+// The work of WAVES waves on one tile of `a @ weights`, over the slice of K with that number.
+// `Config` has BLOCK_M, BLOCK_N, LANES_N, WAVES, SPLIT_K, and STAGES, which is 2 if units are fetched
+// a step before their use.
+template <template <class, class, class> class Lanes_, class Config, class A, class W> struct Stream {
+  using Lanes = Lanes_<Config, A, W>;
+  static constexpr int BLOCK_N = Config::BLOCK_N;
+  static constexpr int COUNT = Lanes::COLUMNS / W::WIDTH, STEP = Config::WAVES * WAVE / Lanes::ACROSS;
+  static constexpr int SHARE = (W::UNITS - 1) / Config::SPLIT_K + 1, STEPS = (SHARE - 1) / STEP + 1;
+  static constexpr bool IS_EVEN = W::UNITS == Config::SPLIT_K * STEPS * STEP;
+  using Units = Vector<typename W::Unit, COUNT>;
+
+  const W& weights;
+  int first_n, slice;
+
+  DEVICE int begin() const { return slice * SHARE; }
+  DEVICE int end() const { return least((slice + 1) * SHARE, int(W::UNITS)); }
+  DEVICE int own_first() const { return begin() + uint32_t(Lanes::down()) % STEP; }
+
+  // Columns and units past the edge become copies of the last, so that loads need no guard.
+  DEVICE Units fetch(int number) const {
+    const int k = W::first_k(IS_EVEN ? number : least(number, end() - 1));
+    Units units;
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) {
+      const int n = first_n + Lanes::across() * Lanes::COLUMNS + i * W::WIDTH;
+      units[i] = weights.fetch(k, W::COLUMNS % BLOCK_N ? least(n, W::COLUMNS - W::WIDTH) : n);
+    }
+    return units;
+  }
+
+  // Go on from the units of the first step, and write this wave's sums.
+  DEVICE void sum(const A& a, typename A::Index first_m, Units units, float* sums) const {
+    Lanes lanes;
+    int number = own_first();
+#pragma unroll 1
+    for (int step = 0; step < STEPS; ++step, number += STEP) {
+      const Units arrived = units;
+      const bool is_inside = IS_EVEN || number < end();
+      if (Config::STAGES == 2 && step + 1 < STEPS) units = fetch(number + STEP);
+#pragma unroll
+      for (int i = 0; i < COUNT; ++i) weights.validate(arrived[i]);
+      if (Lanes::IN_STEP || is_inside) lanes.add(a, first_m, weights, arrived.lanes, is_inside);
+      if (Config::STAGES == 1 && step + 1 < STEPS) units = fetch(number + STEP);
+    }
+    lanes.hand_over([&](int m, int n, float sum) INLINED { sums[m * BLOCK_N + n] = sum; });
+  }
+};
+
+// Call `finish(m, n, sums)` with each WIDTH neighbours of this workgroup's tile.
 template <template <class, class, class> class Lanes_, class Config, int WIDTH, class A, class W, class Finish>
 DEVICE void streamed_matmul(
     const A& a, const W& weights, typename A::Index first_m, int first_n, int slice,
     float (&by_wave)[Config::WAVES][Config::BLOCK_M * Config::BLOCK_N], const Finish& finish) {
   using Lanes = Lanes_<Config, A, W>;
-  constexpr int BLOCK_N = Config::BLOCK_N, THREADS = Config::WAVES * WAVE;
-  constexpr int COUNT = Lanes::COLUMNS / W::WIDTH, STEP = THREADS / Lanes::ACROSS;
-  constexpr int SHARE = (W::UNITS - 1) / Config::SPLIT_K + 1, STEPS = (SHARE - 1) / STEP + 1;
-  constexpr bool IS_EVEN = W::UNITS == Config::SPLIT_K * STEPS * STEP;
-
-  // Columns and units past the edge become copies of the last, so that loads need no guard.
-  const int own_n = first_n + Lanes::across() * Lanes::COLUMNS;
-  const int end = least((slice + 1) * SHARE, int(W::UNITS));
-  Vector<typename W::Unit, COUNT> units;
-  const auto fetch = [&](int number) INLINED {
-    const int k = W::first_k(IS_EVEN ? number : least(number, end - 1));
-#pragma unroll
-    for (int i = 0; i < COUNT; ++i) {
-      const int n = own_n + i * W::WIDTH;
-      units[i] = weights.fetch(k, W::COLUMNS % BLOCK_N ? least(n, W::COLUMNS - W::WIDTH) : n);
-    }
-  };
-
-  Lanes lanes;
-  const auto add = [&](const Vector<typename W::Unit, COUNT>& arrived, int number) INLINED {
-    const bool is_inside = IS_EVEN || number < end;
-#pragma unroll
-    for (int i = 0; i < COUNT; ++i) weights.validate(arrived[i]);
-    if (Lanes::IN_STEP || is_inside) lanes.add(a, first_m, weights, arrived.lanes, is_inside);
-  };
-  int number = slice * SHARE + Lanes::down();
-  fetch(number);
-  weights.fill_tables(THREADS);
-#pragma unroll 1
-  for (int step = 0; step < STEPS; ++step, number += STEP) {
-    const auto arrived = units;
-    if (Config::STAGES == 2 && step + 1 < STEPS) fetch(number + STEP);
-    add(arrived, number);
-    if (Config::STAGES == 1 && step + 1 < STEPS) fetch(number + STEP);
-  }
-
-  lanes.hand_over([&](int m, int n, float sum) INLINED { by_wave[thread_id() / WAVE][m * BLOCK_N + n] = sum; });
+  constexpr int BLOCK_N = Config::BLOCK_N;
+  const Stream<Lanes_, Config, A, W> stream = {weights, first_n, slice};
+  const auto units = stream.fetch(stream.own_first());
+  weights.fill_tables(Config::WAVES * WAVE);
+  stream.sum(a, first_m, units, by_wave[thread_id() / WAVE]);
   finish_by_wave<BLOCK_N, WIDTH>(by_wave, [&](int m, int n, Vector<float, WIDTH> totals) INLINED {
     if (m >= a.rows - first_m || n >= W::COLUMNS - first_n) return;
     bool is_finite = true;
@@ -186,7 +204,7 @@ DEVICE void streamed_matmul(
     if (Lanes::CANCELS && __builtin_expect(!is_finite, 0)) {
 #pragma unroll 1
       for (int i = 0; i < WIDTH; ++i) {
-        const float sum = plain_sum(a, weights, first_m + m, first_n + n + i, slice * SHARE, end);
+        const float sum = plain_sum(a, weights, first_m + m, first_n + n + i, stream.begin(), stream.end());
 #pragma unroll
         for (int j = 0; j < WIDTH; ++j) totals[j] = j == i ? sum : totals[j];
       }

@@ -83,7 +83,7 @@ def test_training(arch, launches):
 @on("gfx1201")
 def test_an_epilogue_waits_for_every_sibling(arch, launches):
     def gated(x, gate, up):
-        return torch.nn.functional.silu(LINEAR(x, gate)) * LINEAR(x, up)
+        return torch.nn.functional.silu(y := LINEAR(x, gate)) * LINEAR(x, up), y
 
     with forced(grouped=True):
         assert_matches_eager(ours(gated, arch), gated, randn(20, 64), randn(48, 64), randn(48, 64))

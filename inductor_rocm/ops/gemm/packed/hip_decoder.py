@@ -61,12 +61,18 @@ def has_pairs(recipe: Recipe, unit: Unit, dtype: torch.dtype) -> bool:
     """Whether the class has the method `pair`."""
     factors = _grouping(Arithmetic(recipe, dtype), unit).factors
     code, _ = paired_code(factors.number, dtype)
-    return code is not None and all(field in unit.places for field in code.fields)
+    if code is None or not all(field in unit.places for field in code.fields):
+        return False
+    places = unit.places[code.fields[0]]
+    fill_words = not (places[::2] % 32).any() and (places[1::2] == places[::2] + 16).all()
+    return code.width <= 8 or bool(fill_words)
 
 
 def paired_code(number: Expr, dtype: torch.dtype) -> tuple[Code | None, bool]:
-    """The code of a small integer or of a 4-bit float, and whether it is the latter."""
+    """The code of a small integer, a 4-bit float or a `dtype`, and whether it is the second."""
     match number:
+        case Apply("cast", (Apply("view", (Code((_,), 0) as code,), kind),)) if kind == dtype:
+            return code if dtype in _MANTISSA_BITS else None, False
         case Apply("cast", (Code() as code,)) if code.width <= _MANTISSA_BITS.get(dtype, 0):
             return code, False
         case Apply("cast", (Apply("view", (Code() as code,), kind),)) if kind == E2M1:
@@ -169,8 +175,11 @@ class _Writer:
     def _pair(self, number: Expr) -> dict[str, Any] | None:
         """How to make two numbers at once in the matmul's own type, if there is a quick way."""
         code, is_e2m1 = paired_code(number, self._dtype)
-        if code is None or not self._is_in_a_byte(code):
+        if code is None or not has_pairs(self._recipe, self._unit, self._dtype):
             return None
+        if code.width == 16:
+            text = f"unit.words[{self._places[code.fields[0]]}(i, j) / 32]"
+            return {"partner": 1, "gain": 1, "bias": 0, "text": text, "is_stored": True}
         places = np.stack([self._unit.places[field] for field in code.fields])
 
         def share_a_word(partner: int) -> bool:

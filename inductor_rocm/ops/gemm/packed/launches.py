@@ -58,9 +58,8 @@ def tile_decoder(
 
 
 def triton_launches(problem: PackedProblem, config: GemmConfig, chip: Chip) -> list[Launch]:
-    template = _triton_template(
-        problem, config.block_m == 1, (config.block_k, config.block_n), chip
-    )
+    tile = config.block_k, launches.for_each_matmul(problem, config).block_n
+    template = _triton_template(problem, config.block_m == 1, tile, chip)
     return launches.triton_launches(problem, config, chip, template)
 
 
@@ -122,7 +121,7 @@ def hip_launches_for(problem: PackedProblem, config: HipConfig, chip: Chip) -> l
         T=element,
         Result="float" if splits else element,
         constants={name: dim.value for name, dim in dims.items() if not dim.dynamic},
-        settings=_settings(config),
+        settings=settings(config),
         lanes=lanes,
         a_along_k=along_k,
         a_width=hip_launches.load_width(tensors["a"], -1 if along_k else -2),
@@ -154,7 +153,7 @@ def hip_launches_for(problem: PackedProblem, config: HipConfig, chip: Chip) -> l
     return [matmul, *sums]
 
 
-def _settings(config: HipConfig) -> dict[str, int]:
+def settings(config: HipConfig) -> dict[str, int]:
     if isinstance(config, HipGemmConfig):
         return hip_launches.settings(config)
     sizes = {"BLOCK_M": config.block_m, "BLOCK_N": config.block_n, "LANES_N": config.lanes_n}

@@ -77,6 +77,18 @@ class PackedTask(GemmTask):
     def streams(self) -> bool:
         return self.problem.m.value <= MOST_ROWS
 
+    @property
+    def takes_siblings(self) -> bool:
+        """In HIP, only the kernel for a few rows does."""
+        if self.options.kernels == "hip" and self.problem.siblings:
+            return bool(self.hip_configs())
+        return self.runtime.has_triton or self.streams
+
+    @property
+    def takes_gates(self) -> bool:
+        """With a few rows, HIP's siblings are faster than Triton's gated pair."""
+        return super().takes_gates and not (self.streams and self.shortlist.others)
+
     @functools.cached_property
     def shortlist(self) -> Shortlist:
         """HIP's kernels come first, as they take far fewer instructions to decode a weight."""
@@ -86,7 +98,7 @@ class PackedTask(GemmTask):
 
     def hip_configs(self) -> Sequence[GemmConfig]:
         problem, chip = self.problem, self.target.chip
-        if not settings.can_launch_hip():
+        if problem.gated or not settings.can_launch_hip():
             return ()
         m, n, k, dtype = problem.m.value, problem.columns, problem.k.value, problem.arithmetic(chip)
         streamed, tiled = list[Any](), list[Any]()
@@ -125,7 +137,8 @@ class PackedTask(GemmTask):
     @functools.cached_property
     def widenings(self) -> list[WideningTask]:
         """What writes each matmul's weights out for a library. With a few rows none competes."""
-        parts: Any = self.problem.parts() if self.problem.m.value > _FEW_ROWS else ()
+        competes = self.problem.m.value > _FEW_ROWS and not self.problem.gated
+        parts: Any = self.problem.parts() if competes else ()
         tasks = [WideningTask(WideningProblem(part), self.runtime, self.options) for part in parts]
         return tasks if all(task.has_kernel for task in tasks) else []
 

@@ -1,0 +1,147 @@
+"""Launch a few rows' matmuls as a projection, where that saves more than it costs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch.fx import Node
+
+from inductor_rocm.codegen.inductor.templates import offer_variants
+from inductor_rocm.codegen.template import HipTemplate, Pairing
+from inductor_rocm.compat import inputs, ir
+from inductor_rocm.errors import BuildFailed
+from inductor_rocm.heuristics.gemm.projection import MOST_ROWS, ProjectionConfig
+from inductor_rocm.ops.gemm.matmul import Matmul
+from inductor_rocm.ops.gemm.packed.custom_op import PackedMatmul
+from inductor_rocm.ops.gemm.projection import surroundings
+from inductor_rocm.ops.gemm.projection.dense import as_packed
+from inductor_rocm.ops.gemm.projection.problem import ProjectionProblem
+from inductor_rocm.ops.gemm.projection.task import ProjectionTask
+from inductor_rocm.ops.gemm.siblings import Group, input_of
+from inductor_rocm.ops.launching import Blank, launch
+from inductor_rocm.runtime.base import Runtime
+from inductor_rocm.tuning.selection import Selector, whole_seconds
+from inductor_rocm.tuning.untimed import misfit
+
+_SMALL_KERNEL_SECONDS = 2.5e-6  # the gap before it, one wait for memory, and its stores
+_MOST_BUILDS = 4  # where nothing is timed
+
+
+@dataclass(frozen=True)
+class Projection:
+    matmuls: Sequence[PackedMatmul]
+    task: ProjectionTask
+    sequel: surroundings.Sequel
+    saved_seconds: float  # by the kernels that it takes over
+
+    def launch(self, selector: Selector, usual: Callable[[], float]) -> list[ir.Node] | None:
+        """Return each matmul's result, unless the `usual` launches take less by the clock."""
+        task = self.task
+        config, seconds = _best(selector, task)
+        if config is None:
+            return None
+        timed = selector.is_timed(task.runtime)
+        limit = self.saved_seconds + (usual() if timed else self._estimate_of_usual())
+        if seconds >= limit:
+            return None
+
+        def variant(pairing: Pairing, normalises: bool) -> tuple[HipTemplate, Any] | None:
+            own, granule = config, math.gcd(pairing.distance, pairing.period // 2)
+            if pairing.distance > 1 and granule % config.block_n:
+                narrower = task.about(replace(task.problem, granule=granule))
+                own, slower = _best(selector, narrower)
+                if own is None or slower >= seconds + _SMALL_KERNEL_SECONDS:
+                    return None
+            if normalises and not task.problem.normalises:
+                return None
+            problem = replace(task.problem, pairing=pairing, normalises=normalises)
+            (only,) = task.about(problem).launches(own)
+            size = [problem.m.value, problem.columns]
+            return only.template, only.grid(size, only.constants, ir.ceiling_quotient, ir.maximum)
+
+        result = launch(selector, task, config, self._tensors())["out"]
+        offer_variants(result, variant)
+        for node in self.sequel.joins:
+            inputs.join_lazily(node)
+        for node in self.sequel.tables:
+            ir.store_result(node)
+        return ir.cut_into_columns(result, [each.size[-1] for each in self.matmuls])
+
+    def _estimate_of_usual(self) -> float:
+        return self.task.problem.estimated_seconds(self.task.target)
+
+    def _tensors(self) -> dict[str, ir.Node | Blank]:
+        tensors: dict[str, ir.Node | Blank] = {}
+        for at, matmul in enumerate(self.matmuls):
+            tensors |= matmul.tensors(str(at or ""))
+        first = self.matmuls[0]
+        return tensors | {"out": Blank([first.size[0], self.task.problem.columns], first.out_dtype)}
+
+
+def find_projection(group: Group, selector: Selector, runtime: Runtime) -> Projection | None:
+    """None if the kernel cannot compute the group, or would take over no other kernel."""
+    first, problem = group.nodes[0], group.problem
+    if not has_few_rows(group.matmuls[0]) or selector.options.kernels == "triton":
+        return None
+    matmuls = [*filter(None, map(_streamed, group.nodes, group.matmuls))]
+    if len(matmuls) < len(group.nodes):
+        return None
+    plain = ProjectionProblem.of_siblings(*(each.problem() for each in matmuls))
+    if any(dim.dynamic for x in plain.tensors().values() for dim in (*x.shape, *x.strides)):
+        return None
+    sequel = surroundings.read_sequel(group.nodes)
+    saved = 0.0 if problem.gated else sequel.kernels * _SMALL_KERNEL_SECONDS
+    if all(inputs.cast_behind(node.args[-1], is_only_use=True) for node in group.nodes):
+        saved += plain.widening_seconds(runtime.target)
+    choices = [(plain, saved)] * (saved > 0)
+    if surroundings.is_normalised(input_of(first), plain.m.value) and _is_contiguous(plain):
+        choices.insert(0, (replace(plain, normalises=True), saved + _SMALL_KERNEL_SECONDS))
+    for each, seconds in choices:
+        if (task := ProjectionTask(each, runtime, selector.options)).has_kernel:
+            return Projection(matmuls, task, sequel, seconds)
+    return None
+
+
+def has_few_rows(matmul: Matmul) -> bool:
+    *batch, rows, _ = matmul.size
+    return not batch and ir.is_constant(rows) and ir.hint(rows) <= MOST_ROWS
+
+
+def _is_contiguous(problem: ProjectionProblem) -> bool:
+    down, across = (stride.value for stride in problem.a.strides)
+    is_dense = across == 1 and (problem.m.value == 1 or down == problem.k.value)
+    return is_dense and problem.a.aligned
+
+
+def _streamed(node: Node, matmul: Matmul) -> PackedMatmul | None:
+    """Under autocast the weights and the bias are read as they are stored, and never cast."""
+    if (matmul.alpha, matmul.beta) != (1, 1) or matmul.out_dtype != matmul.a.get_dtype():
+        return None
+    if matmul.bias is not None:
+        bias = node.args[3 if isinstance(matmul, PackedMatmul) else 0]
+        matmul = replace(matmul, bias=_uncast(bias, matmul.bias))
+    if isinstance(matmul, PackedMatmul):
+        return matmul
+    return as_packed(matmul, _uncast(node.args[-1], matmul.b))
+
+
+def _uncast(node: Any, value: ir.Node) -> ir.Node:
+    stored = inputs.before_cast(node)
+    return value if stored is None else stored
+
+
+def _best(selector: Selector, task: ProjectionTask) -> tuple[ProjectionConfig | None, float]:
+    """The config with its time, by the clock or else by the estimate."""
+    if selector.is_timed(task.runtime):
+        entry: Any = selector.timing(task)
+        return entry and entry.best and entry.best.config, whole_seconds(entry)[0]
+    for config in task.configs[:_MOST_BUILDS]:
+        try:
+            if not misfit(task.candidate(config).spec.resources(), task.target.chip):
+                return config, task.estimated_seconds(config)
+        except BuildFailed:
+            break
+    return None, math.inf

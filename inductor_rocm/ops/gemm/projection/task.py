@@ -1,0 +1,135 @@
+"""What the tuner asks of a projection, and its launch."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from inductor_rocm import templates
+from inductor_rocm.codegen.fuser.dtypes import cpp_type
+from inductor_rocm.codegen.template import HipTemplate
+from inductor_rocm.compat import settings
+from inductor_rocm.heuristics import GemmConfig
+from inductor_rocm.heuristics.gemm.packed import Lanes
+from inductor_rocm.heuristics.gemm.projection import (
+    ProjectionConfig,
+    projection_clocks,
+    rank_projection,
+)
+from inductor_rocm.ops.gemm import hip_launches, launches
+from inductor_rocm.ops.gemm.packed import launches as packed
+from inductor_rocm.ops.gemm.packed.task import PackedTask
+from inductor_rocm.ops.gemm.projection.problem import ProjectionProblem
+from inductor_rocm.tuning.launch import Arithmetic, HipLaunch
+from inductor_rocm.tuning.task import Shortlist, serves
+
+_BODY, _HEADER = "gemm/packed/projection.hip.jinja", "gemm/packed/projection.h"
+_MOST_CONFIGS = 64
+
+
+@serves(ProjectionProblem)
+class ProjectionTask(PackedTask):
+    """It has only the HIP kernel. Where that cannot serve, the matmuls are launched as usual."""
+
+    problem: ProjectionProblem
+    free_settings = (*PackedTask.free_settings, "teams")
+
+    def triton_configs(self) -> Sequence[GemmConfig]:
+        return ()
+
+    def hip_configs(self) -> Sequence[GemmConfig]:
+        problem = self.problem
+        granule = math.gcd(problem.granule, *(part.n.value for part in problem.parts()[:-1]))
+        ranked = rank_projection(
+            self.target, problem.streamed(self.target.chip), problem.staged_bytes
+        )
+        fitting = (each for each in ranked if granule % each.block_n == 0 and self._serves(each))
+        return [*itertools.islice(fitting, _MOST_CONFIGS)]
+
+    @functools.cached_property
+    def shortlist(self) -> Shortlist:
+        is_allowed = self.options.kernels != "triton" and settings.can_launch_hip()
+        is_possible = is_allowed and self.runtime.hip_compiler_identity()
+        return Shortlist(self.hip_configs() if is_possible else (), ())
+
+    @property
+    def has_kernel(self) -> bool:
+        return bool(self.configs)
+
+    def estimated_seconds(self, config: ProjectionConfig) -> float:
+        problem, target = self.problem, self.target
+        streamed = problem.streamed(target.chip)
+        clocks = projection_clocks(target, streamed, config, problem.staged_bytes)
+        return clocks / (target.clock_ghz * 1e9)
+
+    def sources(self) -> list[str]:
+        headers = (*dict(packed.LANES.values()).values(), _HEADER)
+        included = templates.with_headers("".join(f'#include "{name}"\n' for name in headers))
+        return [templates.text(_BODY), included, *packed.decoders()]
+
+    def scratch_bytes(self, config: GemmConfig) -> int:
+        return 0
+
+    def stand_ins(self) -> Iterator[ProjectionProblem]:
+        yield self.problem
+
+    def launches(self, config: Any) -> Sequence[HipLaunch]:
+        problem, chip = self.problem, self.target.chip
+        parts: Any = problem.named_parts()
+        is_dense = all(len(part.recipe.tensors) == 1 and part.bits >= 16 for part in parts.values())
+        template = HipTemplate(
+            name=launches.NAME if is_dense else packed.NAME,
+            config=vars(config) | {"siblings": len(problem.siblings)},
+            threads=config.teams * config.num_warps * chip.wave_size,
+            headers=[*packed.headers(problem), packed.LANES[Lanes(config.lanes)][1], _HEADER],
+            max_width=1,
+            body=self._body(config),
+            hands_pairs=True,
+            staging=problem.staging,
+        )
+        launch = HipLaunch(
+            template=template,
+            constants={"SPAN": config.teams * config.block_n},
+            grid=_grid,
+            arguments=[name for name in problem.tensors() if name != "out"],
+            scalars={},
+            output="out",
+        )
+        return [launch]
+
+    def _body(self, config: ProjectionConfig) -> str:
+        problem, tensors = self.problem, self.problem.tensors()
+
+        def bias(name: str) -> str:
+            if name not in tensors:
+                return "0.0f"
+            down, across = (stride.value for stride in tensors[name].strides)
+            return f"float({name}[m * {down} + n * {across}])"
+
+        named: Any = problem.named_parts()
+        units = {n: packed.unit_for(part, config, self.target.chip) for n, part in named.items()}
+        more = {"TEAMS": config.teams, "COLUMNS": problem.columns}
+        more |= {"PERIOD": problem.pairing.period, "DISTANCE": problem.pairing.distance}
+        along_k = problem.layout[0] == "r"
+        return templates.parsed(templates.text(_BODY)).render(
+            T=cpp_type(problem.torch_dtype),
+            settings=packed.settings(config) | more,
+            lanes=packed.LANES[Lanes(config.lanes)][0],
+            staging=problem.staging,
+            a_along_k=along_k,
+            a_width=hip_launches.load_width(tensors["a"], -1 if along_k else -2),
+            a_numbers=[each.value for each in (*tensors["a"].shape, *tensors["a"].strides)],
+            parts=[
+                {"decoder": packed.unit_decoder(part, n, units[n]), "bias": bias(f"bias{n}")}
+                for n, part in named.items()
+            ],
+        )
+
+
+def _grid(
+    size: Sequence[Any], constants: Mapping[str, Any], cdiv: Arithmetic, _: Arithmetic
+) -> tuple[Any, ...]:
+    return cdiv(size[-1], constants["SPAN"]), 1, 1
