@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -18,11 +19,20 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("+", "wrapping_add"), np.add),
     **dict.fromkeys(("-", "wrapping_sub"), np.subtract),
     **dict.fromkeys(("*", "wrapping_mul"), np.multiply),
-    "floor_div": np.floor_divide, "floor_mod": np.mod, "%": np.fmod,
+    "floor_div": np.floor_divide,
+    "floor_mod": np.mod,
+    "%": np.fmod,
     "/": lambda a, b: (a - np.fmod(a, b)) // b,
-    "<": np.less, "<=": np.less_equal, ">": np.greater, ">=": np.greater_equal,
-    "==": np.equal, "!=": np.not_equal, "minimum": np.minimum, "maximum": np.maximum,
-    "both": np.logical_and, "either": np.logical_or,
+    "<": np.less,
+    "<=": np.less_equal,
+    ">": np.greater,
+    ">=": np.greater_equal,
+    "==": np.equal,
+    "!=": np.not_equal,
+    "minimum": np.minimum,
+    "maximum": np.maximum,
+    "both": np.logical_and,
+    "either": np.logical_or,
 }
 _TYPES = (torch.int32, torch.int64, torch.bool)
 
@@ -80,13 +90,16 @@ class Spread(NamedTuple):
 
     def point_at(self, place: Value, ops: Ops) -> tuple[Value, Value]:
         """Whether a point lies there, and its number, which is 0 if none does."""
-        rest = ops("sub", place, self.offset)
-        is_hit, number = ops("ge", rest, 0), ops("constant", 0, place.dtype)
+        rest = ops("sub", place, self.offset) if self.offset else place
+        tests, terms = [ops("ge", rest, 0)], []
         weights = np.cumprod([1, *(length for length, _ in self.loops)]).tolist()
         ordered = sorted(zip(self.loops, weights, strict=False), key=lambda each: -each[0][1])
         for (length, stride), weight in ordered:
-            count, rest = ops("floordiv", rest, stride), ops("remainder", rest, stride)
-            is_hit = ops("logical_and", is_hit, ops("lt", count, length))
-            number = ops("add", number, ops("mul", count, weight))
-        is_hit = ops("logical_and", is_hit, ops("eq", rest, 0))
+            count = ops("floordiv", rest, stride) if stride > 1 else rest
+            rest = ops("remainder", rest, stride)
+            tests.append(ops("lt", count, length))
+            terms.append(ops("mul", count, weight) if weight > 1 else count)
+        tests += [ops("eq", rest, 0)] * all(stride > 1 for _, stride in self.loops)
+        is_hit = functools.reduce(functools.partial(ops, "logical_and"), tests)
+        number = functools.reduce(functools.partial(ops, "add"), terms or [rest])
         return is_hit, ops("where", is_hit, number, 0)

@@ -87,7 +87,7 @@ def _place(program: Program, staging: Staging) -> Value:
 
 
 def plain_norm(staging: Staging, dtype: torch.dtype) -> Program:
-    """Stands in for a model's prologue in the tuner: it divides each row by its root mean square."""
+    """Divide each row by its root mean square. In the tuner, it stands in for a model's norm."""
     graph = Graph()
     ops, (x, r) = Ops(graph), (graph.make(Op.AXIS, torch.int32, detail=axis) for axis in "xr")
     rows, length = (graph.constant(size, torch.int32) for size in (staging.rows, staging.length))
@@ -102,7 +102,7 @@ def plain_norm(staging: Staging, dtype: torch.dtype) -> Program:
 
 
 def write_prologue(program: Program, threads: int, names: Names, code: Code) -> None:
-    """Define `prologue(staged, meanwhile)`, which calls `meanwhile` once its loads are under way."""
+    """Define `prologue(staged, meanwhile)`. It calls `meanwhile` once its loads are under way."""
     assert program.r_size is not None
     parts = threads // power_of_two(program.x_size.hint)
     chunks = -(-program.r_size.hint // (parts * _WIDTH))
@@ -142,5 +142,10 @@ class _PrologueWriter(ReductionWriter):
         self._write_sections(everything)
 
     def _pass(self, section: Section) -> None:
-        super()._pass(section)
+        if section is self._loads and self._layout.chunks == 1:
+            with self._code.block(""):  # behind a branch, the template's loads would wait for these
+                self._let("r", f"minimum({self._start('part')}, {self._length.hint - _WIDTH})")
+                self._section(section)
+        else:
+            super()._pass(section)
         self._code.add(*["meanwhile();"] * (section is self._loads))

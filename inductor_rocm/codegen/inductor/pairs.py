@@ -131,7 +131,8 @@ class _PairTracer(Tracer):
         lengths, variables = [*map(int, node.get_ranges()[0])], []
         for place, length in enumerate(lengths):
             below = math.prod(lengths[place + 1 :])
-            digit = self.ops("remainder", self.ops("floordiv", point, below), length)
+            digit = self.ops("floordiv", point, below) if below > 1 else point
+            digit = self.ops("remainder", digit, length) if place else digit
             variables.append(self._indexer.bind(digit))
         outer = self._node
         self.run(node, [variables, []], per_element=False)

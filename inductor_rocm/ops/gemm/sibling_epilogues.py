@@ -20,7 +20,7 @@ _TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.bool)
 
 
 class Followers(NamedTuple):
-    """Elementwise ops on the outputs of some matmuls. Only the last one's result is needed elsewhere."""
+    """Elementwise ops on some matmuls' outputs. Only the last one's result is needed elsewhere."""
 
     matmuls: Sequence[Node]
     nodes: Sequence[Node]

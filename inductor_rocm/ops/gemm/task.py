@@ -95,7 +95,7 @@ class GemmTask(Task[GemmProblem, GemmConfig]):
         return switches
 
     def stand_ins(self) -> Iterator[GemmProblem]:
-        """A gated pair's first output could not be checked, as the model's ops are applied to it."""
+        """A gated pair's first output could not be checked, as the model's ops change it."""
         smaller = ever_smaller(self.problem, self.target, self._operand_bytes)
         return itertools.islice(smaller, 1 if self.problem.gated else None)
 

@@ -11,7 +11,8 @@ from inductor_rocm.errors import BuildFailed
 # A multiply and an add are never fused unless the source says `fma`. So an expression rounds as
 # in eager PyTorch, and gives the same bits each time that a kernel computes it.
 AMD_FLAGS = ("-O3", "-std=c++17", "-ffp-contract=off", "-munsafe-fp-atomics")
-NVIDIA_FLAGS = ("--std=c++17", "--fmad=false")
+# Without the first, NVRTC takes a generic lambda for host code.
+NVIDIA_FLAGS = ("--device-as-default-execution-space", "--std=c++17", "--fmad=false")
 
 
 @dataclass(frozen=True, kw_only=True)
