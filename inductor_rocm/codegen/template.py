@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -24,6 +25,11 @@ class Pairing(NamedTuple):
 
     period: int = 2
     distance: int = 1
+
+    @property
+    def granule(self) -> int:
+        """Tiles that divide it can take turns, so that partners lie in neighbouring tiles."""
+        return 0 if self.distance == 1 else math.gcd(self.distance, self.period // 2)
 
 
 @dataclass(frozen=True, kw_only=True)

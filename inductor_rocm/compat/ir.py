@@ -135,6 +135,10 @@ def corner(matrix: Node, size: Sequence[Expr]) -> Node:
     return lowering.clone(matrix)
 
 
+def columns(matrix: Node, which: range) -> Node:
+    return in_memory(lowering.slice_(matrix, 1, which.start, which[-1] + 1, which.step, False))
+
+
 def cut_into_columns(matrix: Node, widths: Sequence[Expr]) -> list[Node]:
     """Copies, as from `corner`."""
     ends = itertools.pairwise(itertools.accumulate(widths, initial=0))

@@ -29,6 +29,9 @@ KNOWN = {
     "test_deterministic_codegen_with_suffix": _ONE_KERNEL,
     "test_dont_constant_fold": _CPP,
     "test_dropout3": _COUNT,
+    "test_dtypeview_float16_float16": Difference(
+        Kind.ROUNDS, "as on a GPU, a tiny matmul is a sum whose operands are not rounded first"
+    ),
     "test_mm_views": _COUNT,
     "test_neg_index": _CPP,
     "test_remove_no_ops": _SUM,

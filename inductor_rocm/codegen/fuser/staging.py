@@ -22,7 +22,7 @@ from inductor_rocm.support.quantities import power_of_two
 
 _STAGED = "staged"
 _WIDTH = 8  # elements of a vector, and of the gap after each run
-_MOST_CHUNKS = 4  # the vectors of each input that a thread keeps in registers
+_MOST_VECTORS = 8  # that a thread loads at once, and keeps in registers
 _MOST_LOADED_BYTES = 24  # for each element; every workgroup loads them again
 
 
@@ -106,12 +106,13 @@ def write_prologue(program: Program, threads: int, names: Names, code: Code) -> 
     assert program.r_size is not None
     parts = threads // power_of_two(program.x_size.hint)
     chunks = -(-program.r_size.hint // (parts * _WIDTH))
+    loads = sum(value.op is Op.LOAD and value.per_element for value in program.values)
     layout = Reduction(
         threads=threads,
         width=_WIDTH,
         axis="r",
         parts=parts,
-        chunks=chunks if chunks <= _MOST_CHUNKS else None,
+        chunks=chunks if chunks * max(loads, 2) <= _MOST_VECTORS else None,
     )
     program = reductions.in_two_passes(program) if layout.chunks else program
     arguments = f"{cpp_type(program.stores[0].buffer.dtype)}* {_STAGED}, const auto& meanwhile"

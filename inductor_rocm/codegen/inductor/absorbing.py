@@ -72,20 +72,21 @@ class Absorber:
                 more = [*members, pairs.read_member(node, template, members)]
                 self._refuse_races([template, *(each.node for each in more)])
                 wanted = pairs.common_pairing(more)
-                if not instance.variants(wanted, False):
+                if not any(instance.variants(wanted, False)):
                     raise Unsupported("no tile that is fast enough holds such pairs")
                 members, pairing = more, wanted
                 kernel = self._schedule.join([kernel, node], at=kernel)
         local = self._schedule.local_buffers(kernel.get_nodes())
         instance.epilogue = pairs.trace_members(template, members, local)
-        instance.template, instance.grid = instance.variants(pairing, False)
+        instance.template, instance.grid = next(instance.variants(pairing, False))
         self._pairings[instance.get_name()] = pairing
 
     def _take_prologue(self, kernel: Any) -> None:
         instance = kernel.get_template_node()
-        if not (variant := instance.variants(self._pairings[instance.get_name()], True)):
+        variants = instance.variants(self._pairings[instance.get_name()], True)
+        if (best := next(variants, None)) is None:
             return
-        staging = variant[0].staging
+        staging = best[0].staging
         name = instance.operands[staging.operand].get_name()
         norm = self._schedule.producer(name)
         if not (norm and schedule.is_loop(norm) and self._schedule.can_join(norm, kernel)):
@@ -101,11 +102,13 @@ class Absorber:
         local = self._schedule.local_buffers(nodes)
         program = trace(norm.get_nodes(), local - {name}, {})
         prologue = staged(program, staging, name, is_stored=name not in local)
-        source, _ = render_variant(instance, *variant, instance.epilogue, prologue)
-        if self._fuser.try_build(source, kernel.get_device()).spills:
-            raise Unsupported("it would spill")
-        instance.prologue, (instance.template, instance.grid) = prologue, variant
-        self._schedule.join([norm, kernel], at=kernel)
+        for variant in itertools.chain([best], variants):
+            source, _ = render_variant(instance, *variant, instance.epilogue, prologue)
+            if not self._fuser.try_build(source, kernel.get_device()).spills:
+                instance.prologue, (instance.template, instance.grid) = prologue, variant
+                self._schedule.join([norm, kernel], at=kernel)
+                return
+        raise Unsupported("it would spill")
 
     def _refuse_races(self, nodes: Sequence[Any]) -> None:
         """Workgroups run in any order, so none may read or write what another overwrites."""

@@ -79,7 +79,12 @@ def common_pairing(members: Sequence[Member]) -> Pairing:
     lower, distance = np.unique(np.concatenate([each.lower for each in members])), max(distances)
     starts = lower[~np.isin(lower - 1, lower)]
     period = 2 if distance == 1 else int(np.gcd.reduce(starts)) or 2 * distance
-    if len(distances) > 1 or period < 2 * distance or (lower % period >= distance).any():
+    if (
+        len(distances) > 1
+        or period % 2
+        or period < 2 * distance
+        or (lower % period >= distance).any()
+    ):
         raise Unsupported("the loops pair the columns in different ways")
     if not np.isin(lower // period * period + distance - 1, lower).all():
         raise Unsupported("a run of paired columns is cut short")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import torch
@@ -17,9 +17,9 @@ from inductor_rocm.codegen.template import HipTemplate, Pairing, fused_source
 from inductor_rocm.compat.ir import Expr, Node
 from inductor_rocm.runtime.hip.source import KernelSource
 
-# For a template that hands over pairs: itself and its grid with that pairing, and with a prologue
-# or without. None if it cannot do that, or would be slower for it.
-Variants = Callable[[Pairing, bool], tuple[HipTemplate, Sequence[Expr]] | None]
+# For a template that hands over pairs: each form of it, and its grid, that has that pairing, and a
+# prologue or none. They come fastest first, and only while they are fast enough.
+Variants = Callable[[Pairing, bool], Iterator[tuple[HipTemplate, Sequence[Expr]]]]
 
 
 def template_call(

@@ -77,6 +77,31 @@ def _siblings(runtime: Runtime) -> Case:
     )
 
 
+def _gated(runtime: Runtime) -> Case:
+    m, n, k = sized(runtime, (2048, 4096, 1024), (40, 72, 136))
+    return Case(
+        lambda x, gate, up: F.silu(F.linear(x, gate)) * F.linear(x, up),
+        [randn(m, k) / k**0.5, randn(n, k), randn(n, k)],
+        2 * tolerance("fp16", k),
+        {"computes a gated pair": lambda config: config.get("gated") == 1},
+    )
+
+
+def _projection(runtime: Runtime) -> Case:
+    def rotated(x: torch.Tensor, angles: torch.Tensor, *weights: torch.Tensor) -> Any:
+        normal = F.rms_norm(x, x.shape[-1:], eps=1e-6)
+        halves = (F.linear(normal, each).unflatten(1, (-1, 2, 32)).unbind(2) for each in weights)
+        return [torch.cat([a * angles - b, b * angles + a], -1) for a, b in halves]
+
+    k, widths = sized(runtime, (2048, (2048, 512)), (128, (128, 64)))
+    return Case(
+        rotated,
+        [randn(1, k), randn(32), *(randn(n, k) / k**0.5 for n in widths)],
+        2 * tolerance("fp16", k),
+        {"has several teams": lambda config: config.get("teams", 1) > 1},
+    )
+
+
 def _integers(runtime: Runtime) -> Case:
     m, n, k = sized(runtime, _SQUARE, (40, 72, 136))
     inputs = _int8(m, k), _int8(n, k).T
@@ -151,6 +176,7 @@ CHECKS = {
     "gemm/one-row": in_triton(_few_rows, "gemm", rows=1),
     "gemm/split-k": in_triton(_split, "gemm"),
     "gemm/siblings": in_triton(_siblings, "gemm"),
+    "gemm/gated": in_triton(_gated, "gemm"),
     "gemm/int8": in_triton(_integers, "gemm"),
     "gemm/fp8": in_triton(_fp8, "gemm"),
     "gemm/fp8-blocks": in_triton(_fp8_blocks, "gemm"),
@@ -160,5 +186,6 @@ CHECKS = {
     "hip-gemm/fp16": in_hip(_on_matrix_unit, *_TILED, case=_dense),
     "hip-gemm/bf16-batched": in_hip(_on_matrix_unit, *_TILED, case=_batched),
     "hip-gemm/few-rows": in_hip(_few_rows, "gemm.hip.jinja", "gemm/few_rows.h", rows=4),
+    "hip-gemm/projection": in_hip(_projection, "gemm/packed/projection.h"),
     **{f"hip-gemm/{name}-weights": _packed_in_hip(name) for name in PACKED_ROWS},
 }

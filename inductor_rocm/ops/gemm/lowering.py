@@ -16,6 +16,7 @@ from inductor_rocm.errors import KernelDoesNotFit, NoWorkingKernel
 from inductor_rocm.heuristics import GemmConfig
 from inductor_rocm.ops.epilogues import epilogue_seconds
 from inductor_rocm.ops.gemm import no_blas
+from inductor_rocm.ops.gemm.halves import find_halves
 from inductor_rocm.ops.gemm.libraries import keeping_subnormals
 from inductor_rocm.ops.gemm.lookahead import later_matmuls
 from inductor_rocm.ops.gemm.matmul import Matmul
@@ -82,6 +83,8 @@ class _GemmLowering:
         if written.multiplies_nothing:
             return written.bias_term()
 
+        if self._options.kernels == "auto" and written.is_outer_product:
+            return written.outer_product()
         is_own_node = node.target is op  # and not, say, a convolution that is lowered as a matmul
         if is_own_node and (output := unread.fused(node, written)) is not None:
             return output
@@ -174,6 +177,10 @@ class _GemmLowering:
     def _group(self, node: torch.fx.Node, matmul: Matmul) -> Group | None:
         return find_group(node, matmul, self._target, lambda each: self._task(each).takes_gates)
 
+    def _or_its_halves(self, group: Group) -> Group:
+        is_alone = len(group.nodes) == 1 and self._task(group.problem).takes_gates
+        return (is_alone and find_halves(group.nodes[0], group.matmuls[0], self._target)) or group
+
     def _is_worth_timing(self, group: Group) -> bool:
         task = self._task(group.problem)
         may_serve = bool(group.problem.siblings) and task.takes_siblings and bool(task.configs)
@@ -208,6 +215,7 @@ class _GemmLowering:
             if results := projection.launch(self._selector, usual):
                 self._launched |= dict(zip(group.nodes[1:], results[1:], strict=True))
                 return results[0]
+        group = self._or_its_halves(group)
         if not self._is_worth_timing(group):
             return None
         task = self._task(group.problem)
@@ -234,6 +242,8 @@ class _GemmLowering:
         task = task.about(replace(task.problem, siblings_with_epilogue=(1,)))
         result = launch(self._selector, task, config, tensors, [epilogue])["out"]
         ir.settle(followers.nodes[-1], ir.reshaped(result, epilogue.result.get_size()))
+        if group.whole:
+            return ir.placeholder([size[0], 2 * size[1]], gate.out_dtype, self._runtime.device)
         self._launched[group.nodes[1]] = epilogue.matrices[1]
         return epilogue.matrices[0]
 
@@ -266,9 +276,10 @@ class _GemmLowering:
     def _problems(self, group: Group) -> list[GemmProblem]:
         """Those that are timed to choose how to launch a group."""
         projection = find_projection(group, self._selector, self._runtime)
+        group = self._or_its_halves(group)
         together = [group.problem] if self._is_worth_timing(group) else []
         return [
-            *group.problem.parts(),
+            *group.apart,
             *together,
             *([projection.task.problem] if projection else []),
         ]

@@ -55,6 +55,17 @@ class Matmul:
     def multiplies_nothing(self) -> bool:
         return self.alpha == 0 or any(map(ir.is_zero, [*self.size, self.a.get_size()[-1]]))
 
+    @property
+    def is_outer_product(self) -> bool:
+        """Whether nothing is summed, as where transformers multiplies positions by frequencies."""
+        is_plain = type(self) is Matmul and NAMES[self.a.get_dtype()] in FLOATS
+        return is_plain and self.bias is None and ir.same_size(self.a.get_size()[-1:], [1])
+
+    def outer_product(self) -> ir.Node:
+        """Elementwise, so that it takes no launch of its own."""
+        product = ir.scaled(ir.converted(self.a, torch.float32), self.b, torch.float32)
+        return ir.scaled(product, self.alpha, self.out_dtype)
+
     def in_memory(self) -> Matmul:
         return replace(self, **{name: ir.in_memory(node) for name, node in self.inputs.items()})
 

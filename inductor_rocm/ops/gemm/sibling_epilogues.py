@@ -29,7 +29,10 @@ class Followers(NamedTuple):
         """Return None if Inductor would need a kernel of its own for one of the ops."""
         traced = self.matmuls[0].meta["val"]
         matrices = [ir.placeholder(size, traced.dtype, traced.device) for _ in self.matmuls]
-        values: dict[Node, Any] = dict(zip(self.matmuls, matrices, strict=True))
+        values: dict[Node, Any] = {
+            node: ir.reshaped(matrix, ir.as_traced(node).get_size())
+            for node, matrix in zip(self.matmuls, matrices, strict=True)
+        }
         for node in self.nodes:
             for source in set(node.all_input_nodes) - {*values, *self.nodes}:
                 value = inputs.ready_value(source)

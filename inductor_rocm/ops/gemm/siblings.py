@@ -47,14 +47,21 @@ class Group:
     problem: GemmProblem
     followers: Sequence[Followers | None] = ()  # each one's epilogue, or a gated pair's only one
     unfused_seconds: float = 0  # of the kernel that separate launches of ours would take over
+    whole: GemmProblem | None = None  # the one matmul whose halves they are, if they are
 
     @property
     def _own_unfused_seconds(self) -> float:
         return 0 if self.problem.gated else self.unfused_seconds
 
+    @property
+    def apart(self) -> Sequence[GemmProblem]:
+        """What is launched if the group is not."""
+        return [self.whole] if self.whole else self.problem.parts()
+
     def looks_faster(self, target: Target) -> bool:
         """By the cost model. A group that fails this is not worth timing."""
-        apart = sum(part.estimated_seconds(target) for part in self.problem.parts())
+        apart = sum(part.estimated_seconds(target) for part in self.apart)
+        apart += self.unfused_seconds if self.whole else 0
         together = self.problem.estimated_seconds(target) + self._own_unfused_seconds
         return together < apart * (1 + TIE if self.problem.gated else 1 - TIE)
 
@@ -63,9 +70,9 @@ class Group:
 
     def seconds_apart(self, timing: Timing, target: Target, library_allowed: bool) -> float:
         """With the best kernel for each matmul, launched in a row."""
-        parts = self.problem.parts()
+        parts = self.apart
         ours, library = zip(*(whole_seconds(timing(part)) for part in parts), strict=True)
-        best = sum(ours)
+        best = sum(ours) + (self.unfused_seconds if self.whole else 0)
         if library_allowed:
             rivals = (t + p.widening_seconds(target) for t, p in zip(library, parts, strict=True))
             best = min(best, sum(map(min, ours, rivals)) + self.unfused_seconds)
@@ -76,9 +83,14 @@ class Group:
 
     def ready(self, target: Target) -> list[Matmul]:
         """The matmuls, with all their operands in memory."""
-        first = self.matmuls[0]
-        later = (_read_early(node, first.a, target, inputs.cast_early) for node in self.nodes[1:])
-        return [first, *filter(None, later)]
+        a = self.matmuls[0].a
+        later = (_read_early(node, a, target, inputs.cast_early) for node in self.nodes[1:])
+        return [*self.matmuls[: 2 if self.whole else 1], *filter(None, later)]
+
+
+def gating_seconds(problem: GemmProblem, target: Target) -> float:
+    """Those of a kernel that reads both matmuls' outputs and writes one."""
+    return copying_seconds([problem.parts()[0].output_bytes * 3 // 2], target)
 
 
 def find_group(
@@ -99,7 +111,7 @@ def find_group(
     problem = replace(first, siblings=tuple(rest))
     is_pair = [each.n for each in rest] == [first.n] and first.out_dtype is None
     if is_pair and (gate := find_followers(*members)) and takes_gates(problem):
-        seconds = copying_seconds([first.output_bytes * 3 // 2], target)  # two read, one written
+        seconds = gating_seconds(problem, target)
         return Group(nodes, matmuls, replace(problem, gated=True), [gate], seconds)
     followers = [*map(find_followers, members)]
     # The others usually share one elementwise kernel.

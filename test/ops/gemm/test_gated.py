@@ -64,6 +64,42 @@ def test_packed_weights(arch, rows, launches):
     assert (gated(launches), len(launches)) == ([True], 1)
 
 
+SPLITS = {
+    "chunk": lambda y: y.chunk(2, -1),
+    "neighbours": lambda y: (y[..., 1::2], y[..., ::2]),
+    "unbind": lambda y: y.unflatten(-1, (2, -1)).unbind(-2),
+    "not the rows' own": lambda y: (y[0, :, :40], y[1, :, 40:]),
+    "not the columns": lambda y: y.view(2, 2, 18, 40).unbind(1),
+    "not in order": lambda y: y.transpose(0, 1).chunk(2, -1),
+}
+
+
+@on("gfx1100", sweep=("gfx942",))
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(x, marks=[pytest.mark.sweep] * (at % 3 != 1)) for at, x in enumerate(SPLITS)],
+)
+def test_halves_of_one_matrix(arch, name, launches):
+    def mlp(x, both, bias):
+        gate, up = SPLITS[name](F.linear(x, both, bias))
+        return F.silu(gate) * up
+
+    with forced(grouped=True):
+        assert_matches_eager(ours(mlp, arch), mlp, randn(2, 18, 64), *weights(80, k=64), randn(80))
+    is_gated = not name.startswith("not")
+    assert (gated(launches), len(launches)) == ([is_gated], 2 - is_gated)
+
+
+@on("gfx1100")
+def test_an_outer_product_takes_no_launch_of_its_own(arch, launches):
+    def table(frequencies, positions):
+        return (frequencies @ positions).mT.cos()
+
+    inputs = randn(2, 32, 1, dtype=torch.float32), randn(2, 1, 3, dtype=torch.float32)
+    assert_matches_eager(ours(table, arch, kernels="auto"), table, *inputs)
+    assert [each.template for each in launches] == [None]
+
+
 NEAR_MISSES = {
     "the gate is needed too": lambda gate, up, x: (gate, gate * up),
     "two results": lambda gate, up, x: (gate * up, gate + up),

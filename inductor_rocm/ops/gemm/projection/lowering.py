@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,11 +24,12 @@ from inductor_rocm.ops.gemm.projection.task import ProjectionTask
 from inductor_rocm.ops.gemm.siblings import Group, input_of
 from inductor_rocm.ops.launching import Blank, launch
 from inductor_rocm.runtime.base import Runtime
-from inductor_rocm.tuning.selection import Selector, whole_seconds
+from inductor_rocm.tuning.launch import ceiling_quotient
+from inductor_rocm.tuning.selection import Selector
 from inductor_rocm.tuning.untimed import misfit
 
 _SMALL_KERNEL_SECONDS = 2.5e-6  # the gap before it, one wait for memory, and its stores
-_MOST_BUILDS = 4  # where nothing is timed
+_MOST_BUILDS = 4
 
 
 @dataclass(frozen=True)
@@ -40,30 +42,27 @@ class Projection:
     def launch(self, selector: Selector, usual: Callable[[], float]) -> list[ir.Node] | None:
         """Return each matmul's result, unless the `usual` launches take less by the clock."""
         task = self.task
-        config, seconds = _best(selector, task)
+        config, seconds = next(_fastest(selector, task), (None, math.inf))
         if config is None:
             return None
-        timed = selector.is_timed(task.runtime)
-        limit = self.saved_seconds + (usual() if timed else self._estimate_of_usual())
-        if seconds >= limit:
+        is_timed = selector.is_timed(task.runtime)
+        if seconds >= self.saved_seconds + (usual() if is_timed else self._estimate_of_usual()):
             return None
 
-        def variant(pairing: Pairing, normalises: bool) -> tuple[HipTemplate, Any] | None:
-            own, granule = config, math.gcd(pairing.distance, pairing.period // 2)
-            if pairing.distance > 1 and granule % config.block_n:
-                narrower = task.about(replace(task.problem, granule=granule))
-                own, slower = _best(selector, narrower)
-                if own is None or slower >= seconds + _SMALL_KERNEL_SECONDS:
-                    return None
-            if normalises and not task.problem.normalises:
-                return None
+        def variants(pairing: Pairing, normalises: bool) -> Iterator[tuple[HipTemplate, Any]]:
+            """Each takes over one kernel at least, so it may be slower by that much."""
+            granule = pairing.granule
+            narrower = task.about(replace(task.problem, granule=granule))
+            found = _fastest(selector, narrower if granule % config.block_n else task)
             problem = replace(task.problem, pairing=pairing, normalises=normalises)
-            (only,) = task.about(problem).launches(own)
-            size = [problem.m.value, problem.columns]
-            return only.template, only.grid(size, only.constants, ir.ceiling_quotient, ir.maximum)
+            for own, slower in found if task.problem.normalises or not normalises else ():
+                if slower < seconds + _SMALL_KERNEL_SECONDS and granule % own.block_n == 0:
+                    (only,) = task.about(problem).launches(own)
+                    size = [problem.m.value, problem.columns]
+                    yield only.template, only.grid(size, only.constants, ceiling_quotient, max)
 
         result = launch(selector, task, config, self._tensors())["out"]
-        offer_variants(result, variant)
+        offer_variants(result, variants)
         for node in self.sequel.joins:
             inputs.join_lazily(node)
         for node in self.sequel.tables:
@@ -133,15 +132,16 @@ def _uncast(node: Any, value: ir.Node) -> ir.Node:
     return value if stored is None else stored
 
 
-def _best(selector: Selector, task: ProjectionTask) -> tuple[ProjectionConfig | None, float]:
-    """The config with its time, by the clock or else by the estimate."""
+def _fastest(selector: Selector, task: ProjectionTask) -> Iterator[tuple[ProjectionConfig, float]]:
+    """The best configs with their times, by the clock or else by the estimate."""
     if selector.is_timed(task.runtime):
-        entry: Any = selector.timing(task)
-        return entry and entry.best and entry.best.config, whole_seconds(entry)[0]
-    for config in task.configs[:_MOST_BUILDS]:
-        try:
+        trials: Any = entry.trials if (entry := selector.timing(task)) else ()
+        timed = [(x.config, x.seconds) for x in trials if x.seconds and not x.is_fault]
+        # An imported entry may have configs that this chip would not be offered.
+        offered = (each for each in timed if each[0] in task.configs)
+        yield from sorted(offered, key=lambda each: each[1])[:_MOST_BUILDS]
+        return
+    with contextlib.suppress(BuildFailed):
+        for config in task.configs[:_MOST_BUILDS]:
             if not misfit(task.candidate(config).spec.resources(), task.target.chip):
-                return config, task.estimated_seconds(config)
-        except BuildFailed:
-            break
-    return None, math.inf
+                yield config, task.estimated_seconds(config)

@@ -440,3 +440,13 @@ def test_a_tuned_step_is_captured(rows):
         ):
             assert_like_a_matmul(result, x, dequantise(*tensors))
     assert not counters["inductor"]["cudagraph_skips"]
+
+
+@on("gfx1100")
+def test_a_matmul_of_two_dtypes_raises_as_in_eager(arch):
+    x, integers = (
+        randn(2, 8, dtype=torch.float32),
+        torch.ones(8, 8, dtype=torch.long, device=DEVICE),
+    )
+    with pytest.raises(RuntimeError, match="same dtype"):
+        ours(torch.mm, arch)(x, integers)
