@@ -69,7 +69,8 @@ def template_source(
     store = Store(Buffer("out", dtype, True, 0), x, result, None, False, False)
     size = graph.make(Op.SCALAR, index_dtype, detail=Scalar("size"))
     program = Program(graph, size, None, [store], [])
-    prologue = template.staging and plain_norm(template.staging, operands[template.staging.operand])
+    staging = template.staging
+    prologue = plain_norm(staging, operands[staging.operand]) if staging else None
     return fused_source(template, operands, scalars, dtype, program, prologue)[0]
 
 

@@ -283,7 +283,7 @@ def lower_with(node: torch.fx.Node, function: Callable[..., Node]) -> None:
 
 def store_result(node: torch.fx.Node) -> None:
     """Have an op's result computed once. Inductor would compute a cheap one in each user."""
-    if is_tensor(lowered := V.graph.env.get(node)):
+    if isinstance(lowered := V.graph.env.get(node), ir.TensorBox):
         lowered.realize()
     node.meta["inductor_realize_to_strides"] = True
 

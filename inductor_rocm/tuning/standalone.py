@@ -150,7 +150,8 @@ def _triton_kernel(launch: TritonLaunch, writer: _Writer) -> StandaloneKernel:
         size=numbers("shape"),
         stride=numbers("strides"),
         store_output=store_output,
-        modification=lambda _, name, value, **__: f"{name} = {value}",  # there are no epilogues
+        # There are no epilogues.
+        modification=lambda _, name, value, stand_in="", **__: f"{name} = {stand_in or value}",
         **constants,
     )
     before, _, rest = text.partition(_DEFINITION)

@@ -102,10 +102,10 @@ class Absorber:
         local = self._schedule.local_buffers(nodes)
         program = trace(norm.get_nodes(), local - {name}, {})
         prologue = staged(program, staging, name, is_stored=name not in local)
-        for variant in itertools.chain([best], variants):
-            source, _ = render_variant(instance, *variant, instance.epilogue, prologue)
+        for template, grid in itertools.chain([best], variants):
+            source, _ = render_variant(instance, template, grid, instance.epilogue, prologue)
             if not self._fuser.try_build(source, kernel.get_device()).spills:
-                instance.prologue, (instance.template, instance.grid) = prologue, variant
+                instance.prologue, instance.template, instance.grid = prologue, template, grid
                 self._schedule.join([norm, kernel], at=kernel)
                 return
         raise Unsupported("it would spill")

@@ -239,7 +239,6 @@ class _GemmLowering:
         gate, up = group.ready(self._target)
         tensors = gate.tensors() | up.tensors("1")
         tensors["out"] = Blank(size, epilogue.result.get_dtype())
-        task = task.about(replace(task.problem, siblings_with_epilogue=(1,)))
         result = launch(self._selector, task, config, tensors, [epilogue])["out"]
         ir.settle(followers.nodes[-1], ir.reshaped(result, epilogue.result.get_size()))
         if group.whole:

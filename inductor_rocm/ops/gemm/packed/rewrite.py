@@ -46,7 +46,7 @@ class Rewrite:
                 changes += opaque.spell_out(node, runtime.target.chip)
         for node in [node for node in graph.nodes if node.target in _MATMULS]:
             value = node.meta["val"]
-            dtypes = {each.meta["val"].dtype for each in (node, *node.args[-2:])}  # type: ignore[union-attr]
+            dtypes = {each.meta["val"].dtype for each in (node, *node.args[-2:])}
             if len(dtypes) == 1 and value.dtype in WIDE_FLOATS and self._runtime(value.device):
                 changes += self._rewrite(node, is_left=False) or self._rewrite(node, is_left=True)
         if changes:

@@ -14,7 +14,8 @@ from inductor_rocm.codegen.inductor.templates import offer_variants
 from inductor_rocm.codegen.template import HipTemplate, Pairing
 from inductor_rocm.compat import inputs, ir
 from inductor_rocm.errors import BuildFailed
-from inductor_rocm.heuristics.gemm.projection import MOST_ROWS, ProjectionConfig
+from inductor_rocm.heuristics import GemmConfig
+from inductor_rocm.heuristics.gemm.projection import MOST_ROWS
 from inductor_rocm.ops.gemm.matmul import Matmul
 from inductor_rocm.ops.gemm.packed.custom_op import PackedMatmul
 from inductor_rocm.ops.gemm.projection import surroundings
@@ -132,7 +133,7 @@ def _uncast(node: Any, value: ir.Node) -> ir.Node:
     return value if stored is None else stored
 
 
-def _fastest(selector: Selector, task: ProjectionTask) -> Iterator[tuple[ProjectionConfig, float]]:
+def _fastest(selector: Selector, task: ProjectionTask) -> Iterator[tuple[GemmConfig, float]]:
     """The best configs with their times, by the clock or else by the estimate."""
     if selector.is_timed(task.runtime):
         trials: Any = entry.trials if (entry := selector.timing(task)) else ()

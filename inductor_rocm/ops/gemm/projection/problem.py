@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import torch
@@ -31,7 +31,7 @@ class ProjectionProblem(PackedProblem):
     @classmethod
     def of_siblings(cls, first: PackedProblem, *rest: PackedProblem) -> ProjectionProblem:
         settings = {each.name: getattr(first, each.name) for each in fields(first)}
-        return cls(**settings | {"siblings": rest})
+        return replace(cls(**settings), siblings=rest)
 
     @property
     def staging(self) -> Staging | None:

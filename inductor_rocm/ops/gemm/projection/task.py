@@ -35,7 +35,7 @@ class ProjectionTask(PackedTask):
     """It has only the HIP kernel. Where that cannot serve, the matmuls are launched as usual."""
 
     problem: ProjectionProblem
-    free_settings = (*PackedTask.free_settings, "teams")
+    free_settings = ("block_m", "block_n", "block_k", "num_warps", "num_stages", "teams")
 
     def triton_configs(self) -> Sequence[GemmConfig]:
         return ()
@@ -59,7 +59,7 @@ class ProjectionTask(PackedTask):
     def has_kernel(self) -> bool:
         return bool(self.configs)
 
-    def estimated_seconds(self, config: ProjectionConfig) -> float:
+    def estimated_seconds(self, config: Any) -> float:
         problem, target = self.problem, self.target
         streamed = problem.streamed(target.chip)
         clocks = projection_clocks(target, streamed, config, problem.staged_bytes)
