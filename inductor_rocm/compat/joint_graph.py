@@ -68,7 +68,7 @@ class _Passes(CustomGraphPass):
         return self
 
 
-may_write = is_mutation_op
+works_in_place = is_mutation_op
 
 
 def is_backward(node: Node) -> bool:
@@ -95,7 +95,7 @@ def is_written(node: Node) -> bool:
 def _writes(user: Node, tensor: Node) -> bool:
     if user.target is torch.ops.aten.copy_.default:
         return user.args[0] is tensor
-    return may_write(user) or user.target is triton_kernel_wrapper_mutation
+    return works_in_place(user) or user.target is triton_kernel_wrapper_mutation
 
 
 def is_symbol(value: object) -> bool:

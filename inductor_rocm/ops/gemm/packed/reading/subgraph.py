@@ -146,7 +146,9 @@ def _is_light(node: Node) -> bool:
     if node.target is operator.getitem:
         return _is_light(node.args[0])  # type: ignore[arg-type]
     target: Any = node.target
-    if getattr(target, "namespace", None) not in ("aten", "prims") or joint_graph.may_write(node):
+    if getattr(target, "namespace", None) not in ("aten", "prims") or joint_graph.works_in_place(
+        node
+    ):
         return False
     is_random = torch.Tag.nondeterministic_seeded in target.tags
     results = [each for each in tree_leaves(node.meta.get("val")) if torch.is_tensor(each)]
