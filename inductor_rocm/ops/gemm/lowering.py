@@ -4,39 +4,34 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from inductor_rocm.cache.entry import Entry
 from inductor_rocm.compat import blas, hooks, ir
 from inductor_rocm.errors import KernelDoesNotFit, NoWorkingKernel
-from inductor_rocm.heuristics import GemmConfig
 from inductor_rocm.ops.epilogues import epilogue_seconds
-from inductor_rocm.ops.gemm import hip_launches, no_blas
+from inductor_rocm.ops.gemm import no_blas
+from inductor_rocm.ops.gemm.choosing import Chooser
+from inductor_rocm.ops.gemm.group_launches import launch_group
 from inductor_rocm.ops.gemm.libraries import keeping_subnormals
-from inductor_rocm.ops.gemm.lookahead import later_matmuls
 from inductor_rocm.ops.gemm.matmul import Matmul
 from inductor_rocm.ops.gemm.packed import unread
 from inductor_rocm.ops.gemm.packed.custom_op import PackedMatmul
 from inductor_rocm.ops.gemm.packed.task import PackedTask
-from inductor_rocm.ops.gemm.padding import Copies, Padding, find_padding
-from inductor_rocm.ops.gemm.problem import GemmProblem
+from inductor_rocm.ops.gemm.padding import Copies
+from inductor_rocm.ops.gemm.projection.lowering import find_projection, has_few_rows
+from inductor_rocm.ops.gemm.projection.surroundings import residual_sum
 from inductor_rocm.ops.gemm.readers import READERS
-from inductor_rocm.ops.gemm.siblings import Group, find_group
-from inductor_rocm.ops.gemm.task import GemmTask
-from inductor_rocm.ops.launching import Blank, is_checked_at_first_run, launch
+from inductor_rocm.ops.gemm.siblings import Group
+from inductor_rocm.ops.launching import Blank, launch
 from inductor_rocm.runtime.base import Runtime
-from inductor_rocm.tuning.problem import Problem
-from inductor_rocm.tuning.selection import LibraryChoice, Selector, whole_seconds
-from inductor_rocm.tuning.task import task_for
+from inductor_rocm.tuning.selection import LibraryChoice, Selector
 from inductor_rocm.tuning.vendor import call
 
 aten = torch.ops.aten
-
-_MOST_SUMS_WITH_EPILOGUE = 64  # for each lane; with more, a sibling's epilogue might spill
 
 
 def gemm_lowerings(selector: Selector) -> dict[Any, hooks.Lowering]:
@@ -64,7 +59,7 @@ class _GemmLowering:
         self._runtime, self._target = runtime, runtime.target
         self._launched: dict[torch.fx.Node, ir.Node] = {}  # along with an earlier sibling
         self._padded: Copies = {}
-        self._considered: set[torch.fx.Node] = set()  # as members of a group
+        self._chooser = Chooser(selector, runtime)
 
     def __call__(self, op: Any, stock: Callable[..., ir.Node], args: Any, kwargs: Any) -> ir.Node:
         node, target = ir.current_fx_node(), self._target
@@ -80,19 +75,22 @@ class _GemmLowering:
         if written.multiplies_nothing:
             return written.bias_term()
 
+        if self._options.kernels == "auto" and written.is_outer_product:
+            return written.outer_product()
         is_own_node = node.target is op  # and not, say, a convolution that is lowered as a matmul
         if is_own_node and (output := unread.fused(node, written)) is not None:
             return output
         matmul = written.in_memory()
         problem = matmul.problem()
-        may_group = is_own_node and self._may_group(problem)
-        if may_group and (output := self._with_siblings(node, matmul)) is not None:
+        if is_own_node and has_few_rows(matmul) and (residual := residual_sum(node)):
+            ir.store_result(residual)  # as this matmul's epilogue
+        if is_own_node and (output := self._together(node, matmul)) is not None:
             return output
-        surcharge = epilogue_seconds(node, problem, target) + self._widening_seconds(
-            self._task(problem)
+        surcharge = epilogue_seconds(node, problem, target) + self._chooser.widening_seconds(
+            self._chooser.task(problem)
         )
-        padding = self._padding(node, problem) if is_own_node else None
-        if padding is None or not self._pays(padding):
+        padding = self._chooser.padding(node, problem) if is_own_node else None
+        if padding is None or not self._chooser.padding_pays(padding):
             return self._compute(written, matmul, as_stock, surcharge)
         wider = padding.apply(matmul, node, self._padded)
         operands = (each for each in (wider.bias, wider.a, wider.b) if each is not None)
@@ -104,7 +102,7 @@ class _GemmLowering:
     def _compute(
         self, written: Matmul, matmul: Matmul, as_stock: Callable[[], ir.Node], surcharge: float
     ) -> ir.Node:
-        task = self._task(matmul.problem())
+        task = self._chooser.task(matmul.problem())
         if not task.has_kernel:
             has_library = self._options.blas != "none" and self._selector.tuner.rivals(task).names
             if not has_library and isinstance(matmul, PackedMatmul):
@@ -113,7 +111,7 @@ class _GemmLowering:
                 )
             if not has_library and (reduced := no_blas.by_reduction(written)) is not None:
                 return reduced
-        choice = self._select(task, surcharge)
+        choice = self._chooser.select(task, surcharge)
         if isinstance(choice, LibraryChoice):
             if isinstance(task, PackedTask):
                 written, as_stock = self._widened(matmul, task)
@@ -135,115 +133,43 @@ class _GemmLowering:
         addmm = hooks.stock_lowering(aten.addmm.default)
         return replace(dense, bias=bias), functools.partial(addmm, bias, matmul.a, b, **factors)
 
-    def _widening_seconds(self, task: GemmTask) -> float:
-        """What a library loses because the weights must first be written out for it."""
-        if not (isinstance(task, PackedTask) and self._options.library_allowed and task.widenings):
-            return 0.0
-        upcoming = self._upcoming([task.problem, *task.problem.parts()])
-        timings = [self._selector.timing(each, upcoming) for each in task.widenings]
-        timed = sum(whole_seconds(each)[0] for each in timings)
-        return timed if timed < math.inf else task.problem.widening_seconds(self._target)
-
-    def _task(self, problem: GemmProblem) -> GemmTask:
-        return task_for(problem, self._runtime, self._options)
-
-    def _timing(self, problem: GemmProblem) -> Entry | None:
-        return self._selector.timing(self._task(problem))
-
-    def _select(self, task: GemmTask, surcharge: float) -> GemmConfig | LibraryChoice:
-        if choice := keeping_subnormals(task, self._selector):
-            return choice
-        upcoming = self._upcoming(task.problem.parts())
-        return self._selector.select(task, library_surcharge=surcharge, upcoming=upcoming)
-
-    def _padding(self, node: torch.fx.Node, problem: GemmProblem) -> Padding | None:
-        """Whoever sets `shape_padding` gets Inductor's own padding, or none."""
-        if "shape_padding" in self._options.inductor or not self._selector.is_timed(self._runtime):
+    def _together(self, node: torch.fx.Node, matmul: Matmul) -> ir.Node | None:
+        """Launch `node` with its siblings or its norm, if it has any and that is faster."""
+        chooser = self._chooser
+        if node in chooser.considered or (group := chooser.group(node, matmul)) is None:
             return None
-        padding = find_padding(node, problem, self._target)
-        fits = padding and padding.fits(self._runtime.available_bytes(self._options.memory_budget))
-        return padding if fits else None
-
-    def _pays(self, padding: Padding) -> bool:
-        self._selector.timing(self._task(padding.problem), self._upcoming([padding.padded]))
-        return padding.was_faster(self._timing, self._options.library_allowed)
-
-    def _may_group(self, problem: GemmProblem) -> bool:
-        """HIP kernels compute siblings only with packed weights and a few rows."""
-        if isinstance(task := self._task(problem), PackedTask):
-            return self._runtime.has_triton or task.streams
-        is_hip = self._options.kernels == "hip" and hip_launches.takes(problem)
-        return self._runtime.has_triton and not is_hip
-
-    def _with_siblings(self, node: torch.fx.Node, matmul: Matmul) -> ir.Node | None:
-        """Launch `node` together with its siblings, if it has any and that is faster."""
-        target = self._target
-        group = None if node in self._considered else find_group(node, matmul, target)
-        if group is None:
+        chooser.considered.update(group.nodes)
+        alone = chooser.task(group.problem.parts()[0])
+        if self._selector.trusts_library(alone) or keeping_subnormals(alone, self._selector):
             return None
-        self._considered.update(group.nodes)
-        if not group.looks_faster(target):
+        results = self._as_projection(group) or self._as_group(chooser.or_its_halves(group))
+        if not results:
             return None
-        task = self._task(group.problem)
-        if (
-            self._options.kernels == "hip"
-            and isinstance(task, PackedTask)
-            and not task.hip_configs()
-        ):
+        self._launched |= dict(zip(group.nodes[1:], results[1:], strict=True))
+        return results[0]
+
+    def _as_projection(self, group: Group) -> list[ir.Node] | None:
+        chooser = self._chooser
+        if (projection := find_projection(group, self._selector, self._runtime)) is None:
             return None
+        self._selector.timing(projection.task, chooser.upcoming(chooser.problems(group)))
+        return projection.launch(self._selector, functools.partial(chooser.usual_seconds, group))
+
+    def _as_group(self, group: Group) -> list[ir.Node] | None:
+        chooser = self._chooser
+        if not chooser.is_worth_timing(group):
+            return None
+        task = chooser.task(group.problem)
         try:
-            config = self._select(task, self._widening_seconds(task))
+            config = chooser.select(task, chooser.widening_seconds(task))
         except (KernelDoesNotFit, NoWorkingKernel):  # they may still work apart
             return None
         if isinstance(config, LibraryChoice):
             return None
-        if group.was_slower(self._timing, target, self._options.library_allowed):
+        apart, together = chooser.seconds_apart(group), group.seconds_together(chooser.timing)
+        if apart < together and (together < math.inf or group.problem.gated):
             return None
-        return self._launch_group(group, task, config)
-
-    def _launch_group(self, group: Group, task: GemmTask, config: GemmConfig) -> ir.Node:
-        """Return the first output, and keep the others until their turn."""
-        lanes = config.num_warps * self._target.chip.wave_size
-        has_room = config.block_m * config.block_n <= _MOST_SUMS_WITH_EPILOGUE * lanes
-        # After a split K, Inductor fuses each epilogue into the kernel that adds up the planes.
-        fuses = (
-            has_room and config.split_k == 1 and not is_checked_at_first_run(self._selector, task)
-        ) and type(config) is GemmConfig
-        tensors: dict[str, ir.Node | Blank] = {}
-        epilogues = {}
-        for at, (matmul, followers) in enumerate(zip(group.matmuls, group.followers, strict=True)):
-            tensors |= matmul.tensors(str(at or ""))
-            if at and fuses and followers and (epilogue := followers.lowered(matmul.size)):
-                epilogues[at] = followers.nodes[-1], epilogue
-                tensors[f"out{at}"] = Blank(matmul.size, epilogue.result.get_dtype())
-        task = task.about(replace(task.problem, siblings_with_epilogue=tuple(epilogues)))
-        results = launch(self._selector, task, config, tensors, [e for _, e in epilogues.values()])
-        for at, node in enumerate(group.nodes[1:], start=1):
-            self._launched[node] = results[f"out{at}"]
-            if at in epilogues:
-                last, epilogue = epilogues[at]
-                ir.settle(last, ir.reshaped(self._launched[node], epilogue.result.get_size()))
-                self._launched[node] = epilogue.matrix
-        return results["out"]
-
-    def _upcoming(self, first: Sequence[GemmProblem]) -> Iterator[Problem]:
-        """Predict the problems that the graph will ask for, so that they are tuned together."""
-        yield from first
-        grouped, target = set(self._considered), self._target
-        for node, matmul in later_matmuls(self._runtime.device, target.chip):
-            yield (problem := matmul.problem())
-            if (
-                isinstance(task := self._task(problem), PackedTask)
-                and self._options.library_allowed
-            ):
-                yield from (widening.problem for widening in task.widenings)
-            if padding := self._padding(node, problem):
-                yield padding.padded
-            may_group = node not in grouped and self._may_group(problem)
-            if may_group and (group := find_group(node, matmul, target)):
-                grouped.update(group.nodes)
-                if group.looks_faster(target):
-                    yield group.problem
+        return launch_group(self._selector, group, task, config)
 
 
 def _by_library(matmul: Matmul, choice: LibraryChoice, as_stock: Callable[[], ir.Node]) -> ir.Node:
