@@ -2,8 +2,9 @@
 
     python benchmarks/attention_candidates.py [--arch gfx1100 ...] [--dtype bf16] [--head 64 ...]
 
-Needs no GPU. Every kernel must fit LDS, and a 16-bit forward one with a head of up to 128 must not
-spill. A config that fails gives way to the next, as in a compile. Exits with 1 if three fail.
+Needs no GPU. Every kernel must fit LDS. In 16 bits, a forward one with a head of up to 128 must not
+spill, nor a backward one on RDNA with a head of up to 256. A config that fails gives way to the
+next, as in a compile. Exits with 1 if four fail.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ from inductor_rocm.tuning.builder import Builder, BuildFailure
 from inductor_rocm.tuning.tensors import Dim
 
 HEAD_SIZES = (64, 80, 128, 256, 512)
-TRIES = 3
+TRIES = 4
 
 
 def training_kernels(dtype: str, head_dim: int) -> tuple[AttentionProblem, ...]:
@@ -43,7 +44,8 @@ def training_kernels(dtype: str, head_dim: int) -> tuple[AttentionProblem, ...]:
 
 
 def is_acceptable(problem: AttentionProblem, used: Resources, chip: Chip) -> bool:
-    may_spill = problem.kernel != "forward" or problem.dtype == "fp32" or problem.head_dim > 128
+    widest = 128 if problem.kernel == "forward" else 0 if chip.matrix_unit == "mfma" else 256
+    may_spill = problem.dtype == "fp32" or problem.head_dim > widest
     return used.lds_bytes <= chip.lds_per_workgroup and (may_spill or not used.spills)
 
 

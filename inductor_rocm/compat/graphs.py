@@ -64,6 +64,12 @@ def uses_forward_ad(module: GraphModule) -> bool:
     return "_enter_dual_level" in names or torch.autograd.forward_ad._current_level >= 0
 
 
+def writes_in_place(module: GraphModule) -> bool:
+    """Whether Dynamo's graph counts up the version of any tensor, as autograd would notice."""
+    values = tree_leaves([traced_value(node) for node in all_nodes(module)])
+    return any(torch.is_tensor(x) and not x.is_inference() and x._version for x in values)
+
+
 def leave_reason(node: Node, reason: str) -> None:
     """Say why an op is left to ATen. Each op that is traced from the node gets the mark too."""
     node.meta["custom"] = {**node.meta.get("custom", {}), _REASON: reason}

@@ -43,6 +43,20 @@ def _masked(runtime: Runtime) -> Case:
     return Case(attend, inputs, allowed_error("bf16", inputs))
 
 
+def _in_documents(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, numbers: Any) -> torch.Tensor:
+    """Packed documents, with a window and a bias by distance."""
+    position = torch.arange(q.size(2), device=q.device)
+    distance = position[:, None] - position
+    is_seen = (numbers[:, None] == numbers) & (distance >= 0) & (distance < q.size(2) // 4)
+    return attend(q, k, v, torch.where(is_seen, distance / -64, -torch.inf).to(q.dtype))
+
+
+def _formula(runtime: Runtime) -> Case:
+    heads, length = sized(runtime, (16, 1000), (1, 70))
+    inputs = [*qkv(heads, heads, length, length, 32, "fp16"), torch.arange(length) * 3 // length]
+    return Case(_in_documents, inputs, allowed_error("fp16", inputs))
+
+
 def _decode(runtime: Runtime) -> Case:
     inputs = qkv(*sized(runtime, (8, 2, 1, 16384, 128), (4, 1, 1, 2048, 32)), "fp16")
     return Case(attend, inputs, allowed_error("fp16", inputs))
@@ -51,6 +65,7 @@ def _decode(runtime: Runtime) -> Case:
 CHECKS = {
     "attention/causal": in_triton(_causal, "attention"),
     "attention/masked": in_triton(_masked, "attention"),
+    "attention/formula": in_triton(_formula, "attention_survey", "attention"),
     "attention/decode": in_triton(_decode, "attention", "attention_merge"),
     "attention/backward": in_triton(_causal, "attention_dq", "attention_dkdv", trains=True),
 }

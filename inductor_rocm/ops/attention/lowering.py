@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -46,7 +46,10 @@ class _AttentionCall:
 
     def __init__(self, selector: Selector, surveys: Surveys, arguments: Sequence[Any]) -> None:
         q, k, v, mask, seed, sinks, leaves, causal, scale, dropout, text, rival = arguments
-        self._surveys, formula, leaves = surveys, Formula.named(text), [*map(ir.in_memory, leaves)]
+        mask_source, _, _, sources = cast(Any, ir.current_fx_node().args[3:7])
+        self._sources = {"mask": mask_source} | {f"leaf{n}": x for n, x in enumerate(sources)}
+        self._surveys, formula = surveys, Formula.named(text)
+        leaves = [*map(surveys.leaf, leaves, sources)]
         self._selector, self._device, self._dtype = selector, q.get_device(), q.get_dtype()
         self._inputs = {name: _with_dense_rows(x) for name, x in zip("qkv", (q, k, v), strict=True)}
         self._rows, self._keys = list(q.get_size()[:3]), k.get_size()[2]
@@ -116,9 +119,7 @@ class _AttentionCall:
         task = task.about(replace(problem, **self._numbers, axes=tuple(axes)))
         tensors = {**self._inputs, **tensors}
         if survey := problem.survey:
-            mask, _, _, leaves = ir.current_fx_node().args[3:7]
-            sources = {"mask": mask} | {f"leaf{n}": x for n, x in enumerate(leaves)}  # type: ignore[arg-type]
-            tensors |= self._surveys.tensors(survey, self._inputs, sources)
+            tensors |= self._surveys.tensors(survey, self._inputs, self._sources)
         return launch(self._selector, task, config, tensors)
 
     def _at_scores(self, node: ir.Node) -> ir.Node:

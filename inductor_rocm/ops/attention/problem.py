@@ -105,7 +105,8 @@ class AttentionProblem(Problem):
             axes = zip("bhmn", mask.varies, strict=True)
             at = [terms.axis(name) if varies else terms.ZERO for name, varies in axes]
             element = terms.load(len(self.leaves), mask.dtype, at)
-            is_wanted = mask.varies[3] and not mask.varies[1] and self.keys.value > _SHORT_KEYS
+            is_long = self.keys.dynamic or self.keys.value > _SHORT_KEYS
+            is_wanted = mask.varies[3] and not mask.varies[1] and is_long
         return survey_for(self.formula, element, self.causal, self.position, is_wanted)
 
     @property

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from inductor_rocm.cache.entry import TIE
 from inductor_rocm.compat import graphs, sdpa, settings, tape
@@ -31,6 +32,8 @@ from inductor_rocm.tuning.selection import LibraryChoice, Selector, whole_second
 
 log = logging.getLogger(__name__)
 
+_MOST_SPELLED_OUT = 2**22  # scores of a mask that is stored only for the sake of PyTorch's kernel
+
 
 class Router:
     """Stands in for `scaled_dot_product_attention` in one graph, and for what means the same."""
@@ -38,6 +41,7 @@ class Router:
     def __init__(self, op: Op, selector: Selector, module: torch.fx.GraphModule) -> None:
         self._op, self._selector, self._options = op, selector, selector.options
         self._has_tangents = graphs.uses_forward_ad(module)
+        self._has_writes = graphs.writes_in_place(module)
         self.tape = tape.Tape()
 
     def __call__(self, call: sdpa.SdpaCall) -> torch.Tensor:
@@ -49,6 +53,7 @@ class Router:
             if not (sdpa.has_subclass(call) or sdpa.in_func_transform() or self._has_tangents):
                 is_ours = not reason and self._options.kernels != "hip"
                 reading = read_call(call, self.tape, is_ours=is_ours)
+            reading = self._safe_from_writes(reading, call)
             if reason:
                 return self._without_templates(reading.call, reason)
             axes = None if reading.is_plain else _axes_of(self._dry_run(call)[1])
@@ -62,12 +67,29 @@ class Router:
             return result
 
         def attend(reading: Reading) -> torch.Tensor | None:
-            is_beyond = self._beyond_templates(reading.call, runtime)
-            return None if is_beyond else self._attend(reading, runtime, AXES)
+            if self._beyond_templates(reading.call, runtime):
+                return None
+            out = self._attend(self._safe_from_writes(reading), runtime, AXES)
+            return out.clone() if self._has_writes and out.requires_grad else out
 
         with sdpa.without_autocast():
             out = written_out.replaced(node, result, self.tape, attend)
         return result if out is None else out
+
+    def _safe_from_writes(self, reading: Reading, given: Sequence[object] = ()) -> Reading:
+        """Autograd would refuse a later write to what we save, though the model did not save it.
+
+        Inductor drops the copies that turn out to be needless.
+        """
+        tensors = [x for x in (*reading.call[:4], reading.sinks) if x is not None]
+        trains = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+        if not (trains and self._has_writes):
+            return reading
+        saved = {*map(id, given)}
+        return torch.fx.node.map_aggregate(
+            reading,  # type: ignore[type-var]
+            lambda x: x.clone() if torch.is_tensor(x) and id(x) not in saved else x,
+        )
 
     def _beyond_templates(self, call: sdpa.SdpaCall, runtime: Runtime) -> str | None:
         if not runtime.has_triton:
@@ -92,6 +114,9 @@ class Router:
             reason = "kernels='hip', and our attention is written in Triton"
             return self._by_fused_kernel(call, fused, reason)
         leading, (q, k, v), mask = as_four_dimensions(call)
+        # PyTorch's kernels take `is_causal` or a mask, so for both they need the whole mask.
+        is_short = statically_known_true(q.size(2) * k.size(2) <= _MOST_SPELLED_OUT)
+        fused = fused if is_short or not call.has_triangle else ""
         may_compete = fused and runtime.has_libraries and self._options.kernels != "triton"
         rival = (
             sdpa.FusedKernel(fused, call.repeats_heads, call.has_triangle) if may_compete else None

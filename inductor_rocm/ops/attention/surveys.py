@@ -17,8 +17,8 @@ from inductor_rocm.support.quantities import power_of_two
 
 aten = torch.ops.aten
 
-_SCORES_AT_ONCE = 2048  # three sums for each, which four waves hold without spilling
-_LEAST_COLUMNS = 128
+_SCORES_FOR_A_WAVE = 512  # at each step; it holds three numbers for each
+_WAVES, _WAVES_FOR_ONE_ROW = 4, 16  # in decoding, one workgroup reads the whole mask
 _CHEAP_OPS = (aten.clone.default, aten.mul.Tensor, torch.ops.prims.convert_element_type.default)
 
 
@@ -27,6 +27,14 @@ class Surveys:
 
     def __init__(self) -> None:
         self._made: dict[object, dict[str, ir.Node]] = {}
+        self._leaves: dict[object, ir.Node] = {}
+
+    def leaf(self, node: ir.Node, source: Any) -> ir.Node:
+        """In memory. If that takes a copy, as for a number on the host, layers share it too."""
+        key = _meaning(source), ir.placement(ir.current_fx_node())
+        if key not in self._leaves:
+            self._leaves[key] = ir.in_memory(node)
+        return self._leaves[key]
 
     def tensors(
         self, survey: Survey, inputs: Mapping[str, ir.Node], sources: Mapping[str, Any]
@@ -67,8 +75,12 @@ def _launch(
     leading = [size if name in survey.axes else 1 for name, size in zip("bh", sizes, strict=False)]
     leading.append(ir.ceiling_quotient(count, BAND))
     rows = min(power_of_two(ir.hint(count)), BAND) if ir.is_constant(count) else BAND
-    longest = max(power_of_two(ir.hint(length)), _LEAST_COLUMNS)
-    columns = min(_SCORES_AT_ONCE // rows, longest if ir.is_constant(length) else _SCORES_AT_ONCE)
+    columns = _SCORES_FOR_A_WAVE * (_WAVES if rows > 1 else _WAVES_FOR_ONE_ROW) // rows
+    if survey.has_gaps:
+        columns = STRETCH
+    elif ir.is_constant(length):
+        columns = min(columns, max(power_of_two(ir.hint(length)), STRETCH))
+    waves = max(rows * columns // _SCORES_FOR_A_WAVE, 1)
     tensors = {}
     if survey.has_gaps:
         table = [*leading, ir.ceiling_quotient(length, STRETCH)]
@@ -83,11 +95,11 @@ def _launch(
         own_epilogues=(),
         size=[*leading, SPAN_FIELDS],
         dtype=torch.int32,
-        config=AttentionConfig(rows, columns, num_warps=2 if survey.has_gaps else 4, num_stages=1),
+        config=AttentionConfig(rows, columns, num_warps=waves, num_stages=1),
         constants={
             "TEMPLATE": repr(template.name),
             "ROWS": rows,
-            "COLS": STRETCH if survey.has_gaps else columns,
+            "COLS": columns,
             "BAND": BAND,
             "FIELDS": SPAN_FIELDS,
             "BY_QUERY": survey.position == KEY,

@@ -61,6 +61,7 @@ def traced(function, dynamic=False):
     readings = []
 
     def backend(module, inputs):
+        readings.clear()  # Dynamo may start again
         router = _InPlainPyTorch(module, readings)
         assert tape.suits(graphs.all_nodes(module))
         with sdpa.overriding(router), tape.recording(router.tape, router.written_out):

@@ -14,9 +14,13 @@ from attention_helpers import (
     templates,
     tiled,
 )
-from harness import DEVICE, ON_GPU, on, ours, randn
+from harness import DEVICE, ON_GPU, on, ours, randn, runtime_of
 
 import inductor_rocm
+from inductor_rocm.ops.attention.problem import AttentionProblem
+from inductor_rocm.ops.attention.task import AttentionTask
+from inductor_rocm.tuning.tensors import Dim
+from inductor_rocm.tuning.untimed import first_that_fits
 
 SURVEY = "attention_survey"
 FP8 = torch.float8_e4m3fn
@@ -247,3 +251,43 @@ def test_no_mask_of_length_by_length_is_stored(form):
     inputs += [torch.empty(1, 32768, dtype=torch.long, device="meta")] * (form is documents)
     report = inductor_rocm.explain(with_mask(form), inputs, arch="gfx1100")
     assert report.peak_bytes < 5 * inputs[0].nbytes
+
+
+@on(sweep=["gfx1101"])
+def test_dropout_of_written_out_weights_stores_none(arch, launches):
+    def function(q, k, v):
+        scores = (q @ k.mT).masked_fill(~window(*positions(q, k)), -math.inf)
+        return torch.nn.functional.dropout(scores.softmax(-1), 0.25) @ v
+
+    q, k, _ = qkv(1, 2, 64, width=16)
+    v = torch.eye(64, device=DEVICE, dtype=q.dtype).expand(1, 2, 64, 64).clone().requires_grad_()
+    with tiled():
+        weights = ours(function, arch)(q, k, v)
+        (by_key,) = torch.autograd.grad(weights.sum(), v)
+    is_seen = window(*positions(q, k))
+    whole = (q @ k.mT).float().masked_fill(~is_seen, -math.inf).softmax(-1)
+    is_kept = weights != 0
+    assert 0.2 < 1 - is_kept[whole > 1e-4].float().mean() < 0.3
+    torch.testing.assert_close(weights.float(), whole * is_kept / 0.75, atol=1e-2, rtol=0)
+    torch.testing.assert_close(by_key[..., 0], weights.sum(2), atol=2e-2, rtol=1e-2)
+    assert [each.template for each in launches if "rand" in each.source] == [None]  # for the seed
+    assert templates(launches) == TRAINING
+
+
+@on("gfx1101", sweep=["gfx1201", "gfx1030"])
+def test_backward_kernels_that_read_their_rows_in_slices(arch, launches):
+    inputs = qkv(1, 2, 40, width=80, value_width=32, kv_heads=1)
+    with tiled(16, 16, slice_width=32):
+        assert_like_eager(ours(with_mask(window), arch), with_mask(window), *inputs)
+    assert [each.constants["SLICE"] for each in attention_launches(launches)[1:]] == [32, 32]
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("width", [128, 256])
+@pytest.mark.parametrize("arch", ["gfx1030", "gfx1100", "gfx1201"])
+def test_backward_kernels_do_not_spill_on_rdna(arch, width):
+    sizes = dict.fromkeys(["queries", "keys"], Dim(4096)) | {"batch": Dim(2), "heads": Dim(32)}
+    settings = {"head_dim": width, "value_dim": width, "group": 4, "causal": True, "trains": True}
+    for problem in AttentionProblem(dtype="bf16", **sizes, **settings).kernels()[1:]:
+        task = AttentionTask(problem, runtime_of(arch))
+        assert task.candidate(first_that_fits(task)).spec.resources().spills == 0

@@ -76,6 +76,20 @@ def with_keys_changed_later(q, k, v, extra):
     return weights @ v
 
 
+def with_everything_changed_later(q, k, v, extra):
+    length, k = torch.tensor(1) + (extra[0] > 9), k[:, :2] * 1
+    scores = q @ k.repeat_interleave(2, 1).mT
+    is_seen = torch.arange(N) <= torch.arange(N)[:, None] + length
+    out = scores.where(is_seen, -math.inf).softmax(-1) @ v[:, :2].repeat_interleave(2, 1)
+    length += 1
+    return out.mul_(2).add_(k.zero_().sum())
+
+
+def with_a_constant_tensor(q, k, v, extra):
+    scores = q @ k.mT / torch.sqrt(torch.tensor(N, dtype=torch.float32))
+    return torch.where(torch.ones(N, N).tril() == 0, torch.tensor(-1e9), scores).softmax(-1) @ v
+
+
 def around(change):
     return lambda q, k, v, extra: change(q @ k.mT, extra) @ v
 
@@ -99,6 +113,8 @@ SPELLINGS = {
     "sinks": with_sinks(),
     "sinks first": with_sinks(first=True),
     "sinks by hand": with_sinks_by_hand,
+    "changed later": with_everything_changed_later,
+    "constant tensors": with_a_constant_tensor,
     "checkpointed": lambda *inputs: checkpoint(in_place, *inputs, use_reentrant=False),
 }
 NEAR_MISSES = {
@@ -166,6 +182,9 @@ def test_an_odd_case_keeps_its_meaning(name, trains):
 
 @pytest.mark.parametrize("scope", [torch.inference_mode, lambda: torch.autocast("cpu")])
 def test_it_is_read_in_any_mode(scope):
+    if scope is torch.inference_mode and torch.__version__ < "2.12":
+        pytest.skip("this PyTorch cannot trace a view of an input in that mode")
+
     def function(*given):
         with scope():
             return SPELLINGS["capped"](*given)

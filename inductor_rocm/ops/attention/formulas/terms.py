@@ -311,6 +311,8 @@ def apply(op: str, *args: Term) -> Term:
             pass  # the kernel gives what the hardware does
     if (chosen := _by_cases(functools.partial(apply, op), *args)) is not None:
         return chosen
+    if op == "div" and args[1].is_constant and abs(math.frexp(args[1].value)[0]) == 0.5:
+        return apply("mul", args[0], constant(1 / args[1].value))  # exact for a power of two
     if op in ("add", "mul"):
         a, b = args = tuple(sorted(args, key=lambda each: (each.is_constant, each.text)))
         if a.kind == INT and (op == "add" or b.is_constant):

@@ -13,18 +13,14 @@ from typing import NamedTuple
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
-from inductor_rocm.compat.sdpa import SdpaCall, hint
+from inductor_rocm.compat.sdpa import SdpaCall
 from inductor_rocm.compat.tape import Tape
 from inductor_rocm.ops.attention.formulas import bounds, terms
 from inductor_rocm.ops.attention.formulas.formula import CAUSAL, PLAIN, Formula
 from inductor_rocm.ops.attention.formulas.terms import BATCH, HEAD, KEY, NO_BIAS, QUERY, TRUE
 from inductor_rocm.ops.attention.reading import places, sources
-from inductor_rocm.ops.attention.reading.elements import Elements
+from inductor_rocm.ops.attention.reading.elements import Elements, is_stored
 from inductor_rocm.ops.attention.reading.places import Size, Unreadable
-
-# PyTorch's kernels take `is_causal` or a mask, so for both they need the whole mask. Up to this
-# many scores, that is small enough for them to compete.
-_MOST_SPELLED_OUT = 2**22
 
 
 class Reading(NamedTuple):
@@ -38,10 +34,9 @@ class Reading(NamedTuple):
     @classmethod
     def of(cls, call: SdpaCall, formula: Formula, elements: Elements) -> Reading:
         """`is_causal` stands for the formula where it can."""
-        causal = replace(formula, keep=TRUE, bias=NO_BIAS)
-        visible, keep, bias, is_finite = formula.sight
-        if (keep, bias, is_finite) == (TRUE, NO_BIAS, False) and visible in (TRUE, CAUSAL):
-            call, formula = call._replace(is_causal=call.is_causal or visible == CAUSAL), causal
+        if _is_at_most_causal(formula, call.attn_mask is not None):
+            call = call._replace(is_causal=call.is_causal or formula.sight.visible == CAUSAL)
+            formula = replace(formula, keep=TRUE, bias=NO_BIAS)
         elif call.is_causal:
             call, formula = call._replace(is_causal=False), formula.hiding(CAUSAL)
         return cls(call, formula.compact(), [elements.leaves[n].tensor for n in formula.leaves])
@@ -92,22 +87,28 @@ def _read_mask(
     place = [*map(places.along, (BATCH, HEAD, QUERY, KEY), sizes)]
     term = elements.read(tape.value(mask), places.broadcast(place, mask.shape))
     formula = PLAIN.hiding(term) if mask.dtype == torch.bool else Formula(bias=term)
-    visible, _, bias, is_finite = formula.sight
-    without = call._replace(attn_mask=None), formula
-    if not is_finite and bias == NO_BIAS and visible in (TRUE, CAUSAL):
-        return without
-    is_solved = bounds.solve(visible, KEY).rest != visible
-    is_stored = term.op == "load" and all(x.op in ("axis", "constant") for x in term.args)
-    if not is_ours or is_stored or not (is_solved or term.axes >= {"m", "n"}):
-        is_ours = False
+    visible = formula.sight.visible
     rest = terms.all_of(*(each for each in terms.conditions(visible) if each != CAUSAL))
-    is_small = (hint(sizes[2] * sizes[3]) or 0) <= _MOST_SPELLED_OUT
-    is_padded = mask.dtype == torch.bool and rest != visible and "m" not in rest.axes
-    if is_padded and not call.is_causal and (is_small or not is_ours):
+    if _is_at_most_causal(formula, has_mask=False):
+        return call._replace(attn_mask=None), formula
+    if mask.dtype == torch.bool and rest != visible and "m" not in rest.axes and not call.is_causal:
         # The last query sees every key that a causal mask lets any query see.
-        flags = {"is_causal": True, "has_triangle": True}
-        return call._replace(attn_mask=_last_along_others(mask, rest), **flags), PLAIN  # type: ignore[arg-type]
-    return without if is_ours else (call._replace(attn_mask=_last_along_others(mask, term)), PLAIN)
+        row = _last_along_others(mask, rest)
+        return call._replace(attn_mask=row, is_causal=True, has_triangle=True), PLAIN
+    is_solved = bounds.solve(visible, KEY).rest != visible
+    if is_ours and not is_stored(term) and (is_solved or term.axes >= {"m", "n"}):
+        return call._replace(attn_mask=None), formula
+    return call._replace(attn_mask=_last_along_others(mask, term)), PLAIN
+
+
+def _is_at_most_causal(formula: Formula, has_mask: bool) -> bool:
+    """Under a causal mask each query sees a key, so a finite fill is as good as minus infinity."""
+    visible, keep, bias, is_finite = formula.sight
+    return (
+        (keep, bias) == (TRUE, NO_BIAS)
+        and visible in (TRUE, CAUSAL)
+        and not (is_finite and has_mask)
+    )
 
 
 def _last_along_others(mask: torch.Tensor, term: terms.Term) -> torch.Tensor:

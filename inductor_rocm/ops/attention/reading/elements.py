@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -39,6 +40,8 @@ class Elements:
         """No gradient flows through a term, so a value that needs one is unreadable."""
         is_trained = value.requires_grad and torch.is_grad_enabled()
         if is_trained or any(statically_known_true(size == 0) for size in value.shape):
+            raise Unreadable
+        if value.dtype == torch.float64 and value.shape:  # a term would round it
             raise Unreadable
         key = value, places.spelled(place)
         if key not in self._known:
@@ -114,6 +117,17 @@ class Elements:
             terms.ZERO if statically_known_true(s == 0) else self.index(place, a) for a, s in steps
         ]
         return terms.load(self.leaves.index(value), dtype_name(value.dtype), at)
+
+
+def is_stored(term: Term) -> bool:
+    """Whether it is a row of a tensor, or needs a tensor with an element for each score."""
+    if term.op == "load" and all(each.op in ("axis", "constant") for each in term.args):
+        return "n" in term.axes
+    for load in (each for each in term.walk() if each.op == "load"):
+        exact = [x.axes for x in load.args if all(y.op != "floordiv" for y in x.walk())]
+        if any("m" in one and "n" in other for one, other in itertools.permutations(exact, 2)):
+            return True
+    return False
 
 
 def _is_better_stored(term: Term) -> bool:

@@ -38,7 +38,7 @@ PERMUTATIONS = ("t", "transpose", "permute")
 
 
 def is_one(size: Size) -> bool:
-    return statically_known_true(size == 1)
+    return same_size(size, 1)
 
 
 def same_size(a: Size, b: Size) -> bool:

@@ -16,7 +16,7 @@ from inductor_rocm.ops.attention.formulas import terms
 from inductor_rocm.ops.attention.formulas.formula import PLAIN, Formula
 from inductor_rocm.ops.attention.formulas.terms import NO_BIAS, TRUE, Term
 from inductor_rocm.ops.attention.reading import places
-from inductor_rocm.ops.attention.reading.elements import Elements, dtype_name
+from inductor_rocm.ops.attention.reading.elements import Elements, dtype_name, is_stored
 from inductor_rocm.ops.attention.reading.places import Place, Unreadable
 from inductor_rocm.ops.attention.reading.softmax import arguments
 
@@ -99,8 +99,7 @@ class ScoreReader:
             term = self._elements.operand(other, place, torch.float32)
         formula = scores.formula
         is_first = formula.keep == TRUE or (formula.sight[1:] == (TRUE, NO_BIAS, False))
-        is_stored = term is not None and term.op == "load" and _is_plain_load(term)
-        if isinstance(other, Value) and is_first and (term is None or is_stored):
+        if isinstance(other, Value) and is_first and (term is None or is_stored(term)):
             mask = Operand(other, places.broadcast(place, other.shape), times)
             return scores._replace(masks=[*scores.masks, mask])
         if term is None:
@@ -169,10 +168,6 @@ class ScoreReader:
         self, value: Value, place: Place, x: Value, mask: Value, fill: Any
     ) -> Scores:
         return self._of_where(value, place, mask, fill, x)
-
-
-def _is_plain_load(term: Term) -> bool:
-    return "n" in term.axes and all(each.op in ("axis", "constant") for each in term.args)
 
 
 def dropout_rate(value: Value) -> float | None:

@@ -189,9 +189,10 @@ class _Attention:
         dtype = functools.reduce(torch.promote_types, dtypes)
         for factor in scores.factors:
             by_row = sources.for_each_head(factor.value, factor.place, sources.BY_QUERY)
+            by_row = by_row.to(q.device)  # a tensor with no axes may be on the host
             q = q.to(dtype) * by_row if factor.times > 0 else q.to(dtype) / by_row
         q, k, v = (x if x.dtype.itemsize == 1 else x.to(dtype) for x in (q, k, v))
-        masks = [*map(_stored_mask, scores.masks)]
+        masks = [_stored_mask(each).to(q.device) for each in scores.masks]
         mask = functools.reduce(torch.add, masks) if masks else None
         is_grouped = not statically_known_true(k.size(1) == q.size(1))
         call = SdpaCall(q, k, v, mask, self._dropout, False, scores.scale, is_grouped, is_grouped)
