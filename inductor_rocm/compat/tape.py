@@ -22,6 +22,7 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, is_fake
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx import Interpreter, Node
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
     _disable_current_modes,
@@ -35,6 +36,9 @@ from inductor_rocm.compat.graphs import traced_value
 from inductor_rocm.compat.hooks import holding
 
 _SCATTERS = {"slice": "slice_scatter", "select": "select_scatter", "alias": "copy"}
+# Parts of the names of a graph's nodes: of those that call attention, and of matrix products.
+_CALLS = ("attention", "encoder_layer", "without_weights")
+_PRODUCTS = ("mm", "matmul", "einsum", "tensordot")
 _order = itertools.count()
 
 
@@ -101,7 +105,6 @@ class Tape:
     def __init__(self) -> None:
         self._values: dict[int, Value] = {}
         self._results: dict[Node, list[torch.Tensor]] = {}
-        self._numbers: dict[object, Value] = {}
 
     def value(self, tensor: torch.Tensor) -> Value:
         """What it holds now. Of one from outside a branch's or a loop's body, nothing is known."""
@@ -110,13 +113,6 @@ class Tape:
             known = self._values[id(tensor)] = Value(tensor)
         known.requires_grad = tensor.requires_grad  # autograd sets it once the op has returned
         return known
-
-    def number(self, size: torch.SymInt, device: torch.device) -> Value:
-        """A dynamic size as a tensor, which all layers share."""
-        key = size.node.expr, device, _trace()
-        if key not in self._numbers:
-            self._numbers[key] = Value(torch.full((), size, dtype=torch.int64, device=device))
-        return self._numbers[key]
 
     def is_used_elsewhere(self, values: Iterable[Value], last: Node) -> bool:
         """Whether anything needs these values, but for each other and for the node `last`."""
@@ -262,6 +258,21 @@ def _writes(tensor: torch.Tensor) -> object:
 def suits(nodes: Iterable[Node]) -> bool:
     """Whether a graph may have attention, and asks for no gradient of a value in its midst."""
     names = {*map(_name, nodes)}
-    words = ("softmax", "attention", "encoder_layer", "without_weights")
-    has_softmax = bool(names & {"exp", "exp_"}) or any(w in name for name in names for w in words)
-    return has_softmax and not names & {"register_hook", "retain_grad", "grad"}
+    has_call = any(word in name for name in names for word in _CALLS)
+    has_softmax = bool(names & {"exp", "exp_"}) or any("softmax" in name for name in names)
+    is_written_out = has_softmax and any(word in name for name in names for word in _PRODUCTS)
+    return (has_call or is_written_out) and not names & {"register_hook", "retain_grad", "grad"}
+
+
+def symbols(number: Any) -> set[Any]:
+    """Those of the dynamic sizes that a number depends on."""
+    is_dynamic = isinstance(number, torch.SymInt | torch.SymFloat)
+    return {x for x in number.node.expr.free_symbols if x.is_integer} if is_dynamic else set()
+
+
+def fixed_float(number: Any, sizes: Iterable[Any] = ()) -> float | None:
+    """Its value, under a guard. None if it depends on data, or on other sizes than these."""
+    if not isinstance(number, torch.SymInt | torch.SymFloat):
+        return float(number)
+    is_free = symbols(number).difference(*map(symbols, sizes))
+    return None if is_free or has_free_unbacked_symbols(number) else float(number)

@@ -123,7 +123,7 @@ def rows_are(position: Term) -> int:
 
 
 def _ends(solved: bounds.Bounds) -> dict[str, Term]:
-    farthest = terms.constant(terms.MAX_POSITION)
+    farthest = terms.constant(2**31 - 2)
     return {"first_position": solved.first or terms.ZERO, "last_position": solved.last or farthest}
 
 

@@ -19,7 +19,12 @@ aten = torch.ops.aten
 
 _SCORES_FOR_A_WAVE = 512  # at each step; it holds three numbers for each
 _WAVES, _WAVES_FOR_ONE_ROW = 4, 16  # in decoding, one workgroup reads the whole mask
-_CHEAP_OPS = (aten.clone.default, aten.mul.Tensor, torch.ops.prims.convert_element_type.default)
+_CHEAP_OPS = (
+    aten.full.default,
+    aten.clone.default,
+    aten.mul.Tensor,
+    torch.ops.prims.convert_element_type.default,
+)
 
 
 class Surveys:
@@ -31,7 +36,7 @@ class Surveys:
 
     def leaf(self, node: ir.Node, source: Any) -> ir.Node:
         """In memory. If that takes a copy, as for a number on the host, layers share it too."""
-        key = _meaning(source), ir.placement(ir.current_fx_node())
+        key = source.graph, _meaning(source), ir.placement(ir.current_fx_node())
         if key not in self._leaves:
             self._leaves[key] = ir.in_memory(node)
         return self._leaves[key]
@@ -61,6 +66,8 @@ def _meaning(source: Any) -> object:
         return tuple(map(_meaning, source))
     if not isinstance(source, Node):
         return source
+    if isinstance(value := source.meta.get("val"), torch.SymInt):
+        return str(value)
     op = source.target
     if not (getattr(op, "is_view", False) or op is aten.reshape.default or op in _CHEAP_OPS):
         return source

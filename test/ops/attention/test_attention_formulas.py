@@ -1,10 +1,12 @@
 """The kernels compute masks and biases from formulas, and skip the blocks that those hide."""
 
+import functools
 import math
 import random
 
 import pytest
 import torch
+import transformers
 from attention_helpers import (
     TRAINING,
     assert_like_eager,
@@ -15,6 +17,7 @@ from attention_helpers import (
     tiled,
 )
 from harness import DEVICE, ON_GPU, on, ours, randn, runtime_of
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import inductor_rocm
 from inductor_rocm.ops.attention.problem import AttentionProblem
@@ -291,3 +294,54 @@ def test_backward_kernels_do_not_spill_on_rdna(arch, width):
     for problem in AttentionProblem(dtype="bf16", **sizes, **settings).kernels()[1:]:
         task = AttentionTask(problem, runtime_of(arch))
         assert task.candidate(first_that_fits(task)).spec.resources().spills == 0
+
+
+@on(sweep=["gfx942"])
+@pytest.mark.parametrize("is_selective", [False, True])
+def test_a_mask_from_outside_a_checkpoint_is_a_formula_inside(arch, is_selective, launches):
+    saving = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    settings = {"use_reentrant": False} | ({"context_fn": saving} if is_selective else {})
+
+    def layer(q, k, v, mask):
+        return sdpa(q, k, v, mask) + (q @ k.mT / 4).where(mask, -math.inf).softmax(-1) @ v
+
+    def function(q, k, v, layer=layer):
+        mask = in_cache(*positions(q, k), k.size(2) - q.size(2))
+        return layer(layer(q, k, v, mask), k, v, mask)
+
+    def with_checkpoints(*inputs):
+        return function(*inputs, lambda *x: checkpoint(layer, *x, **settings))
+
+    inputs = qkv(1, 2, 20, 37, width=16)
+    for each in inputs:
+        torch._dynamo.mark_dynamic(each, 2)
+    with tiled():
+        assert_like_eager(ours(with_checkpoints, arch), function, *inputs)
+    assert {
+        (x.constants["SKIPS"], x.constants["MASK_KIND"]) for x in attention_launches(launches)
+    } == {(True, "None")}
+
+
+@on(sweep=["gfx1101"])
+@pytest.mark.parametrize("kind", ["gpt_oss", "gemma2"])
+@torch.no_grad()
+def test_a_model_that_writes_attention_out_decodes_with_a_static_cache(arch, kind, launches):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "vocab_size": 50}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+    experts = {
+        "num_local_experts": 2,
+        "num_experts_per_tok": 2,
+        "experts_implementation": "batched_mm",
+    }
+    config = transformers.AutoConfig.for_model(kind, sliding_window=8, **sizes, **heads, **experts)
+    model = (
+        transformers.AutoModel.from_config(config, attn_implementation="eager").to(DEVICE).eval()
+    )
+    tokens, results = torch.randint(50, (2, 21), device=DEVICE), []
+    with tiled(16, 16, splits=2):
+        for step in (model, ours(model, arch)):
+            cache = transformers.StaticCache(config, max_cache_len=64)
+            model(tokens[:, :19], past_key_values=cache)
+            results.append([step(x, past_key_values=cache)[0] for x in tokens[:, 19:].split(1, 1)])
+    torch.testing.assert_close(*results)
+    assert templates(launches) == ["attention", "attention_merge"] * 4

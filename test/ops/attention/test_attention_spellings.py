@@ -193,3 +193,19 @@ def test_it_is_read_in_any_mode(scope):
     given = inputs(trains=False)
     torch.testing.assert_close(compiled(*given), function(*given), atol=0.05, rtol=0)
     assert [each.formula.cap for each in readings] == [2]
+
+
+@pytest.mark.sweep
+def test_reading_fixes_no_dynamic_size():
+    def function(image):
+        x = image.flatten(2, 3)
+        scores = x @ x.mT / math.sqrt(x.size(3)) / x.size(2)
+        return scores.softmax(-1) @ x + F.scaled_dot_product_attention(x, x, x)
+
+    compiled, readings = traced(function)
+    for size in ((3, 5), (6, 7)):
+        image = torch.randn(1, 2, *size, 4)
+        torch._dynamo.mark_dynamic(image, (2, 3))
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            torch.testing.assert_close(compiled(image), function(image))
+    assert len(readings) == 2

@@ -59,9 +59,9 @@ def read_call(call: SdpaCall, tape: Tape, *, is_ours: bool) -> Reading:
     leading = (x.shape[:-3] if call.enable_gqa else x.shape[:-2] for x in (k, v))
     if not (is_usual and all(_spreads_to(each, q.shape[: len(each)]) for each in leading)):
         return Reading(call)
-    elements, formula = Elements(tape, q.device), PLAIN
+    elements, formula = Elements(q.device), PLAIN
     sizes = *(1, 1, *q.shape[:-1])[-3:], k.size(-2)
-    is_ours = is_ours and fits_formulas(*sizes)
+    is_ours = is_ours and (mask is None or fits_formulas(*sizes))
     if mask is not None and _spreads_to(mask.shape, sizes):
         with contextlib.suppress(Unreadable):
             call, formula = _read_mask(call, sizes, tape, elements, is_ours)

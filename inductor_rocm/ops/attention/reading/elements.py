@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
-from inductor_rocm.compat.tape import Tape, Value
+from inductor_rocm.compat.tape import Value, fixed_float
 from inductor_rocm.ops.attention.formulas import terms
 from inductor_rocm.ops.attention.formulas.terms import BOOL, FLOAT, INT, Term
 from inductor_rocm.ops.attention.reading import places
@@ -31,8 +31,9 @@ def dtype_name(dtype: torch.dtype) -> str:
 class Elements:
     """Serves one call of attention. `leaves` grows as it reads."""
 
-    def __init__(self, tape: Tape, device: torch.device) -> None:
-        self._tape, self._device, self._depth = tape, device, 0
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._depth = device, 0
+        self._sizes: dict[str, Value] = {}  # the dynamic ones that a term needs, as tensors
         self._known: dict[object, Term | None] = {}
         self.leaves: list[Value] = []
 
@@ -53,7 +54,11 @@ class Elements:
 
     def number(self, size: Size) -> Term:
         if isinstance(size, torch.SymInt) and size.node.maybe_as_int() is None:
-            return self._leaf(self._tape.number(size, self._device), [])
+            if str(size) not in self._sizes:
+                self._sizes[str(size)] = Value(
+                    torch.full((), size, dtype=torch.int64, device=self._device)
+                )
+            return self._leaf(self._sizes[str(size)], [])
         return terms.constant(int(size))
 
     def index(self, place: Place, axis: int) -> Term:
@@ -63,8 +68,10 @@ class Elements:
         """A tensor that broadcasts to `place`, or a number, converted to `dtype`."""
         if isinstance(given, Value):
             term = self.read(given, places.broadcast(place, given.shape))
-        elif isinstance(given, bool | float | torch.SymFloat):
-            term = terms.constant(given if isinstance(given, bool) else float(given))
+        elif isinstance(given, bool | float):
+            term = terms.constant(given)
+        elif isinstance(given, torch.SymFloat) and (number := fixed_float(given)) is not None:
+            term = terms.constant(number)
         elif isinstance(given, int | torch.SymInt):
             term = self.number(given)
         else:
@@ -289,7 +296,11 @@ def _repeated(reader: Elements, value: Value, place: Place, x: Value, counts: An
 
 def _indexed(reader: Elements, value: Value, place: Place, x: Value, indices: Any) -> Term:
     axes = [axis for axis, each in enumerate(indices) if each is not None]
-    if axes[-1] - axes[0] >= len(axes) or any(indices[a].dtype.itemsize == 1 for a in axes):
+    if (
+        not x.shape
+        or axes[-1] - axes[0] >= len(axes)
+        or any(indices[a].dtype.itemsize == 1 for a in axes)
+    ):
         raise Unreadable  # they are not side by side, or one is a mask
     end = len(place) - (len(x.shape) - axes[-1] - 1)
     chosen = []
@@ -337,6 +348,8 @@ def _scattered(
     reader: Elements, value: Value, place: Place, whole: Value, part: Value, axis: int, *rest: Any
 ) -> Term:
     """After a write to a slice, or to one index along an axis."""
+    if part.dtype != whole.dtype:
+        raise Unreadable
     start = places.slice_start(rest[0], whole.shape[axis])
     gap = terms.difference(reader.index(place, axis), reader.number(start))
     if len(rest) == 1:
@@ -391,7 +404,7 @@ _RULES = _table(
         "repeat": _repeated,
         "index": _indexed,
         "index_select": lambda *args: _indexed(
-            *args[:4], [*[None] * (args[4] % len(args[3].shape)), args[5]]
+            *args[:4], [*[None] * (args[4] % (len(args[3].shape) or 1)), args[5]]
         ),
         "embedding": _embedded,
         "cat": _joined,

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from inductor_rocm.compat.tape import Value
+from inductor_rocm.compat.tape import Value, fixed_float
 from inductor_rocm.ops.attention.formulas import terms
 from inductor_rocm.ops.attention.formulas.formula import PLAIN, Formula
 from inductor_rocm.ops.attention.formulas.terms import NO_BIAS, TRUE, Term
@@ -26,7 +26,7 @@ _MOST_STEPS = 120  # a sum has two sides to try, and so a residual stream has a 
 class Operand(NamedTuple):
     """A tensor that is no part of the formula, and the number that it counts with."""
 
-    value: Value
+    value: Any  # a `Value`; a factor may also be a number that is known only at run time
     place: Place
     times: float = 1.0
 
@@ -89,8 +89,11 @@ class ScoreReader:
 
     def _with_added_product(self, value: Value, place: Place) -> Scores:
         assert value.call is not None
-        alpha, beta = (float(value.call.keywords[name]) for name in ("alpha", "beta"))
-        scores = Scores(value, place).times(alpha)
+        scores = Scores(value, place)
+        alpha, beta = (self._known(value.call.keywords[name], scores) for name in ("alpha", "beta"))
+        if alpha is None or beta is None:
+            raise Unreadable
+        scores = scores.times(alpha)
         return self._plus(scores, value.call.args[0], place, beta) if beta else scores
 
     def _plus(self, scores: Scores, other: Any, place: Place, times: float) -> Scores:
@@ -111,7 +114,9 @@ class ScoreReader:
         self, value: Value, place: Place, a: Any, b: Any, *alpha: Any, sign: int = 1
     ) -> Scores:
         assert value.call is not None
-        times = sign * float(value.call.keywords.get("alpha", (*alpha, 1)[0]))
+        if (times := fixed_float(value.call.keywords.get("alpha", (*alpha, 1)[0]))) is None:
+            raise Unreadable
+        times *= sign
         scores, other, is_second = self._either(place, a, b)
         if is_second:
             return self._plus(scores.times(times), other, place, 1.0)
@@ -126,12 +131,18 @@ class ScoreReader:
             with contextlib.suppress(Unreadable):
                 term = self._elements.operand(other, place, torch.float32)
                 number = term.value if term.is_constant else other
-        if not isinstance(number, Value):
-            return scores.times(float(number) ** power if float(number) else 0.0)
+        if not isinstance(number, Value) and (known := self._known(number, scores)) is not None:
+            return scores.times(known**power if known else 0.0)
         if not scores.is_only_scaled:
             raise Unreadable
-        factor = Operand(other, places.broadcast(place, other.shape), power)
+        factor = Operand(other, places.broadcast(place, getattr(other, "shape", ())), power)
         return scores._replace(factors=[*scores.factors, factor])
+
+    @staticmethod
+    def _known(number: Any, scores: Scores) -> float | None:
+        """The kernels are built for one head size, so a number may depend on that."""
+        assert scores.product.call is not None
+        return fixed_float(number, [scores.product.call.args[-2].shape[-1]])
 
     def _of_mul(self, value: Value, place: Place, a: Any, b: Any) -> Scores:
         return self._scaled(*self._either(place, a, b)[:2], place, 1)

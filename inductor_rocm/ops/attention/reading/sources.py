@@ -13,13 +13,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from inductor_rocm.compat.tape import Value
+from inductor_rocm.compat.joint_graph import Circumstances, may_fix
+from inductor_rocm.compat.tape import Value, symbols
 from inductor_rocm.ops.attention.formulas import terms
 from inductor_rocm.ops.attention.formulas.formula import ONE
 from inductor_rocm.ops.attention.formulas.terms import BATCH, HEAD, KEY, QUERY, Term
 from inductor_rocm.ops.attention.reading import places
 from inductor_rocm.ops.attention.reading.elements import Elements
 from inductor_rocm.ops.attention.reading.places import Digit, Place, Size, Unreadable
+from inductor_rocm.ops.attention.reading.softmax import arguments
 from inductor_rocm.tuning.dtypes import FLOATS, NAMES, STORAGE
 
 WIDTH = terms.axis("d")
@@ -43,7 +45,15 @@ class Source(NamedTuple):
 
 
 def fixed(size: Size) -> Term:
-    """This adds a guard. The kernels are built for one ratio of heads anyway."""
+    """For a ratio of heads, which the kernels are built for anyway. This may add a guard."""
+    if symbols(size) and not may_fix([size], Circumstances.of(())):
+        raise Unreadable
+    return terms.constant(int(size))
+
+
+def static(size: Size) -> Term:
+    if symbols(size):
+        raise Unreadable
     return terms.constant(int(size))
 
 
@@ -90,19 +100,29 @@ def _sources(
             if value.call is None or not value.passes_gradients_on or places.drops_elements(value):
                 return
             name, args = value.call.name, value.call.args
-            if behind := places.behind_view(value, place, fixed):
+            if behind := places.behind_view(value, place, fixed if _is_repeat(value) else static):
                 value, place = behind
             elif NAMES.get(value.dtype) not in FLOATS:
                 return
             elif name == "_to_copy" and args[0].tensor.device == value.tensor.device:
                 was_narrower = NAMES.get(args[0].dtype) in FLOATS and value.dtype == torch.float32
                 value, is_same = args[0], is_same and narrows and was_narrower
-            elif name == "mul" and factors and factor == ONE:
-                scale, value = sorted(args, key=_elements)
-                factor, is_same = factors.operand(scale, place, torch.float32), False
+            elif name in ("mul", "div") and factors and factor == ONE and arguments(value, name):
+                scale, value = sorted(args, key=_elements) if name == "mul" else args[::-1]
+                factor, is_same = (
+                    terms.apply(name, ONE, factors.operand(scale, place, torch.float32)),
+                    False,
+                )
                 place = places.broadcast(place, value.shape)
             else:
                 return
+
+
+def _is_repeat(value: Value) -> bool:
+    """Whether it reshapes an expanded tensor."""
+    while args := value.call and value.call.name in (*places.RESHAPES, "clone") and value.call.args:
+        value = args[0]
+    return value.call is not None and value.call.name == "expand"
 
 
 def _elements(operand: Any) -> int:

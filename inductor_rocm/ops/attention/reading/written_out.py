@@ -41,7 +41,7 @@ def replaced(node: Node, result: torch.Tensor, tape: Tape, attend: Attend) -> to
         product = args[0]
     for side in range(len(arguments(product, "bmm", "mm"))):
         try:
-            attention = _Attention(tape, product, side)
+            attention = _Attention(product, side)
             if tape.is_used_elsewhere(attention.steps(), node):
                 continue
             out = attend(attention.reading())
@@ -88,9 +88,9 @@ class _Axes(NamedTuple):
 class _Attention:
     """`side` is the operand of the second `product` that has the weights."""
 
-    def __init__(self, tape: Tape, product: Value, side: int) -> None:
+    def __init__(self, product: Value, side: int) -> None:
         assert product.call is not None
-        self._tape, self._product, self._side = tape, product, side
+        self._product, self._side = product, side
         self._weights, self._values = product.call.args[side], product.call.args[1 - side]
         steps, weights = [], before_casts(self._weights)
         while args := arguments(weights, *_STEPS):
@@ -101,7 +101,7 @@ class _Attention:
             raise Unreadable
         self._softmax = softmax
         self._place = self._named_axes()
-        self._elements = Elements(tape, product.tensor.device)
+        self._elements = Elements(product.tensor.device)
         self._scores = ScoreReader(self._elements).read(softmax.scores, self._place)
         self._axes = _Axes.of(self._scores.place, self._place)
         self._weight_axes = _Axes.of(self._followed(weights, steps), self._place)
@@ -110,6 +110,7 @@ class _Attention:
             raise Unreadable
         self._dropout = sum(rates, 0.0)
         operands = [each.value for each in (*self._scores.masks, *self._scores.factors)]
+        operands = [each for each in operands if isinstance(each, Value)]
         if {*operands, *self._elements.leaves, softmax.sinks} & {*self.steps()}:
             raise Unreadable  # the scores would be stored anyway
 
@@ -118,7 +119,7 @@ class _Attention:
         scores, key_axis = self._softmax.scores, self._softmax.axis
         names = [KEY if a == key_axis else terms.axis(f"x{a}") for a in range(len(scores.shape))]
         place = [*map(places.along, names, scores.shape)]
-        reader = ScoreReader(Elements(self._tape, scores.tensor.device))
+        reader = ScoreReader(Elements(scores.tensor.device))
         axes = _Axes.of(reader.read(scores, place).place, place)
         queries = sorted(axes.rows, key=lambda digit: hint(digit.size) or 0)[-1:]
         batch = [digit for digit in axes.batch if digit.term == names[0] and len(names) > 3]
@@ -143,7 +144,7 @@ class _Attention:
         for step in steps:
             assert step.call is not None
             if not places.drops_elements(step):
-                place = places.in_view(step, place, sources.fixed)
+                place = places.in_view(step, place, sources.static)
                 continue
             source, axis, start, _, stride = step.call.args
             is_of_keys = has_sink and places.spelled(place)[axis] == (KEY,)
@@ -157,15 +158,17 @@ class _Attention:
 
     def steps(self) -> list[Value]:
         """All values on the way from the first product to the weights."""
-        first = self._scores.product
-
-        @functools.cache
-        def leading_to(value: Value) -> frozenset[Value]:
-            inputs = value.call.inputs if value.call and value.order > first.order else []
-            earlier = frozenset().union(*map(leading_to, inputs))
-            return earlier | {value} if earlier or value is first else earlier
-
-        return [*leading_to(self._weights)]
+        first, waiting, later = self._scores.product, [self._weights], set()
+        while waiting:
+            value = waiting.pop()
+            if value.call and value.order > first.order and value not in later:
+                later.add(value)
+                waiting += value.call.inputs
+        steps = {first}
+        for value in sorted(later, key=lambda each: each.order):
+            if value.call and steps.intersection(value.call.inputs):
+                steps.add(value)
+        return [*steps]
 
     def reading(self) -> Reading:
         axes, scores, product = self._axes, self._scores, self._scores.product
@@ -188,8 +191,9 @@ class _Attention:
         dtypes += [product.dtype] if scores.factors else []
         dtype = functools.reduce(torch.promote_types, dtypes)
         for factor in scores.factors:
-            by_row = sources.for_each_head(factor.value, factor.place, sources.BY_QUERY)
-            by_row = by_row.to(q.device)  # a tensor with no axes may be on the host
+            by_row = factor.value
+            if isinstance(by_row, Value):  # one with no axes may be on the host
+                by_row = sources.for_each_head(by_row, factor.place, sources.BY_QUERY).to(q.device)
             q = q.to(dtype) * by_row if factor.times > 0 else q.to(dtype) / by_row
         q, k, v = (x if x.dtype.itemsize == 1 else x.to(dtype) for x in (q, k, v))
         masks = [_stored_mask(each).to(q.device) for each in scores.masks]
