@@ -251,7 +251,7 @@ def _trace() -> tuple[object, ...]:
 def _writes(tensor: torch.Tensor) -> object:
     """Something that changes with each write to the tensor's memory, by any of its views."""
     if isinstance(tensor, FunctionalTensor):
-        return torch._functionalize_mutation_counter(tensor.elem)  # type: ignore[attr-defined]
+        return torch._functionalize_mutation_counter(tensor.elem)
     return object() if tensor.is_inference() else tensor._version
 
 

@@ -136,8 +136,8 @@ class Router:
             leaves=[*map(View.of_tensor, leaves)],
             sinks=None if sinks is None else sinks.dtype,
         )
-        if (rival := problems[0].rival) and (reason := self._why_rival(problems, runtime)):
-            out = self._by_fused_kernel(call, fused, reason)
+        if (rival := problems[0].rival) and (why := self._why_rival(problems, runtime)):
+            out = self._by_fused_kernel(call, fused, why)
             return sdpa.as_softmax_gives(out, call, True) if formula.gives_nan else out
 
         if note := _note_on_mask(problems[0]):

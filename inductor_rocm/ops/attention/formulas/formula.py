@@ -39,7 +39,7 @@ class Formula:
     def named(cls, text: str) -> Formula:
         """Undo `str`. A custom op can take it only as text."""
         given = json.loads(text or "{}")
-        return cls(**{k: Term.of_json(v) if k in _TERMS else v for k, v in given.items()})
+        return cls(**given | {name: Term.of_json(given[name]) for name in given.keys() & _TERMS})
 
     def __str__(self) -> str:
         fields = {name: getattr(self, name) for name in (*_TERMS, "cap", "gives_nan")}

@@ -32,7 +32,7 @@ class Term:
     def __init__(self, op: str, kind: str, args: Iterable[Term] = (), value: Any = None) -> None:
         self.op, self.kind, self.args, self.value = op, kind, tuple(args), value
         parts = [json.dumps(each, separators=(",", ":")) for each in (op, kind, value)]
-        self.text = f"[{','.join([*parts, *(each.text for each in self.args)])}]"
+        self.text: str = f"[{','.join([*parts, *(each.text for each in self.args)])}]"
         own = [value] if op == "axis" else []
         self.axes: frozenset[str] = frozenset(own).union(*(each.axes for each in self.args))
 

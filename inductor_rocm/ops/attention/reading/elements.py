@@ -228,7 +228,7 @@ def _pointwise(
 
 def _common_dtype(operands: Sequence[Any]) -> torch.dtype:
     kinds = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}
-    return torch.result_type(*(kinds.get(type(each), each) for each in operands))  # type: ignore[arg-type]
+    return torch.result_type(*(kinds.get(type(each), each) for each in operands))
 
 
 # The other rules take the reader, the op's result, the place in it, and the op's arguments.
@@ -313,6 +313,10 @@ def _indexed(reader: Elements, value: Value, place: Place, x: Value, indices: An
     return reader.read(x, [*place[: axes[0]], *chosen, *place[end:]])
 
 
+def _chosen(reader: Elements, value: Value, place: Place, x: Value, axis: int, at: Value) -> Term:
+    return _indexed(reader, value, place, x, [*[None] * (axis % (len(x.shape) or 1)), at])
+
+
 def _embedded(
     reader: Elements, value: Value, place: Place, table: Value, rows: Any, *_: Any
 ) -> Term:
@@ -395,7 +399,9 @@ _RULES = _table(
         "arange": _arange,
         "eye": _eye,
         "where": _where,
-        "masked_fill": lambda *args: _where(*args[:3], args[4], args[5], args[3]),
+        "masked_fill": lambda reader, value, place, x, mask, fill: _where(
+            reader, value, place, mask, fill, x
+        ),
         "clamp": _clamped,
         "relu": lambda *args: _clamped(*args, 0, None),
         "tril": functools.partial(_triangle, True),
@@ -403,9 +409,7 @@ _RULES = _table(
         "flip": _flipped,
         "repeat": _repeated,
         "index": _indexed,
-        "index_select": lambda *args: _indexed(
-            *args[:4], [*[None] * (args[4] % (len(args[3].shape) or 1)), args[5]]
-        ),
+        "index_select": _chosen,
         "embedding": _embedded,
         "cat": _joined,
         "slice_scatter select_scatter": _scattered,

@@ -35,7 +35,8 @@ Attend = Callable[[Reading], torch.Tensor | None]
 
 def replaced(node: Node, result: torch.Tensor, tape: Tape, attend: Attend) -> torch.Tensor | None:
     """If the node's result is attention, return the same from our kernels."""
-    views, product = [], tape.value(result)
+    views: list[Value] = []
+    product = tape.value(result)
     while args := arguments(product, *places.RESHAPES, "permute"):
         views.insert(0, product)
         product = args[0]
@@ -92,7 +93,8 @@ class _Attention:
         assert product.call is not None
         self._product, self._side = product, side
         self._weights, self._values = product.call.args[side], product.call.args[1 - side]
-        steps, weights = [], before_casts(self._weights)
+        steps: list[Value] = []
+        weights = before_casts(self._weights)
         while args := arguments(weights, *_STEPS):
             steps.insert(0, weights)
             weights = before_casts(args[0])
