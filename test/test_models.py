@@ -26,7 +26,8 @@ SENTENCE = "A compiler should never change the answer."
 def check_block(arch, dtype, launches):
     block = TransformerBlock(64, heads=2).to(DEVICE, dtype)
     assert_trains_like_eager(ours(block, arch), block, randn(2, 24, 64, dtype=dtype))
-    assert len(launches.gemms) == 3 * 6  # six products, and two more for each in the backward pass
+    assert len(launches.gemms) == 3 * 4  # four layers, and two more for each in the backward pass
+    assert sum((each.template or "").startswith("attention") for each in launches) == 3
     if not ON_GPU and dtype != torch.float32:
         assert all(gemm.matrix_instructions for gemm in launches.gemms)
 

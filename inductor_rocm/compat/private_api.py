@@ -78,6 +78,7 @@ _CHECKED: Mapping[str, str] = {
     "torch._subclasses.fake_tensor:FakeTensorMode": "dispatch supports_higher_order_operators",
     "torch.fx:Interpreter": "run_node",
     "torch.fx.experimental.sym_node:SymNode": "int_floordiv",
+    "torch.utils._python_dispatch:TorchDispatchMode": "supports_higher_order_operators",
     "torch.utils._triton": "has_triton triton_hash_with_backend",
     "triton.backends.amd.compiler:HIPBackend": "make_llir make_ttgir",
     "triton.compiler:CompiledKernel": "_init_handles run",

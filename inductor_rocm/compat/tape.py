@@ -39,6 +39,7 @@ _SCATTERS = {"slice": "slice_scatter", "select": "select_scatter", "alias": "cop
 # Parts of the names of a graph's nodes: of those that call attention, and of matrix products.
 _CALLS = ("attention", "encoder_layer", "without_weights")
 _PRODUCTS = ("mm", "matmul", "einsum", "tensordot")
+_TAKE_A_MODEL = ("expand_as", "view_as", "reshape_as", "type_as", "to")  # for a size or a dtype
 _order = itertools.count()
 
 
@@ -52,7 +53,9 @@ class Call(NamedTuple):
 
     @property
     def inputs(self) -> list[Value]:
-        return [each for each in tree_leaves(self.args) if isinstance(each, Value)]
+        """Those whose elements it reads."""
+        args = self.args[1:] if _is_factory(self.name) else self.args
+        return [each for each in tree_leaves(args) if isinstance(each, Value)]
 
 
 @dataclass(eq=False)
@@ -120,7 +123,9 @@ class Tape:
         makers = {
             node for node, results in self._results.items() if tensors & {*map(id, results)}
         } - {last}
-        return any(_needs(user) for node in makers for user in node.users.keys() - makers - {last})
+        return any(
+            _needs(user, node) for node in makers for user in node.users.keys() - makers - {last}
+        )
 
     def record(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         if not isinstance(op, OpOverload) or op.namespace != "aten":
@@ -235,12 +240,21 @@ def _name(node: Node) -> str:
     return getattr(node.target, "__name__", str(node.target))
 
 
-def _needs(user: Node) -> bool:
-    """Whether a node may do more with a tensor than ask for its size, or compute in vain."""
-    if _name(user) in ("size", "stride", "numel", "dim"):
+def _is_factory(name: str) -> bool:
+    """Whether an op takes only a size, a dtype or a device from its first tensor."""
+    return name.startswith("new_") or name.endswith("_like")
+
+
+def _needs(user: Node, node: Node) -> bool:
+    """Whether `user` may do more with a tensor than ask for its size, or compute in vain."""
+    name, others = _name(user), tree_leaves((user.args[1:], user.kwargs))
+    is_first = bool(user.args) and user.args[0] is node
+    if name in ("size", "stride", "numel", "dim") or (name in _TAKE_A_MODEL and not is_first):
         return False
-    is_pure = user.target in (operator.getitem, getattr) or _name(user) in ("view", "reshape", "to")
-    return not is_pure or any(map(_needs, user.users))
+    if _is_factory(name) and not any(each is node for each in others):
+        return False
+    is_pure = user.target in (operator.getitem, getattr) or name in ("view", "reshape", "to")
+    return not is_pure or any(_needs(each, user) for each in user.users)
 
 
 def _trace() -> tuple[object, ...]:

@@ -91,7 +91,7 @@ class _AttentionCall:
         }
         dmask = ir.empty([0], self._dtype, self._device)
         if by_query.sinks:
-            tensors["dsinks"] = Blank([*self._rows, 1], torch.float32)
+            tensors["dsinks"] = Blank(self._rows, torch.float32)
         if mask_gradient and self._mask is not None:
             dmask = ir.contiguous(ir.zeros(self._mask.get_size(), torch.float32, self._device))
             tensors["dmask"] = self._at_scores(dmask)
@@ -102,7 +102,9 @@ class _AttentionCall:
         tensors = self._launch(by_key, tensors, v_axes)
         if mask_gradient and self._mask is not None:
             dmask = ir.converted(dmask, self._mask.get_dtype())
-        dsinks = tensors["dsinks"] if by_query.sinks else ir.empty([0], torch.float32, self._device)
+        dsinks = ir.empty([0], torch.float32, self._device)
+        if by_query.sinks:
+            dsinks = ir.reshaped(tensors["dsinks"], [*self._rows, 1])
         return tensors["dq"], tensors["dk"], tensors["dv"], dmask, dsinks
 
     def _launch(

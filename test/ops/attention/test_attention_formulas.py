@@ -20,8 +20,10 @@ from harness import DEVICE, ON_GPU, on, ours, randn, runtime_of
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import inductor_rocm
+from inductor_rocm.ops import launching
 from inductor_rocm.ops.attention.problem import AttentionProblem
 from inductor_rocm.ops.attention.task import AttentionTask
+from inductor_rocm.tuning import verify
 from inductor_rocm.tuning.tensors import Dim
 from inductor_rocm.tuning.untimed import first_that_fits
 
@@ -345,3 +347,24 @@ def test_a_model_that_writes_attention_out_decodes_with_a_static_cache(arch, kin
             results.append([step(x, past_key_values=cache)[0] for x in tokens[:, 19:].split(1, 1)])
     torch.testing.assert_close(*results)
     assert templates(launches) == ["attention", "attention_merge"] * 4
+
+
+@on(sweep=["gfx1030", "gfx1101", "gfx1201", "gfx942", "gfx950"])
+@pytest.mark.parametrize("name", ["window", "gaps"])
+def test_the_best_ranked_configs(arch, name, launches):
+    function = written_out(SPARSE[name][0], cap=5.0, fill=-math.inf)
+    inputs = *qkv(1, 2, 300, width=64, kv_heads=1), randn(2).requires_grad_()
+    assert_like_eager(ours(function, arch), function, *inputs)
+    assert [each for each in templates(launches) if each != SURVEY] == TRAINING
+
+
+@on(sweep=["gfx942"])
+def test_the_check_at_full_size_knows_formulas_and_sinks(arch, launches, monkeypatch):
+    """It follows a kernel that was tuned on a smaller problem, and raises if that is wrong."""
+    verdicts, verdict = [], verify.verdict
+    monkeypatch.setattr(launching, "is_checked_at_first_run", lambda *_: True)
+    monkeypatch.setattr(verify, "verdict", lambda *x: verdicts.append(verdict(*x)))
+    function, present = written_out(padded, cap=3.0), torch.arange(40, device=DEVICE)[None] >= 19
+    with tiled():
+        ours(function, arch)(*qkv(width=16), randn(2).requires_grad_(), present).sum().backward()
+    assert verdicts == [None] * 3

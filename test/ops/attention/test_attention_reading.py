@@ -171,6 +171,7 @@ FORMS = {
     "added": (lambda q, k, data: torch.full((6, 6), -math.inf).triu(2), True),
     "logarithm": (lambda q, k, data: torch.ones(6, 6).tril(1).log(), True),
     "alibi": (lambda q, k, data: (data[3].float() * (k - q)).masked_fill(k > q, -math.inf), True),
+    "a list": (lambda q, k, data: torch.tensor([0.5, 0.25]).view(2, 1, 1) * (k - q), True),
     "documents": (lambda q, k, data: (k <= q) & (data[q] == data[k]), False),
     "table": (lambda q, k, data: data.view(2, 3)[q // 3, k // 2 - 3] > 0, False),
     "padded": (lambda q, k, data: torch.nn.functional.pad(data[:4], (2, 0)) + k > q, False),

@@ -115,6 +115,11 @@ SPELLINGS = {
     "sinks by hand": with_sinks_by_hand,
     "changed later": with_everything_changed_later,
     "constant tensors": with_a_constant_tensor,
+    "masks made like the scores": around(
+        lambda s, _: s.masked_fill(
+            (torch.ones_like(s).tril() == 0).expand_as(s), s.new_full((), -1e9)
+        ).softmax(-1)
+    ),
     "checkpointed": lambda *inputs: checkpoint(in_place, *inputs, use_reentrant=False),
 }
 NEAR_MISSES = {

@@ -86,24 +86,24 @@ def test_a_lookalike_keeps_its_meaning(arch, name, trains, launches):
 
 @on("gfx1101")
 @pytest.mark.parametrize(
-    ("function", "mask", "is_fused"),
+    ("function", "mask"),
     [
-        (masked, [0, 1, -math.inf, 2, *[-math.inf] * 4], True),
-        (filled(-math.inf), [True, False, True, True, *[False] * 4], True),
-        (filled(-math.inf), [1.0, 0, 2, 0.5, 1, 1, 0, 3], True),
-        (filled(-1.0), [True, False, True, True, *[False] * 4], True),
-        (biased, [True, False, True, True, *[False] * 4], True),
+        (masked, [0, 1, -math.inf, 2, *[-math.inf] * 4]),
+        (filled(-math.inf), [True, False, True, True, *[False] * 4]),
+        (filled(-math.inf), [1.0, 0, 2, 0.5, 1, 1, 0, 3]),
+        (filled(-1.0), [True, False, True, True, *[False] * 4]),
+        (biased, [True, False, True, True, *[False] * 4]),
     ],
     ids=["hidden row", "filled", "not 0 or 1", "finite fill", "booleans added"],
 )
-def test_a_mask_keeps_its_meaning(arch, function, mask, is_fused, launches):
+def test_a_mask_keeps_its_meaning(arch, function, mask, launches):
     mask = torch.tensor(mask, device=DEVICE).view(2, 4)
     mask = mask.half() if mask.is_floating_point() else mask
     inputs = *randn(3, 2, 4, 4, 16), mask[:, None, None] if function in (masked, biased) else mask
     with tiled():
         result = ours(function, arch)(*inputs)
     torch.testing.assert_close(result, function(*inputs), atol=1e-2, rtol=0, equal_nan=True)
-    assert is_fused in (None, bool(templates(launches)))
+    assert templates(launches).count("attention") == 1
 
 
 def with_heads_in_the_length(q, k, v, mask):

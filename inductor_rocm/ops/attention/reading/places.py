@@ -32,7 +32,7 @@ class Digit(NamedTuple):
 
 Place = Sequence[Sequence[Digit]]  # the digits of each axis; one of length 1 has none
 
-_COPIES = ("alias", "detach", "clone", "lift_fresh", "lift_fresh_copy")
+_COPIES = ("alias", "detach", "clone")
 RESHAPES = ("view", "_unsafe_view", "_reshape_alias", "unsqueeze", "squeeze")
 PERMUTATIONS = ("t", "transpose", "permute")
 
