@@ -11,7 +11,11 @@ import torch
 from torch._inductor import ir
 from torch._inductor.lowering import fallback_node_due_to_unsupported_type, lowerings, pointwise_cat
 from torch._inductor.virtualized import V
-from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import (
+    free_symbols,
+    free_unbacked_symbols,
+    statically_known_true,
+)
 from torch.utils._pytree import tree_leaves
 
 from inductor_rocm.compat.ir import Node, converted, lower_with, settle, strided
@@ -20,6 +24,7 @@ from inductor_rocm.compat.joint_graph import is_view, is_written
 aten = torch.ops.aten
 
 _OF_MEMORY = ("as_strided", "resize", "aten.set")
+_EARLY = "inductor_rocm_lowered_early"
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _WRITES = (aten.index_put_.default, aten.copy_.default)
 _VIEWS = (
@@ -50,10 +55,11 @@ def ready_value(node: torch.fx.Node) -> Any:
 def cast_behind(node: Any, *, is_only_use: bool = False) -> Any:
     """The cast of an input that `node` is a view of, as a weight is under autocast, or None."""
     while isinstance(node, torch.fx.Node) and not (is_only_use and len(node.users) > 1):
-        if node.target is torch.ops.prims.convert_element_type.default:
-            source, traced = node.args[0], node.meta["val"]
-            is_plain = source.meta["val"].dtype in _FLOATS and not free_symbols(traced)  # type: ignore[union-attr]
-            return node if is_plain and view_of_input(source) is not None else None  # type: ignore[arg-type]
+        if node.target is torch.ops.prims.convert_element_type.default or _EARLY in node.meta:
+            source: Any = node.args[0]
+            is_plain = source.meta["val"].dtype in _FLOATS and not free_symbols(node.meta["val"])
+            is_ready = is_plain and not is_written(node) and view_of_input(source) is not None
+            return node if is_ready else None
         if node.target is aten.view.dtype or not _is_constant_view(node):
             break
         node = node.args[0]
@@ -70,9 +76,10 @@ def before_cast(node: Any) -> Node | None:
 def cast_early(node: torch.fx.Node) -> Node:
     """Lower out of turn a node with a cast behind it. The cast is not done again in its turn."""
     cast = cast_behind(node)
-    value, traced = ready_value(cast), cast.meta["val"]
+    value, traced = cast.meta.get(_EARLY, ready_value(cast)), cast.meta["val"]
     if value is None:
         value = strided(converted(view_of_input(cast.args[0]), traced.dtype), traced.stride())
+        cast.meta[_EARLY] = value
         settle(cast, value)
     return _lowered(node, {cast: strided(value, traced.stride())})
 
@@ -92,7 +99,8 @@ def written_input(node: torch.fx.Node) -> torch.fx.Node | None:
 
 def join_lazily(cat: torch.fx.Node) -> None:
     """Have a later `cat` computed where it is used, and not stored part by part."""
-    if cat.target is aten.cat.default and _joins_alike(cat):
+    is_lowered = not fallback_node_due_to_unsupported_type(cat)
+    if cat.target is aten.cat.default and is_lowered and _joins_alike(cat):
         lower_with(cat, _cat)
 
 
@@ -122,7 +130,9 @@ def computed_in_line(nodes: Sequence[torch.fx.Node]) -> Node | None:
 
 def _joins_alike(cat: Any) -> bool:
     result, parts = cat.meta["val"], [part.meta["val"] for part in cat.args[0]]
-    return not cat.kwargs and all(part.dtype == result.dtype and part.numel() for part in parts)
+    return not cat.kwargs and all(
+        part.dtype == result.dtype and statically_known_true(part.numel() > 0) for part in parts
+    )
 
 
 def _cat(parts: Sequence[Node], axis: int = 0) -> Node:

@@ -113,11 +113,11 @@ class Absorber:
     def _refuse_races(self, nodes: Sequence[Any]) -> None:
         """Workgroups run in any order, so none may read or write what another overwrites."""
         memory = self._schedule.memory
-        overwritten = [
-            memory(buffer.get_mutations()) for node in nodes for buffer in node.get_outputs()
-        ]
-        read = memory(name for node in nodes for name in schedule.loaded_names(node))
-        for one, other in itertools.combinations([read, *filter(None, overwritten)], 2):
+        outputs = [buffer for node in nodes for buffer in node.get_outputs()]
+        overwritten = [memory(each.get_mutations()) for each in outputs if each.get_mutations()]
+        used = [each.get_name() for each in outputs if not each.get_mutations()]
+        used += [name for node in nodes for name in schedule.loaded_names(node)]
+        for one, other in itertools.combinations([memory(used), *overwritten], 2):
             if one & other:
                 raise Unsupported("it overwrites a tensor that the launch also uses")
 
@@ -148,7 +148,8 @@ class Absorber:
 
 def _is_small_user(user: Any, kernel: Any, result: str) -> bool:
     """Whether it is a kernel of loops over a part of a template's result, as a head's norm is."""
-    if not schedule.is_loop(user) or hasattr(user, "generated"):
+    is_loop = schedule.is_loop(user) and user.get_device() == kernel.get_device()
+    if not is_loop or hasattr(user, "generated"):
         return False
     (rows, length), count = user.group[1], kernel.get_template_node().get_numel()
     is_small = (rows * length).is_Integer and 0 < rows * length <= count

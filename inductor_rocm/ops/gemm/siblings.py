@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from inductor_rocm.cache.entry import TIE, Entry
-from inductor_rocm.compat import inputs, ir
+from inductor_rocm.compat import inputs, ir, joint_graph
 from inductor_rocm.heuristics.targets import Target
 from inductor_rocm.ops.epilogues import CASTS, RESHAPES, copying_seconds, epilogue_seconds
 from inductor_rocm.ops.gemm import lookahead
@@ -158,13 +158,17 @@ def input_of(node: torch.fx.Node) -> Any:
 
 def _source(node: torch.fx.Node) -> Any:
     """Each linear layer flattens its input with a node of its own, and under autocast casts it."""
-    source = input_of(node)
-    for steps in (RESHAPES, CASTS, RESHAPES):
-        while source.target in steps:
-            source = source.args[0]
-            if steps is CASTS:
-                break
+    source = _before_reshapes(input_of(node))
+    # Two casts of a tensor are equal only if none of the three is changed in place.
+    if source.target in CASTS and not any(map(joint_graph.is_written, (source, source.args[0]))):
+        return _before_reshapes(source.args[0])
     return source
+
+
+def _before_reshapes(node: Any) -> Any:
+    while node.target in RESHAPES:
+        node = node.args[0]
+    return node
 
 
 def _readers(source: torch.fx.Node) -> Iterator[torch.fx.Node]:

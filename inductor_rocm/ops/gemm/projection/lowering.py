@@ -120,17 +120,16 @@ def _streamed(node: Node, matmul: Matmul) -> PackedMatmul | None:
     """Under autocast the weights and the bias are read as they are stored, and never cast."""
     if (matmul.alpha, matmul.beta) != (1, 1) or matmul.out_dtype != matmul.a.get_dtype():
         return None
-    if matmul.bias is not None:
-        bias = node.args[3 if isinstance(matmul, PackedMatmul) else 0]
-        matmul = replace(matmul, bias=_uncast(bias, matmul.bias))
+    is_packed = isinstance(matmul, PackedMatmul)
+    bias = None if matmul.bias is None else node.args[3 if is_packed else 0]
+    casts = (x for x in node.all_input_nodes if x is not input_of(node) and inputs.cast_behind(x))
+    stored: dict[Any, Any] = {each: inputs.before_cast(each) for each in casts}
+    if any(view is None for view in stored.values()) or (is_packed and stored.keys() - {bias}):
+        return None
+    matmul = replace(matmul, bias=stored.get(bias, matmul.bias))
     if isinstance(matmul, PackedMatmul):
         return matmul
-    return as_packed(matmul, _uncast(node.args[-1], matmul.b))
-
-
-def _uncast(node: Any, value: ir.Node) -> ir.Node:
-    stored = inputs.before_cast(node)
-    return value if stored is None else stored
+    return as_packed(matmul, stored.get(node.args[-1], matmul.b))
 
 
 def _fastest(selector: Selector, task: ProjectionTask) -> Iterator[tuple[GemmConfig, float]]:

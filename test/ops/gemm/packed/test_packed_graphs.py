@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from harness import DEVICE, ON_GPU, assert_accurate, forced, in_float64, needs_gpu, on, ours, randn
 from hip_helpers import recording
 from packed_helpers import LANGUAGES, assert_like_a_matmul, packed_launches, run, sampled
+from projection_helpers import only_configs
 
 import inductor_rocm
 from inductor_rocm.emulator.errors import KernelTrap
@@ -76,7 +77,8 @@ def test_siblings_with_k_split(arch, kernels, monkeypatch):
         block_m=2, block_n=8, block_k=32, num_warps=1, num_stages=1, split_k=2, lanes_n=2
     )
     monkeypatch.setattr(PackedTask, "hip_configs", lambda _: [split])
-    with forced(grouped=True, split_k=2, block_k=64):
+    monkeypatch.setattr(PackedTask, "takes_gates", False)
+    with forced(grouped=True, split_k=2, block_k=64), only_configs(lambda _: False):
         launched = check(
             gated,
             arch,

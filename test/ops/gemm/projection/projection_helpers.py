@@ -8,6 +8,7 @@ from harness import assert_accurate, in_float64, ours, randn
 from hip_helpers import recording
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from inductor_rocm.emulator import dispatch
 from inductor_rocm.ops.gemm.projection.task import ProjectionTask
 
 
@@ -52,6 +53,22 @@ def count(launched):
     return len(launched.hip) + len(launched.triton)
 
 
+@contextlib.contextmanager
+def later_workgroups_first():
+    """The emulator runs workgroups side by side, which would hide a race between them."""
+    scheduler = dispatch.Scheduler
+
+    def reversed_halves(launch, groups, *rest):
+        middle = groups.start + len(groups) // 2
+        if groups.start < middle:
+            scheduler(launch, range(middle, groups.stop), *rest).run()
+            groups = range(groups.start, middle)
+        return scheduler(launch, groups, *rest)
+
+    with mock.patch.object(dispatch, "Scheduler", reversed_halves):
+        yield
+
+
 def check(function, arch, *args, **options):
     """Hold the results, and the arguments afterwards, to float64. Return what was launched."""
 
@@ -62,7 +79,7 @@ def check(function, arch, *args, **options):
 
     torch.compiler.reset()
     compiled = ours(function, arch, **{"kernels": "auto", "blas": "none", **options})
-    with recording() as launched, torch.no_grad():
+    with recording() as launched, torch.no_grad(), later_workgroups_first():
         result = call(compiled, args)
     assert_accurate(result, call(function, args), call(function, in_float64(args)))
     return launched

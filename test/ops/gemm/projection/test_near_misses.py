@@ -38,12 +38,18 @@ def result_changed_in_place(x, y, z, cache, index):
     return before, y
 
 
+def scattered_into_a_result(x, y, z, cache, index):
+    z[:, index[:32]] = y[:, :32]
+    return z
+
+
 # Each has the two matmuls' results `y` and `z`, and says whether one launch is enough.
 SEQUELS = {
     "three columns": (lambda x, y, z, *_: y + y.roll(1, 1) * z, False),
     "overwritten input": (overwritten_input, False),
     "written twice": (written_twice, False),
     "read after a write": (read_after_a_write, False),
+    "scattered into a result": (scattered_into_a_result, False),
     "chained": (lambda x, y, z, *_: (r := by_halves(y, x, x), by_halves(r, x, x), z), True),
     "two distances": (lambda x, y, z, *_: (by_halves(y, x, x), y * z), False),
     "other rows": (lambda x, y, z, *_: y * z.flip(0), False),
@@ -54,6 +60,7 @@ SEQUELS = {
     "transposed": (lambda x, y, z, *_: (y * z).T.contiguous(), True),
     "raw results too": (lambda x, y, z, *_: (y, z, y * z), True),
     "a part": (lambda x, y, z, *_: (y * z)[1:, 16:48].clone(), None),
+    "complex": (lambda x, y, z, *_: torch.cat([y.float() * 1j, z.float() * 1j]).imag, None),
     "padded": (lambda x, y, z, *_: F.pad(y * z, (3, 1)), None),
     "summed": (lambda x, y, z, *_: (y * z).sum(1), False),
     "added into": (lambda x, y, z, cache, index: cache.index_add_(1, index, y * z), False),
@@ -112,6 +119,41 @@ def test_sizes_that_the_kernel_does_not_take(arch, m, n, k):
         return F.linear(rms_norm(x, gain), matrix).sum(0)
 
     assert not projections(check(layer, arch, randn(m, k), randn(k), *weights(n, k=k)))
+
+
+def two_casts(x, gain, first, second):
+    plain, changed = x.half(), x.half().fill_diagonal_(9)
+    return F.linear(changed, first.half()) * F.linear(plain, second.half())
+
+
+def one_cast_of_two_weights(x, gain, first, second):
+    normal, matrices = x.half(), [first.half(), *second.half().chunk(2)]
+    return [F.linear(normal, each) for each in matrices]
+
+
+CASTS = {
+    "two casts": two_casts,
+    "one cast of two weights": one_cast_of_two_weights,
+    "a cast that is changed": lambda x, gain, first, _: F.linear(
+        rms_norm(x, gain).half(), first.half().fill_diagonal_(3)
+    ),
+    "a cast that is flattened": lambda x, gain, first, second: (
+        F.linear(normal := rms_norm(x, gain).half(), first.half(), gain.half())
+        * F.linear(normal, second.half(), first[:8, :8].half().flatten())
+    ),
+}
+
+
+@on("gfx1100")
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.sweep] * (at % 2)) for at, x in enumerate(CASTS)]
+)
+def test_casts(arch, name):
+    inputs = [x.float() for x in (randn(2, K), randn(K), *weights(K, K, k=K))]
+    with recording() as launched, torch.no_grad():
+        result = ours(CASTS[name], arch, kernels="auto", blas="none")(*inputs)
+    torch.testing.assert_close(result, CASTS[name](*inputs), rtol=4e-3, atol=8e-3)
+    assert count(launched)
 
 
 @on("gfx1100")

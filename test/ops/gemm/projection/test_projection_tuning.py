@@ -36,7 +36,7 @@ def test_a_projection_may_take_as_long_as_the_kernel_that_it_saves(rig, microsec
     )
     launched = launched_for(rig, head, randn(1, 64), randn(64), *weights(32, k=64))
     assert (len(projections(launched)), count(launched)) == (is_fused, 2 - is_fused)
-    (stored,) = (each for each in Store().entries() if each.key.problem.startswith("projection"))
+    (stored,) = (each for _, each in Store().entries() if each.key.problem.startswith("projection"))
     assert stored.best.config.teams >= 2
 
 
