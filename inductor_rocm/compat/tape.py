@@ -40,6 +40,7 @@ _SCATTERS = {"slice": "slice_scatter", "select": "select_scatter", "alias": "cop
 _CALLS = ("attention", "encoder_layer", "without_weights")
 _PRODUCTS = ("mm", "matmul", "einsum", "tensordot")
 _TAKE_A_MODEL = ("expand_as", "view_as", "reshape_as", "type_as", "to")  # for a size or a dtype
+_READ_NO_ELEMENT = ("size", "stride", "numel", "dim", "sym_size", "_assert_tensor_metadata")
 _order = itertools.count()
 
 
@@ -228,16 +229,17 @@ def _install() -> None:
 def _is_recorded(node: Node) -> bool:
     if node.op not in ("call_function", "call_method"):
         return False
-    is_dynamos = "example_value" in node.meta or node.target is operator.setitem
+    # A graph of `torch.export` has no such mark, and nor has one that Inductor is lowering.
+    is_traced = "example_value" in node.meta or _trace()[1] is not None
     values = tree_leaves([traced_value(each) for each in (node, *node.all_input_nodes)])
     tensors = [*filter(torch.is_tensor, values)]
-    if not (is_dynamos and tensors) or isinstance(node.target, HigherOrderOperator):
+    if not (is_traced and tensors) or isinstance(node.target, HigherOrderOperator):
         return False
     return not any(is_traceable_wrapper_subclass(x) or x.layout != torch.strided for x in tensors)
 
 
 def _name(node: Node) -> str:
-    return getattr(node.target, "__name__", str(node.target))
+    return getattr(node.target, "__name__", str(node.target)).partition(".")[0]
 
 
 def _is_factory(name: str) -> bool:
@@ -249,7 +251,7 @@ def _needs(user: Node, node: Node) -> bool:
     """Whether `user` may do more with a tensor than ask for its size, or compute in vain."""
     name, others = _name(user), tree_leaves((user.args[1:], user.kwargs))
     is_first = bool(user.args) and user.args[0] is node
-    if name in ("size", "stride", "numel", "dim") or (name in _TAKE_A_MODEL and not is_first):
+    if name in _READ_NO_ELEMENT or (name in _TAKE_A_MODEL and not is_first):
         return False
     if _is_factory(name) and not any(each is node for each in others):
         return False
@@ -258,6 +260,7 @@ def _needs(user: Node, node: Node) -> bool:
 
 
 def _trace() -> tuple[object, ...]:
+    """The modes that trace and functionalise now. A branch's body has its own."""
     keys = _TorchDispatchModeKey.PROXY, _TorchDispatchModeKey.FUNCTIONAL
     return tuple(map(torch._C._get_dispatch_mode, keys))
 

@@ -7,10 +7,7 @@ from torch import nn
 
 
 class TransformerBlock(nn.Module):
-    """Pre-norm causal self-attention and an MLP.
-
-    Attention is written out, so that its two batched products go through the GEMM template too.
-    """
+    """Pre-norm causal self-attention, which is written out, and an MLP."""
 
     def __init__(self, width: int = 64, heads: int = 2) -> None:
         super().__init__()
@@ -28,7 +25,6 @@ class TransformerBlock(nn.Module):
         query, key, value = qkv.permute(2, 0, 3, 1, 4)
         position = torch.arange(length, device=x.device)
         scores = query @ key.transpose(-1, -2) * query.size(-1) ** -0.5
-        # Inductor would recognise `masked_fill` here and put fused attention in its place.
         weights = torch.where(position[:, None] >= position, scores, -torch.inf).softmax(-1)
         x = x + self.projection((weights @ value).transpose(1, 2).reshape(batch, length, width))
         return x + self.mlp(x)

@@ -270,4 +270,5 @@ def test_the_demo(launches, capsys):
     assert result["ok"]
     assert result["emulated"] != ON_GPU
     assert {kernel["name"] for kernel in result["kernels"]} == {launch.name for launch in launches}
-    assert len(launches.gemms) + len(result["library_calls"]) == 12
+    ours = [launch for launch in launches if launch.template in ("gemm", "attention")]
+    assert len(ours) + sum(call["count"] for call in result["library_calls"]) == 10
