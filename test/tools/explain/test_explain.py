@@ -271,4 +271,4 @@ def test_the_demo(launches, capsys):
     assert result["emulated"] != ON_GPU
     assert {kernel["name"] for kernel in result["kernels"]} == {launch.name for launch in launches}
     ours = [launch for launch in launches if launch.template in ("gemm", "attention")]
-    assert len(ours) + sum(call["count"] for call in result["library_calls"]) == 10
+    assert len(ours) + len(result["library_calls"]) == 10
