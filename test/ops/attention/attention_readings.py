@@ -4,6 +4,7 @@ No kernel is built, so a case costs a fraction of a second.
 """
 
 import dataclasses
+import functools
 import types
 
 import torch
@@ -56,21 +57,20 @@ class _InPlainPyTorch(Router):
         return out.view(*leading, *out.shape[2:])
 
 
+def backend(readings, module, inputs):
+    readings.clear()  # Dynamo may start again
+    router = _InPlainPyTorch(module, readings)
+    assert tape.suits(graphs.all_nodes(module))
+    with sdpa.overriding(router), tape.recording(router.tape, router.written_out):
+        return aot_autograd(fw_compiler=boxed_nop, partition_fn=default_partition)(module, inputs)
+
+
 def traced(function, dynamic=False):
     """Return the function as read, and the list that will have each of its calls of attention."""
     readings = []
-
-    def backend(module, inputs):
-        readings.clear()  # Dynamo may start again
-        router = _InPlainPyTorch(module, readings)
-        assert tape.suits(graphs.all_nodes(module))
-        with sdpa.overriding(router), tape.recording(router.tape, router.written_out):
-            return aot_autograd(fw_compiler=boxed_nop, partition_fn=default_partition)(
-                module, inputs
-            )
-
     torch.compiler.reset()
-    return torch.compile(function, backend=backend, dynamic=dynamic, fullgraph=True), readings
+    reading = functools.partial(backend, readings)
+    return torch.compile(function, backend=reading, dynamic=dynamic, fullgraph=True), readings
 
 
 def read(function, *inputs, dynamic=False):

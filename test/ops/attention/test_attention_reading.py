@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from attention_helpers import assert_like_eager, attention_launches, qkv, sdpa, tiled
-from attention_readings import read, traced
+from attention_readings import backend, read, traced
 from harness import DEVICE, on, ours
 from torch.utils.checkpoint import checkpoint
 
@@ -292,6 +292,21 @@ def test_a_repeat_under_no_grad_still_stops_gradients(how):
     assert not compiled(
         torch.randn(2, 6, 5, 4), torch.randn(2, 2, 7, 4).requires_grad_()
     ).requires_grad
+
+
+def test_an_exported_graph_is_read_too():
+    class Model(torch.nn.Module):
+        def forward(self, q, k, v):
+            mask = torch.ones(5, 5, dtype=torch.bool).tril()
+            written_out = (q @ spread(k).mT).where(mask, -math.inf).softmax(-1) @ spread(v)
+            return sdpa(q, spread(k), spread(v), mask) + written_out
+
+    inputs, readings = (torch.randn(1, 6, 5, 4), *map(torch.clone, torch.randn(2, 1, 2, 5, 4))), []
+    (result,) = backend(readings, torch.export.export(Model(), inputs).graph_module, inputs)(
+        *inputs
+    )
+    torch.testing.assert_close(result, Model()(*inputs))
+    assert [*map(summary, readings)] == [(2, True, None)] * 2
 
 
 FP8 = torch.float8_e4m3fn
