@@ -119,6 +119,11 @@ def leaves_ops_to_aten() -> bool:
     return config.fallback_by_default
 
 
+def draws_as_eager() -> bool:
+    """Whether the user has asked Inductor for the random numbers that eager would draw."""
+    return config.fallback_random
+
+
 def can_launch_hip() -> bool:
     """These options make Inductor launch every kernel as one of Triton's."""
     return not (config.cpp_wrapper or config.fx_wrapper or config.triton.autotune_at_compile_time)

@@ -67,7 +67,8 @@ class Router:
             return result
 
         def attend(reading: Reading) -> torch.Tensor | None:
-            if self._beyond_templates(reading.call, runtime):
+            keeps_draws = reading.call.dropout_p and settings.draws_as_eager()
+            if keeps_draws or self._beyond_templates(reading.call, runtime):
                 return None
             out = self._attend(self._safe_from_writes(reading), runtime, AXES)
             return out.clone() if self._has_writes and out.requires_grad else out

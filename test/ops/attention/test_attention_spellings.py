@@ -214,3 +214,11 @@ def test_reading_fixes_no_dynamic_size():
         with torch._dynamo.config.patch(error_on_recompile=True):
             torch.testing.assert_close(compiled(image), function(image))
     assert len(readings) == 2
+
+
+@pytest.mark.sweep
+@torch._inductor.config.patch(fallback_random=True)
+def test_dropout_stays_as_it_is_where_eagers_draws_are_asked_for():
+    compiled, readings = traced(around(lambda s, _: F.dropout(s.softmax(-1))))
+    assert compiled(*inputs()).shape == (N, N, N, N)
+    assert not readings
