@@ -34,6 +34,7 @@ from inductor_rocm.tuning.problem import Tensors, Where
 from inductor_rocm.tuning.tensors import Dim, Operand, Tensor
 
 _WIDENING_SHARE = 0.7  # of the memory's peak, that the kernel which widens the weights reaches
+_MOST_GATED_WEIGHTS = 32  # in a lane's step; with more, LLVM takes minutes over some formats
 
 
 def stored_names(recipe: Recipe, number: str = "") -> list[str]:
@@ -92,6 +93,10 @@ class PackedProblem(GemmProblem):
     def ranked(self, target: Target) -> list[GemmConfig]:
         """A step that divides K needs no mask, and so keeps its wide loads."""
         return sorted(super().ranked(target), key=lambda c: self.k.value % c.block_k > 0)
+
+    def can_launch(self, config: GemmConfig, chip: Chip) -> bool:
+        share = config.block_n * config.block_k / (config.num_warps * chip.wave_size)
+        return super().can_launch(config, chip) and not (self.gated and share > _MOST_GATED_WEIGHTS)
 
     def streamed(self, chip: Chip) -> Streamed:
         parts: Any = self.parts()
