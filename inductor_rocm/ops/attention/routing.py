@@ -241,8 +241,8 @@ def _note_on_mask(problem: AttentionProblem) -> str | None:
     if problem.mask and all(problem.mask.varies[1:]):
         return (
             "An attention mask has a value for each head, query and key, so its memory is "
-            "quadratic in the length. nn.MultiheadAttention makes such a mask when it is given "
-            "both attn_mask and key_padding_mask."
+            "quadratic in the length. A mask that the compiled code builds from positions and "
+            "small tensors, and that needs no gradient, would not be stored."
         )
     return None
 

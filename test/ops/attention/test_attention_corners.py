@@ -138,11 +138,13 @@ def test_an_expanded_bias_takes_linear_memory():
 
 
 @pytest.mark.sweep
-def test_the_report_says_when_two_masks_are_merged():
+@pytest.mark.parametrize("is_by_head", [False, True])
+def test_the_report_says_when_a_mask_is_stored_for_each_head(is_by_head):
+    """The module merges its two masks into one for each head. We keep one slice, if all agree."""
     module, x = nn.MultiheadAttention(32, 2).half(), torch.empty(16, 2, 32).half()
-    masks = {"attn_mask": torch.ones(16, 16) > 0, "key_padding_mask": torch.ones(2, 16) > 0}
+    by_score = torch.ones((4, 16, 16) if is_by_head else (16, 16)) > 0
+    masks = {"attn_mask": by_score, "key_padding_mask": torch.ones(2, 16) > 0}
     report = inductor_rocm.explain(
         module, (x, x, x), {"need_weights": None, **masks}, arch="gfx942"
     )
-    (note,) = report.notes
-    assert "key_padding_mask" in note
+    assert ["for each head" in note for note in report.notes] == [True] * is_by_head
