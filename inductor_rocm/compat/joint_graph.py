@@ -71,6 +71,11 @@ class _Passes(CustomGraphPass):
 works_in_place = is_mutation_op
 
 
+def is_forward(node: Node) -> bool:
+    """A node that a pass has added may be known as neither."""
+    return "forward" in node.meta.get("partitioner_tag", "")
+
+
 def is_backward(node: Node) -> bool:
     return "backward" in node.meta.get("partitioner_tag", "")
 

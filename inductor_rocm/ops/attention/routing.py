@@ -71,7 +71,7 @@ class Router:
             if keeps_draws or self._beyond_templates(reading.call, runtime):
                 return None
             out = self._attend(self._safe_from_writes(reading), runtime, AXES)
-            return out.clone() if self._has_writes and out.requires_grad else out
+            return out.clone() if out.requires_grad else out  # the model may write to its own
 
         with sdpa.without_autocast():
             out = written_out.replaced(node, result, self.tape, attend)

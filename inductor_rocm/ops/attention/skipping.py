@@ -57,8 +57,9 @@ def survey_for(
     formula: Formula, mask: Term | None, is_causal: bool, position: Term, is_mask_wanted: bool
 ) -> Survey | None:
     """`mask` is an element of the stored one. Return None if the kernel can do without."""
-    visible, _, bias, is_finite = formula.sight
+    visible, keep, bias, is_finite = formula.sight
     is_added = mask is not None and mask.kind == terms.FLOAT
+    mask = terms.where(keep, mask, NO_BIAS) if mask and is_added else mask
     reads_mask = is_mask_wanted or (mask is not None and is_finite)
     is_solved = bounds.solve(visible, position).rest == TRUE
     if is_solved and not reads_mask and not (is_finite and (bias != NO_BIAS or position == QUERY)):

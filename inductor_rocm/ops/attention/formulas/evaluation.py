@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from inductor_rocm.ops.attention.formulas.formula import ONE, Formula
-from inductor_rocm.ops.attention.formulas.terms import BOOL, FLOAT, INT, NO_BIAS, TRUE, Term
+from inductor_rocm.ops.attention.formulas.terms import BOOL, FAR, FLOAT, INT, NO_BIAS, TRUE, Term
 from inductor_rocm.tuning.dtypes import STORAGE
 
 _DTYPES = {BOOL: torch.bool, INT: torch.int64, FLOAT: torch.float32}
@@ -19,6 +19,7 @@ _FUNCTIONS: Mapping[str, Callable[..., Tensor]] = {
     "or": lambda *args: functools.reduce(torch.logical_or, args),
     "not": torch.logical_not,
     "not_positive": lambda x: x <= 0,
+    "saturated": lambda x: x.clamp(-FAR, FAR),
     "is_zero": lambda x: x == 0,
     "float": Tensor.float,
     "floordiv": lambda a, b: a.div(b.where(b != 0, 1), rounding_mode="floor"),

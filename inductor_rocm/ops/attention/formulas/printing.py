@@ -18,6 +18,7 @@ _PATTERNS = {
     "abs": "tl.abs({})",
     "maximum": "tl.maximum({}, {}, tl.PropagateNan.ALL)",
     "minimum": "tl.minimum({}, {}, tl.PropagateNan.ALL)",
+    "saturated": f"tl.minimum(tl.maximum({{}}, {-terms.FAR}), {terms.FAR})",
     "lt": "{} < {}",
     "le": "{} <= {}",
     "eq": "{} == {}",

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 MAX_POSITION = 2**24  # no axis is longer, so that sums of positions fit in 32 bits
+FAR = 2**61  # to a comparison with positions, any greater number is the same
 BOOL, INT, FLOAT = "bool", "int", "float"
 INTEGER_RANGES = {
     "uint8": (0, 2**8),
@@ -172,6 +173,8 @@ def extent(term: Term) -> tuple[int, int]:
         lows, highs = zip(*ranges, strict=True)
         low = (max if term.op == "maximum" else min)(lows)
         high = (min if term.op == "minimum" else max)(highs)
+    elif term.op == "saturated":
+        low, high = -FAR, FAR
     elif term.op == "abs":
         low, high = 0, max(map(abs, ranges[0]))
     elif term.op == "mul":
@@ -249,11 +252,37 @@ def compared(name: str, a: Term, b: Term) -> Term:
             return chosen
         if a.kind == FLOAT:
             return apply(name, a, b)
-    gap = difference(a, b, name == "lt")
     if name != "eq":
-        return not_positive(gap)
-    gap = min(gap, linear([(gap, -1)]), key=lambda each: each.text)
+        return _ordered(name, a, b)
+    gap = min(difference(a, b), difference(b, a), key=lambda each: each.text)
     return constant(gap.value == 0) if gap.is_constant else Term("is_zero", BOOL, [gap])
+
+
+def _ordered(name: str, a: Term, b: Term) -> Term:
+    """By the sign of `a - b`, which must not wrap round, as it would for a window of `maxsize`."""
+    (narrow_a, wide_a), (narrow_b, wide_b) = _by_width(a), _by_width(b)
+    if difference(wide_a, wide_b).axes & {"m", "n"}:  # then it cannot be solved anyway
+        return apply(name, a, b)
+    if ZERO in (wide_a, wide_b):
+        a, b = (
+            linear([(x, 1), (_saturated(y), 1)])
+            for x, y in ((narrow_a, wide_a), (narrow_b, wide_b))
+        )
+    return not_positive(difference(a, b, name == "lt"))
+
+
+def _saturated(term: Term) -> Term:
+    if term.is_constant:
+        return constant(max(-FAR, min(term.value, FAR)))
+    return Term("saturated", INT, [term])
+
+
+def _by_width(term: Term) -> tuple[Term, Term]:
+    """An integer as two addends: one that is far below `FAR`, and the rest."""
+    factors, offset = parts(term)
+    addends = [constant(offset), *(linear([each]) for each in factors.items())]
+    wide = linear((each, 1) for each in addends if max(map(abs, extent(each))) > FAR >> 8)
+    return difference(term, wide), wide
 
 
 def where(condition: Term, a: Term, b: Term) -> Term:

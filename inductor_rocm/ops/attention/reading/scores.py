@@ -142,7 +142,8 @@ class ScoreReader:
     def _known(number: Any, scores: Scores) -> float | None:
         """The kernels are built for one head size, so a number may depend on that."""
         assert scores.product.call is not None
-        return fixed_float(number, [scores.product.call.args[-2].shape[-1]])
+        operands = [each for each in scores.product.call.args if isinstance(each, Value)]
+        return fixed_float(number, [operands[-2].shape[-1]])
 
     def _of_mul(self, value: Value, place: Place, a: Any, b: Any) -> Scores:
         return self._scaled(*self._either(place, a, b)[:2], place, 1)

@@ -175,7 +175,7 @@ class _Attention:
     def reading(self) -> Reading:
         axes, scores, product = self._axes, self._scores, self._scores.product
         assert product.call is not None
-        left, right = product.call.args[-2:]
+        left, right = [each for each in product.call.args if isinstance(each, Value)][-2:]
         queries, keys = (right, left) if axes.is_transposed else (left, right)
         q_place = axes.place(queries, axes.rows, None, axes.is_transposed)
         k_place = axes.place(keys, axes.keys, None, not axes.is_transposed)
