@@ -30,7 +30,12 @@ with private_api.named():
     from inductor_rocm.compat import compile as inductor
     from inductor_rocm.compat.compiled import CompiledGraph, describe, library_calls
     from inductor_rocm.compat.inductor_fixes import size_division
-    from inductor_rocm.errors import ArchMismatch, EmulatedBesideGpuWarning, InductorRocmError
+    from inductor_rocm.errors import (
+        ArchMismatch,
+        CannotPackage,
+        EmulatedBesideGpuWarning,
+        InductorRocmError,
+    )
     from inductor_rocm.heuristics.targets import Target
     from inductor_rocm.ops.epilogues import epilogue_judge
     from inductor_rocm.ops.registry import OPS
@@ -71,9 +76,9 @@ def _emulates(backend: str | None, options: Mapping[str, Any]) -> bool:
 
 
 compile_graph = _Backend()
-size_division.install(compile_graph.__name__)
+size_division.claim(lambda backend: backend == compile_graph.__name__)
 with private_api.named():
-    virtual_tracing.install(_emulates)
+    virtual_tracing.claim(_emulates)
 
 
 def compile_with(
@@ -180,6 +185,8 @@ class _Compile:
                 op.prepare(module, selector)
             output = lower()
             left_to_aten = [name for graph in graphs for name, _ in library_calls(graph)]
+            if settings.is_packaging():
+                _require_self_contained(left_to_aten)
             for op in self._ops:
                 op.review(left_to_aten)
             if self._observer and graphs:
@@ -200,6 +207,11 @@ class _Compile:
 
 def _serving(runtimes: Sequence[Runtime], device: torch.device) -> Runtime | None:
     return next((runtime for runtime in runtimes if runtime.serves(device)), None)
+
+
+def _require_self_contained(calls: Sequence[str]) -> None:
+    if ours := sorted({name for name in calls if name.startswith(f"{compile_graph.__name__}.")}):
+        raise CannotPackage(f"the graph needs {' and '.join(ours)}, which only Python can call")
 
 
 def _warn_if_in_use(arch: str) -> None:

@@ -75,36 +75,72 @@ class CannotExplain(InductorRocmError):
     """The model cannot be traced without running it."""
 
 
+class CannotPackage(InductorRocmError):
+    """A graph needs Python code of ours, which a package of AOTInductor's cannot call."""
+
+
+class CannotFetch(InductorRocmError):
+    """A model's config is neither in a folder, nor in Hugging Face's cache, nor within reach."""
+
+
 class OutputFailed(InductorRocmError):
     """A command could not write all of its output, as to a full disk or a closed pipe."""
 
 
-class UnlistedArchWarning(UserWarning):
+class InductorRocmWarning(UserWarning):
+    """Base class of every warning that this package gives."""
+
+
+class UnlistedArchWarning(InductorRocmWarning):
     """The chip is not in the target table, so it gets careful defaults."""
 
 
-class UntestedVersionWarning(UserWarning):
+class UntestedVersionWarning(InductorRocmWarning):
     """The test suite has not been run on this release of torch or Triton."""
 
 
-class EmulatedBesideGpuWarning(UserWarning):
+class EmulatedBesideGpuWarning(InductorRocmWarning):
     """A graph of CPU tensors is emulated, though the chip that `arch` names is in use."""
 
 
-class UnusableLibraryWarning(UserWarning):
+class UnusableLibraryWarning(InductorRocmWarning):
     """The library that was asked for, or that PyTorch would call, cannot serve on this GPU."""
 
 
-class QuadraticAttentionWarning(UserWarning):
+class QuadraticAttentionWarning(InductorRocmWarning):
     """Neither our templates nor a fused kernel can take a call, so it stores its score matrix."""
 
 
-class HipFallbackWarning(UserWarning):
+class HipFallbackWarning(InductorRocmWarning):
     """Fused code that was to be HIP is Triton's, since the compiler is missing or failed."""
 
 
-class IgnoredOptionWarning(UserWarning):
+class IgnoredOptionWarning(InductorRocmWarning):
     """An option rules a vendor's library out, but some ops of the model may still call it."""
+
+
+class NotPackagedWarning(InductorRocmWarning):
+    """A package of AOTInductor's has stock's code where `torch.compile` would have ours."""
+
+
+class SlowLaunchWarning(InductorRocmWarning, RuntimeWarning):
+    """A launch on the emulator is likely to take minutes."""
+
+
+class CacheWarning(InductorRocmWarning):
+    """Base class of the cache's warnings. Each costs some tuning time, never a result."""
+
+
+class CorruptEntryWarning(CacheWarning):
+    """An entry is damaged, and its problem will be tuned again."""
+
+
+class NewerEntryWarning(CacheWarning):
+    """A later release wrote an entry, which this one leaves alone."""
+
+
+class CacheUnavailableWarning(CacheWarning):
+    """Results cannot be saved, or a saved one cannot be opened."""
 
 
 def nearest(given: object, valid: Iterable[str]) -> str | None:

@@ -35,7 +35,7 @@ CHOICES: Mapping[str, tuple[str, ...]] = {
     "mode": tuple(MODES),
 }
 
-_OFF = ("off", "false", "no", "n", "0", "none", "null", "nil", "never", "disable", "disabled")
+OFF_WORDS = ("off", "false", "no", "n", "0", "none", "null", "nil", "never", "disable", "disabled")
 _SWITCHED_OFF = {"tune": "off", "blas": "none"}  # the choice that each of those words stands for
 _TUNING_WORDS = ("autotune", "auto_tune", "autotuning", "tuning")
 _OWN_GPU = ("auto", "native")
@@ -118,7 +118,7 @@ def _choice(name: str, value: Any) -> str:
     word, valid = _word(value), CHOICES[name]
     if word in valid:
         return word
-    if word in _OFF and name in _SWITCHED_OFF:
+    if word in OFF_WORDS and name in _SWITCHED_OFF:
         return _SWITCHED_OFF[name]
     raise InvalidValue(f"{hint(word, valid)}The choices are {', '.join(valid)}.")
 

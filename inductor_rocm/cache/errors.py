@@ -1,4 +1,4 @@
-"""The cache's named errors and warnings. An error that is also a ValueError is misuse."""
+"""The cache's named errors. An error that is also a ValueError is misuse."""
 
 from __future__ import annotations
 
@@ -31,19 +31,3 @@ class AmbiguousId(InductorRocmError, ValueError):
 
 class WouldOverwrite(InductorRocmError):
     """Writing a command's output would lose what its destination holds."""
-
-
-class CacheWarning(UserWarning):
-    """Base class of the cache's warnings. Each costs some tuning time, never a result."""
-
-
-class CorruptEntryWarning(CacheWarning):
-    """An entry is damaged, and its problem will be tuned again."""
-
-
-class NewerEntryWarning(CacheWarning):
-    """A later release wrote an entry, which this one leaves alone."""
-
-
-class CacheUnavailableWarning(CacheWarning):
-    """Results cannot be saved, or a saved one cannot be opened."""

@@ -14,15 +14,12 @@ import platformdirs
 
 from inductor_rocm.cache import files, private, schema
 from inductor_rocm.cache.entry import Entry, Key
-from inductor_rocm.cache.errors import (
-    CacheIOError,
+from inductor_rocm.cache.errors import CacheIOError, FormatError, InvalidData, NewerFormat
+from inductor_rocm.errors import (
     CacheUnavailableWarning,
     CacheWarning,
     CorruptEntryWarning,
-    FormatError,
-    InvalidData,
     NewerEntryWarning,
-    NewerFormat,
 )
 from inductor_rocm.support.quantities import unquoted
 

@@ -8,6 +8,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from inductor_rocm import __version__
 from inductor_rocm.cli import cache, configs, demo, doctor, explain, selftest, streams, tune
 from inductor_rocm.compat import private_api
 from inductor_rocm.errors import causes, unwrapped
@@ -34,6 +35,7 @@ def _run(argv: Sequence[str] | None) -> tuple[int, str]:
     parser = argparse.ArgumentParser(
         prog="inductor-rocm", description="A torch.compile backend for AMD GPUs."
     )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in _COMMANDS:
         command.register(commands)

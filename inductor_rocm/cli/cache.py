@@ -16,10 +16,10 @@ from typing import Any
 
 from inductor_rocm.cache import render, transfer, upkeep
 from inductor_rocm.cache.entry import Status
-from inductor_rocm.cache.errors import CacheWarning
 from inductor_rocm.cache.selection import Selection, Software, find_id
 from inductor_rocm.cache.store import Store
 from inductor_rocm.cli import arguments
+from inductor_rocm.errors import CacheWarning
 from inductor_rocm.heuristics.targets import find_target
 from inductor_rocm.support.quantities import unquoted
 from inductor_rocm.support.tables import format_bytes, format_table

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import shutil
 import sys
@@ -13,9 +14,10 @@ import torch
 from torch._functorch import config as functorch_config
 from torch._inductor.codecache import FxGraphCache
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_leaves
 
-from inductor_rocm.compat import private_api, settings
+from inductor_rocm.compat import diversion, private_api, settings
 
 
 def compile_stock(
@@ -24,7 +26,8 @@ def compile_stock(
     patches: dict[str, Any],
     passed_on: Mapping[str, Any],
 ) -> Any:
-    return compile_fx(module, inputs, config_patches=patches, **passed_on)
+    with diversion.direct():
+        return compile_fx(module, inputs, config_patches=patches, **passed_on)
 
 
 def compile_extended(
@@ -53,7 +56,7 @@ def compile_extended(
 
     autograd = {"force_non_lazy_backward_lowering": True, "enable_autograd_cache": False}
     options = options | settings.recording() if is_observed else options
-    with _tagged(tag), functorch_config.patch(autograd if is_observed else {}):
+    with diversion.direct(), _tagged(tag), functorch_config.patch(autograd if is_observed else {}):
         arguments = {**passed_on, "inner_compile": inner_compile}
         return compile_fx(module, inputs, config_patches=options, **arguments)
 
@@ -73,6 +76,14 @@ def graph_devices(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> set[to
     values = [node.meta.get("example_value", node.meta.get("val")) for node in module.graph.nodes]
     leaves = tree_leaves([inputs, values])
     return {leaf.device for leaf in leaves if isinstance(leaf, torch.Tensor)}
+
+
+def copy_of_graph(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
+    """The copy has the same weights, and so takes no memory for them."""
+    attributes = (value for each in module.modules() for value in vars(each).values())
+    kept = [*module.parameters(), *module.buffers(), *attributes, *module.meta.values()]
+    shared = (torch.Tensor, torch.ScriptObject, FakeTensorMode)
+    return copy.deepcopy(module, {id(x): x for x in tree_leaves(kept) if isinstance(x, shared)})
 
 
 def reset_graph_capture() -> None:

@@ -1,23 +1,24 @@
-"""Take over every call of `compile_fx`, which is also where a stock `torch.compile` ends."""
+"""Take over every call of `compile_fx`, where a stock `torch.compile` and AOTInductor both end.
+
+This imports nothing of torch's. It waits until the program does, so it serves inside
+`import torch`, and Inductor still reads the variables that a script sets after that line.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
+import sys
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
-import torch
-from torch._inductor import compile_fx
-from torch._inductor.runtime.triton_heuristics import CachingAutotuner
-from torch._inductor.virtualized import V
+from inductor_rocm.compat import private_api
 
-from inductor_rocm.compat import first_launch, private_api
-from inductor_rocm.compat.hooks import holding
+_COMPILE_FX = "torch._inductor.compile_fx"
 
 _is_direct: ContextVar[bool] = ContextVar("is_direct", default=False)
 
@@ -26,66 +27,97 @@ _is_direct: ContextVar[bool] = ContextVar("is_direct", default=False)
 class CompileCall:
     """One call of `compile_fx`."""
 
-    module: torch.fx.GraphModule
+    function: Callable[..., Any]  # as torch has it
+    module: Any
     inputs: Sequence[Any]
     patches: Mapping[str, Any]  # to Inductor's configuration
     others: Mapping[str, Any]  # its remaining arguments, by name
-    stock: Callable[[], Any]  # makes the call as it was meant
 
-    @property
-    def is_ahead_of_time(self) -> bool:
-        return V.aot_compilation is True
+    def stock(self) -> Any:
+        """Make the call as it was meant."""
+        return self.function(self.module, self.inputs, config_patches=self.patches, **self.others)
 
 
-def direct() -> contextlib.AbstractContextManager[object]:
-    """Leave `compile_fx` as it is for this thread. It calls itself, and so do we."""
-    return holding(_is_direct, True)
+Handler = Callable[[CompileCall], Any]
+_handler: Handler | None = None
 
 
 @contextlib.contextmanager
-def diverting(handle: Callable[[CompileCall], Any]) -> Iterator[None]:
-    """Give the function new code, since callers may have imported it under any name already."""
-    function: Any = compile_fx.compile_fx
-    if function.__closure__:
-        raise private_api.lacking("torch._inductor.compile_fx.compile_fx to be a plain function")
-    stock = types.FunctionType(
-        function.__code__, function.__globals__, argdefs=function.__defaults__
-    )
-    stock.__kwdefaults__ = function.__kwdefaults__
-    original = getattr(function, "__wrapped__", stock)  # one pytest run may be inside another
-    signature = inspect.signature(original)
-
-    def divert(*args: Any, **kwargs: Any) -> Any:
-        if _is_direct.get():
-            return stock(*args, **kwargs)
-        others = signature.bind(*args, **kwargs).arguments
-        module, inputs = map(others.pop, list(signature.parameters)[:2])
-        patches = others.pop("config_patches", None) or {}
-        with direct():
-            return handle(
-                CompileCall(module, inputs, patches, others, lambda: stock(*args, **kwargs))
-            )
-
-    function.__code__, function.__kwdefaults__ = _forward.__code__, {"_divert": divert}
+def direct() -> Iterator[None]:
+    """Leave `compile_fx` as it is for this thread. It calls itself, and so do we."""
+    token = _is_direct.set(True)
     try:
-        with mock.patch.dict(vars(function), __wrapped__=original):  # for `inspect`
-            yield
+        yield
     finally:
+        _is_direct.reset(token)
+
+
+def divert(handler: Handler | None) -> None:
+    """Send each call to `handler` from now on. None gives `compile_fx` its own code back."""
+    global _handler
+    _handler = handler
+    if handler or _COMPILE_FX in sys.modules:
+        _once_imported(_COMPILE_FX, _update)
+
+
+def before_tracing(prepare: Callable[[], object]) -> None:
+    """Call `prepare` whenever Dynamo is given a backend, which is before it traces for that one."""
+
+    def wrap(eval_frame: Any) -> None:
+        stock = eval_frame.get_compiler_fn
+
+        @functools.wraps(stock)
+        def get_compiler_fn(*args: Any, **kwargs: Any) -> Any:
+            prepare()
+            return stock(*args, **kwargs)
+
+        eval_frame.get_compiler_fn = get_compiler_fn
+
+    _once_imported("torch._dynamo.eval_frame", wrap)
+
+
+def forget_compiled_code() -> None:
+    """Or Dynamo would reuse what was compiled the other way. Captured graphs are left alive."""
+    if dynamo := sys.modules.get("torch._dynamo"):
+        dynamo.reset_code_caches()
+
+
+def _once_imported(name: str, change: Callable[[Any], None]) -> None:
+    import wrapt  # a compile that names our backend has no need of it
+
+    wrapt.register_post_import_hook(private_api.named()(change), name)
+
+
+def _update(module: Any) -> None:
+    """Give the function new code, since callers may have imported it under any name already."""
+    function = module.compile_fx
+    is_diverted = function.__code__ is _forward.__code__
+    if is_diverted and _handler is None:
+        stock = vars(function).pop("__wrapped__")
         function.__code__, function.__kwdefaults__ = stock.__code__, stock.__kwdefaults__
+    elif _handler and not is_diverted:
+        if function.__closure__:
+            raise private_api.lacking(f"{_COMPILE_FX}.compile_fx to be a plain function")
+        stock = types.FunctionType(
+            function.__code__, function.__globals__, argdefs=function.__defaults__
+        )
+        stock.__kwdefaults__ = function.__kwdefaults__
+        stock.__annotations__ = function.__annotations__
+        function.__wrapped__ = stock  # for `inspect` too
+        function.__kwdefaults__ = {"_call": functools.partial(_call, stock)}
+        function.__code__ = _forward.__code__
 
 
-def _forward(*args: Any, _divert: Callable[..., Any], **kwargs: Any) -> Any:
-    return _divert(*args, **kwargs)
+def _forward(*args: Any, _call: Callable[..., Any], **kwargs: Any) -> Any:
+    return _call(*args, **kwargs)
 
 
-def noting_triton_launches(note: Callable[[], None]) -> contextlib.AbstractContextManager[object]:
-    """Call `note` after each launch of one of our graphs' Triton kernels on a GPU."""
-    stock = CachingAutotuner.run
-
-    def run(self: CachingAutotuner, *args: Any, **kwargs: Any) -> Any:
-        result = stock(self, *args, **kwargs)
-        if isinstance(self, first_launch.TimedKernel):
-            note()
-        return result
-
-    return mock.patch.object(CachingAutotuner, "run", run)
+def _call(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if _is_direct.get() or (handler := _handler) is None:
+        return stock(*args, **kwargs)
+    signature = inspect.signature(stock)
+    others = signature.bind(*args, **kwargs).arguments
+    module, inputs = map(others.pop, list(signature.parameters)[:2])
+    patches = others.pop("config_patches", None) or {}
+    with direct():
+        return handler(CompileCall(stock, module, inputs, patches, others))

@@ -14,6 +14,7 @@ from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, ClassVar
+from unittest import mock
 
 import torch
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
@@ -69,6 +70,19 @@ class TimedKernel(CachingAutotuner):
             launch=launch,
             reset=lambda: self.reset_to_zero_args(*args),
         )
+
+
+def noting_launches(note: Callable[[], None]) -> contextlib.AbstractContextManager[object]:
+    """Call `note` after each launch of one of our graphs' Triton kernels on a GPU."""
+    stock = CachingAutotuner.run
+
+    def run(self: CachingAutotuner, *args: Any, **kwargs: Any) -> Any:
+        result = stock(self, *args, **kwargs)
+        if isinstance(self, TimedKernel):
+            note()
+        return result
+
+    return mock.patch.object(CachingAutotuner, "run", run)
 
 
 def marking(memory_budget: int | None) -> contextlib.AbstractContextManager[object]:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch._inductor import config, list_mode_options
 from torch._inductor.codegen import triton_utils
+from torch._inductor.virtualized import V
 
 # Stock max-autotune sets these. We tune inside our own lowerings instead, within a budget.
 _STOCK_TUNING = ("max_autotune", "coordinate_descent_tuning")
@@ -117,6 +118,11 @@ def allowing_tf32(allowed: bool) -> Iterator[None]:
 def leaves_ops_to_aten() -> bool:
     """Whether Inductor calls ops as they are, so that one of ours would never be lowered."""
     return config.fallback_by_default
+
+
+def is_packaging() -> bool:
+    """Whether AOTInductor is compiling. What it builds runs without Python, and so without us."""
+    return V.aot_compilation is True
 
 
 def can_launch_hip() -> bool:

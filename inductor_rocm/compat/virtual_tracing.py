@@ -28,21 +28,26 @@ Claim = Callable[[str | None, Mapping[str, Any]], bool]
 _claims: list[Claim] = []
 
 
-def install(claim: Claim) -> None:
-    _claims.append(claim)
+def claim(emulates: Claim) -> None:
+    _install()
+    _claims.append(emulates)
+
+
+@functools.cache
+def _install() -> None:
     VariableBuilder._wrap = _knowing_kernels(VariableBuilder._wrap)  # type: ignore[method-assign]
     for name in ("_validate_device", "_apply_kernel_options"):
         setattr(flex_attention, name, _as_on_a_gpu(getattr(flex_attention, name)))
 
 
 @contextlib.contextmanager
-def claiming(claim: Claim = lambda name, options: True) -> Iterator[None]:
+def claiming(emulates: Claim = lambda name, options: True) -> Iterator[None]:
     """For a caller that reaches the emulator through a backend of its own."""
-    _claims.append(claim)
+    claim(emulates)
     try:
         yield
     finally:
-        _claims.remove(claim)
+        _claims.remove(emulates)
 
 
 @torch.compiler.assume_constant_result
@@ -52,7 +57,7 @@ def _is_for_the_emulator() -> bool:
     wrapped = tracer.output.compiler_fn
     backend = getattr(wrapped, "_torchdynamo_orig_backend", wrapped)
     options = getattr(backend, "kwargs", {}).get("options") or {}
-    return any(claim(getattr(wrapped, "_compiler_name", None), options) for claim in _claims)
+    return any(each(getattr(wrapped, "_compiler_name", None), options) for each in _claims)
 
 
 def _knowing_kernels(stock: Callable[..., Any]) -> Callable[..., Any]:

@@ -14,7 +14,6 @@ from .errors import (
     KernelTrap,
     MissingBarrier,
     OutOfBounds,
-    SlowLaunchWarning,
     UnsupportedInstruction,
     WrongLaneLayout,
 )
@@ -32,7 +31,6 @@ __all__ = [
     "OutOfBounds",
     "Pointer",
     "Program",
-    "SlowLaunchWarning",
     "Stats",
     "UnsupportedInstruction",
     "WrongLaneLayout",

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from inductor_rocm.errors import SlowLaunchWarning
+
 from .abi import Argument, Dim3, Dispatch
-from .errors import SlowLaunchWarning
 from .program import Block, Program
 from .scheduler import Scheduler
 

@@ -68,7 +68,3 @@ class WrongLaneLayout(EmulationError):
 
 class KernelTrap(EmulationError, RuntimeError):
     """The kernel executed `s_trap`, which is how a failed device assertion ends."""
-
-
-class SlowLaunchWarning(RuntimeWarning):
-    """The launch is likely to take minutes."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from inductor_rocm.codegen.inductor import templates as hip_templates
-from inductor_rocm.compat import ir, triton_templates
+from inductor_rocm.compat import ir, settings, triton_templates
 from inductor_rocm.compat.triton_templates import OwnEpilogue
 from inductor_rocm.tuning import first_output
 from inductor_rocm.tuning.dtypes import STORAGE
@@ -49,7 +49,7 @@ def launch(
 def is_checked_at_first_run(selector: Selector, task: AnyTask) -> bool:
     """Whether its kernel was tuned on a smaller problem. Then no epilogue can be fused into it."""
     entry = selector.timing(task)
-    return bool(entry and entry.timed_problem)
+    return bool(entry and entry.timed_problem) and not settings.is_packaging()
 
 
 class _Graph(NamedTuple):

@@ -1,9 +1,8 @@
-"""Send a whole process's Inductor compiles through our backend, and count what comes of them."""
+"""Turn the switch on for a test run, and count what comes of it."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,15 +11,15 @@ from unittest import mock
 import torch
 
 from inductor_rocm import emulator
-from inductor_rocm.backend import compile_with
 from inductor_rocm.compat import compile as inductor
-from inductor_rocm.compat import diversion, private_api, settings, virtual_tracing
+from inductor_rocm.compat import first_launch, private_api
 from inductor_rocm.errors import CannotEmulate, NoGpu
 from inductor_rocm.heuristics.targets import Target
-from inductor_rocm.options import ENV_PREFIX, MODES, parse_options
+from inductor_rocm.options import ENV_PREFIX
 from inductor_rocm.runtime.devices import device_target
 from inductor_rocm.runtime.emulated import EmulatedRuntime
 from inductor_rocm.runtime.hip.kernel import GpuKernel
+from inductor_rocm.switch import control, routing
 from inductor_rocm.testing.tally import Tally
 
 _ARCH_VARIABLE = f"{ENV_PREFIX}ARCH"
@@ -32,57 +31,44 @@ class Diversion:
     def __init__(self, chip: Target | None, tally: Tally) -> None:
         self.destination = _emulator_of(chip) if chip else _gpu()
         self._arch = chip.product if chip else None
-        parse_options({"arch": self._arch})  # a bad variable would otherwise fail every test
         self._tally = tally
         self._is_on = True
 
     @contextlib.contextmanager
     def in_force(self) -> Iterator[None]:
-        before = os.environ.get(_ARCH_VARIABLE)
-        with (
-            diversion.diverting(self._compile),
-            virtual_tracing.claiming(self._emulates),
-            diversion.noting_triton_launches(self._count_gpu_launch),
-            _followed_by(GpuKernel, "run", lambda *_: self._count_gpu_launch()),
-            _followed_by(emulator, "launch", self._count_emulated_launch),
-            _followed_by(inductor, "compile_extended", self._count_graph),
-            _followed_by(inductor, "compile_stock", self._count_stock_graph),
-        ):
+        with contextlib.ExitStack() as stack:
+            stack.callback(_set_arch, os.environ.get(_ARCH_VARIABLE))
             _set_arch(self._arch)
-            try:
-                yield
-            finally:
-                _set_arch(before)
+            for scope in (
+                control.enable(arch=self._arch),
+                first_launch.noting_launches(self._count_gpu_launch),
+                _followed_by(GpuKernel, "run", lambda *_: self._count_gpu_launch()),
+                _followed_by(emulator, "launch", self._count_emulated_launch),
+                _followed_by(inductor, "compile_extended", self._count_graph),
+                _followed_by(
+                    inductor, "compile_stock", lambda *_: self._count_left(None, routing.NO_GPU)
+                ),
+                _followed_by(routing, "leave", self._count_left),
+            ):
+                stack.enter_context(scope)
+            yield
 
     def switch(self, *, is_on: bool) -> None:
         """While it is off, compiles are as written. Launches are still counted."""
-        if is_on != self._is_on:
-            self._is_on = is_on
-            _set_arch(self._arch if is_on else None)
-            torch.compiler.reset()  # or Dynamo would reuse what it compiled the other way
-
-    def _emulates(self, backend: str | None, options: object) -> bool:
-        return self._is_on and self._arch is not None and backend == "inductor"
-
-    def _compile(self, call: diversion.CompileCall) -> Any:
-        if not self._is_on:
-            return call.stock()
-        if reason := _why_left(call):
-            self._tally.left[reason] += 1
-            return call.stock()
-        # `torch.compile` has turned its mode into Inductor's options. We read modes our own way.
-        mode = next(
-            (m for m in MODES if call.patches and settings.stock_mode(m) == call.patches), None
-        )
-        options = parse_options({"arch": self._arch}, mode)
-        options = dataclasses.replace(options, inductor={} if mode else call.patches)
-        return compile_with(options, call.module, call.inputs, passed_on=call.others)
+        if is_on == self._is_on:
+            return
+        self._is_on = is_on
+        _set_arch(self._arch if is_on else None)
+        if is_on:
+            control.enable(arch=self._arch)
+        else:
+            control.disable()
 
     def _count_graph(self, *_: object) -> None:
         self._tally.counts["graphs"] += 1
 
-    def _count_stock_graph(self, *_: object) -> None:
-        self._tally.left["as they were on no GPU that we know"] += 1
+    def _count_left(self, _: object, reason: str) -> None:
+        self._tally.left[f"as they were {reason}"] += 1
 
     def _count_emulated_launch(self, stats: emulator.Stats, program: emulator.Program) -> None:
         self._tally.launches[f"{program.arch} code on the emulator"] += 1
@@ -111,17 +97,6 @@ def _gpu() -> str:
     return f"{target.arch} ({target.product})"
 
 
-def _why_left(call: diversion.CompileCall) -> str | None:
-    if call.is_ahead_of_time:
-        return "as they were for AOTInductor"
-    if not isinstance(call.module, torch.fx.GraphModule):
-        return "as they were not traced yet"
-    devices = inductor.graph_devices(call.module, call.inputs)
-    if others := {device.type for device in devices} - {"cpu", "cuda"}:
-        return f"as they were on the {min(others)} device"
-    return None
-
-
 def _set_arch(arch: str | None) -> None:
     """This reaches `explain`, and the compiles that name our backend themselves."""
     if arch is None:
@@ -137,8 +112,7 @@ def _followed_by(
     function = getattr(owner, name)
 
     def noted(first: Any, *args: Any, **kwargs: Any) -> Any:
-        with diversion.direct():  # the backend's own call of `compile_fx` must not come back to us
-            result = function(first, *args, **kwargs)
+        result = function(first, *args, **kwargs)
         note(result, first)
         return result
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,7 +13,8 @@ import torch
 
 from inductor_rocm.cache.entry import Config, Entry, Outcome, Status, Trial
 from inductor_rocm.cache.store import Store
-from inductor_rocm.errors import NoWorkingKernel
+from inductor_rocm.compat import settings
+from inductor_rocm.errors import NotPackagedWarning, NoWorkingKernel
 from inductor_rocm.heuristics.targets import Target
 from inductor_rocm.options import Options
 from inductor_rocm.runtime.base import Runtime, RuntimeOf
@@ -81,6 +83,8 @@ class Selector:
         elif entry and rivals.names:
             fuses = not entry.timed_problem  # otherwise its first output is checked, unfused
             choice = _with_library(entry, rivals, min(library_surcharge, math.inf if fuses else 0))
+            if entry.timed_problem and settings.is_packaging():
+                choice = _instead_of_unchecked(task, entry, rivals, choice)
         elif entry and task.forces_hip and not entry.best and _is_finished(entry):
             why = f"no HIP candidate for {task.problem} passed: {_faults(entry.trials)}"
             choice = instead_of_hip(task, why)
@@ -123,6 +127,17 @@ def _with_library(entry: Entry, rivals: Rivals, surcharge: float) -> Config | Li
         return winner.config
     name = entry.library.library if entry.library else sound[0]
     return _library_choice(rivals, name, _why_library(entry, rivals))
+
+
+def _instead_of_unchecked(task: AnyTask, entry: Entry, rivals: Rivals, choice: Any) -> Any:
+    """A kernel that was tuned on a smaller problem needs a check that only Python can make."""
+    library = entry.library
+    if isinstance(choice, LibraryChoice) or not library or library.is_fault:
+        return choice
+    why = "it was tuned on a smaller problem, and a package cannot check it at its real size"
+    message = f"AOTInductor's package leaves {task.problem} to a library: {why}. Free some memory."
+    warnings.warn(message, NotPackagedWarning, stacklevel=1)
+    return _library_choice(rivals, library.library, why)
 
 
 def _library_choice(rivals: Rivals, name: str | None, why: str) -> LibraryChoice:

@@ -15,14 +15,14 @@ from systems import needs_posix
 
 from inductor_rocm.cache import fields, files
 from inductor_rocm.cache.entry import Outcome, Trial
-from inductor_rocm.cache.errors import (
+from inductor_rocm.cache.store import SET_ASIDE, Store
+from inductor_rocm.errors import (
     CacheUnavailableWarning,
     CorruptEntryWarning,
     NewerEntryWarning,
 )
-from inductor_rocm.cache.store import SET_ASIDE, Store
 
-pytestmark = pytest.mark.filterwarnings("error::inductor_rocm.cache.errors.CacheWarning")
+pytestmark = pytest.mark.filterwarnings("error::inductor_rocm.errors.CacheWarning")
 
 
 def failing(code):

@@ -21,10 +21,10 @@ from inductor_rocm.emulator import (
     OutOfBounds,
     Pointer,
     Program,
-    SlowLaunchWarning,
     launch,
     supports,
 )
+from inductor_rocm.errors import SlowLaunchWarning
 
 ONE = (1, 1, 1)
 

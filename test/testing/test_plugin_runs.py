@@ -11,7 +11,7 @@ from harness import ON_GPU, needs_gpu
 from torch._inductor.compile_fx import compile_fx
 
 from inductor_rocm.runtime.devices import device_target
-from inductor_rocm.testing import diversion
+from inductor_rocm.switch import routing
 
 THEIRS = Path(__file__).with_name("like_inductors_tests.py").read_text()
 GRAPHS = "graphs compiled by inductor_rocm"
@@ -168,13 +168,13 @@ def test_the_callers_arguments_keep_their_effect(suite):
 def test_modes_and_variables_mean_what_they_do_to_the_backend(
     argument, expected, suite, monkeypatch
 ):
-    seen, compile_with = [], diversion.compile_with
+    seen, compile_with = [], routing.compile_with
 
     def noted(options, *args, **kwargs):
         seen.append(options)
         return compile_with(options, *args, **kwargs)
 
-    monkeypatch.setattr(diversion, "compile_with", noted)
+    monkeypatch.setattr(routing, "compile_with", noted)
     monkeypatch.setenv("INDUCTOR_ROCM_BLAS", "none")
     suite.write(ONE_COMPILE.replace("x + 1", f"x + 1, {argument}"))
     assert suite.run("--rocm-arch", "RX 7700 XT").passed(1).figure(EMULATED) == 1

@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from inductor_rocm.testing import diversion
+from inductor_rocm.switch import routing
 from inductor_rocm.testing.accuracy import accuracy
 from upstream.differences import KNOWN, Kind
 
@@ -33,8 +33,8 @@ def towards(test, module):
                 check = _unless(getattr(module.TestCase, name), has_tensors=is_rounding)
                 stack.enter_context(mock.patch.object(module.TestCase, name, check))
             if is_rounding:
-                judged = _judged(diversion.compile_with)
-                stack.enter_context(mock.patch.object(diversion, "compile_with", judged))
+                judged = _judged(routing.compile_with)
+                stack.enter_context(mock.patch.object(routing, "compile_with", judged))
             else:
                 stack.enter_context(mock.patch.object(module, "FileCheck", mock.MagicMock()))
         yield

@@ -11,14 +11,25 @@ from torch.utils._sympy.functions import FloorDiv
 
 from inductor_rocm.compat.inductor_fixes.scope import in_force
 
+_claims: list[Callable[[str | None], bool]] = []
 
-def install(backend_name: str) -> None:
-    """Dynamo decides branches by such sizes before it calls a backend, so this must come first."""
+
+def claim(is_ours: Callable[[str | None], bool]) -> None:
+    """Dynamo decides branches by such sizes before it calls a backend, so this must come first.
+
+    `is_ours` is given the backend's name.
+    """
+    _install()
+    _claims.append(is_ours)
+
+
+@functools.cache
+def _install() -> None:
     stock = SymNode.int_floordiv
 
     @functools.wraps(stock)
     def divide(dividend: SymNode, divisor: SymNode) -> SymNode:
-        is_ours = in_force.get() or _traced_for() == backend_name
+        is_ours = in_force.get() or any(each(_traced_for()) for each in _claims)
         return _unmerged(stock, dividend, divisor) if is_ours else stock(dividend, divisor)
 
     SymNode.int_floordiv = divide  # type: ignore[method-assign, assignment]

@@ -41,6 +41,8 @@ class Router:
         q, k, v = call.query, call.key, call.value
         if (runtime := self._selector.runtime(q.device)) is None or sdpa.is_empty(q, k, v):
             return call.stock()
+        if (output := subclasses.on_local_shards(call, self)) is not None:
+            return output
         if not runtime.has_triton:
             return self._without_templates(call, f"Triton cannot build for {runtime.target.arch}")
         if self._has_tangents:
@@ -101,11 +103,11 @@ class Router:
         # float64 is for comparing with eager, which draws for the whole matrix at once.
         if call.dropout_p and call.query.dtype == torch.float64:
             return self._whole(call, f"{reason}; in float64, dropout is left to PyTorch too")
-        if sdpa.has_subclass(call):
-            if (output := subclasses.on_local_shards(call, self)) is not None:
-                return output
-            if torch.is_grad_enabled() and any(x.requires_grad for x in call[:3]):
-                return self._whole(call, reason)
+        if settings.is_packaging():
+            return self._whole(call, f"{reason}; AOTInductor cannot package our loop over chunks")
+        trains = torch.is_grad_enabled() and any(x.requires_grad for x in call[:3])
+        if trains and sdpa.has_subclass(call):
+            return self._whole(call, reason)
         self._note(f"Attention is computed in plain PyTorch, in chunks of queries: {reason}.")
         if sdpa.has_subclass(call):
             return subclasses.slice_by_slice(call)
@@ -115,8 +117,8 @@ class Router:
             mask is not None and mask.is_floating_point() and (is_transformed or mask.requires_grad)
         )
         seed, scale = _seed_and_scale(call)
-        settings = chunks.Settings(call.is_causal, scale, call.dropout_p, trains_mask)
-        (out,) = chunks.in_chunks((q, k, v, mask, seed), settings)
+        how = chunks.Settings(call.is_causal, scale, call.dropout_p, trains_mask)
+        (out,) = chunks.in_chunks((q, k, v, mask, seed), how)
         return out.view(*leading, *out.shape[2:])
 
     def _whole(self, call: sdpa.SdpaCall, reason: str) -> torch.Tensor:

@@ -19,20 +19,28 @@ def on_local_shards(call: sdpa.SdpaCall, attend: Callable[[sdpa.SdpaCall], torch
     module, q = sys.modules.get("torch.distributed.tensor"), tensors[0]
     if module is None or call.dropout_p or any(type(x) is not module.DTensor for x in tensors):
         return None
-    if any(x.device_mesh != q.device_mesh or x.dim() != q.dim() for x in tensors):
+    if not all(x.device_mesh == q.device_mesh and _has_own_heads(x, q) for x in tensors):
         return None
-    for mesh_axis, placement in enumerate(q.placements):
-        is_shard = type(placement) is module.Shard and placement.dim < q.dim() - 2
-        if not (is_shard or placement.is_replicate()):
-            return None
-        for x in tensors:
-            is_even = not is_shard or x.size(placement.dim) % q.device_mesh.size() == 0
-            is_shared = is_shard and x.size(placement.dim) == 1 and not x.requires_grad
-            own = x.placements[mesh_axis]
-            if not ((own == placement and is_even) or (own.is_replicate() and is_shared)):
-                return None
     local = dict(zip(call._fields, (x.to_local() for x in tensors), strict=False))
     return module.DTensor.from_local(attend(call._replace(**local)), q.device_mesh, q.placements)
+
+
+def _has_own_heads(x: Any, q: Any) -> bool:
+    """Whether each rank's part of `x` is all that its part of the query attends with."""
+    from torch.distributed.tensor import Replicate, Shard
+
+    parts: dict[int, int] = {}  # for each axis, counted from the last
+    for mesh_axis, (own, wanted) in enumerate(zip(x.placements, q.placements, strict=True)):
+        if own == wanted == Replicate():
+            continue
+        if type(wanted) is not Shard or (axis := wanted.dim - q.dim()) >= -2:
+            return False
+        is_broadcast = x.dim() < -axis or x.size(axis) == 1
+        if type(own) is Shard and own.dim - x.dim() == axis:
+            parts[axis] = parts.get(axis, 1) * q.device_mesh.size(mesh_axis)
+        elif not (own == Replicate() and is_broadcast and not x.requires_grad):
+            return False
+    return all(x.size(axis) % count == 0 for axis, count in parts.items())
 
 
 def slice_by_slice(call: sdpa.SdpaCall) -> torch.Tensor:

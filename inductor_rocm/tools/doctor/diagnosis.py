@@ -23,6 +23,8 @@ _TRAPS = (
     software_traps.triton,
     software_traps.host_compiler,
     software_traps.settings,
+    software_traps.misspelt_variables,
+    software_traps.switch,
     gpu_traps.kernels,
     gpu_traps.atomics,
     gpu_traps.integrated_gpu,

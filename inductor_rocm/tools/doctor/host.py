@@ -11,18 +11,19 @@ import shutil
 import subprocess
 import sysconfig
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 
 from inductor_rocm.cache import upkeep
 from inductor_rocm.cache.errors import CacheIOError
 from inductor_rocm.cache.store import Store
-from inductor_rocm.errors import InductorRocmError
+from inductor_rocm.errors import InductorRocmError, nearest
 from inductor_rocm.options import ENV_PREFIX, Options, is_valid, parse_options
 from inductor_rocm.support.dependencies import distribution_version
 from inductor_rocm.support.environment import FLAG, public_value
 from inductor_rocm.support.quantities import unquoted
+from inductor_rocm.switch import setting
 from inductor_rocm.tools.doctor.finding import ON_WINDOWS
 
 OVERRIDE = "HSA_OVERRIDE_GFX_VERSION"
@@ -35,6 +36,13 @@ _TRITONS = (
     *("pytorch-triton-rocm", "pytorch-triton"),
 )
 _OPTIONS = {ENV_PREFIX + name.upper(): name for name in vars(Options()) if name != "inductor"}
+OUR_VARIABLES = (
+    *_OPTIONS,
+    *setting.VARIABLES,
+    *(f"{ENV_PREFIX}{name}" for name in ("CACHE_DIR", "CHECK_BARRIERS")),
+)
+AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
+_OUR_PREFIX = re.compile(r"(TORCH_?)?INDUCTOR[_-]?ROCM[_-]?", re.IGNORECASE)
 # With our options, the only variables that are shown, and so the only ones that can reach a bug
 # report. Each has the values that it is shown with, which take in the usual mistakes.
 _SHOWN = {
@@ -46,6 +54,7 @@ _SHOWN = {
     "TORCH_ROCM_(AOTRITON_ENABLE_EXPERIMENTAL|FA_PREFER_CK)": FLAG,
     "PYTORCH_TUNABLEOP_ENABLED": FLAG,
     "TRITON_INTERPRET": FLAG,
+    f"{setting.ENABLE}|{AUTOLOAD}": FLAG,
 }
 _COMPILE_TIMEOUT_SECONDS = 60
 
@@ -71,6 +80,8 @@ class Host:
     has_python_headers: bool
     cpp_compiler: str | None
     variables: dict[str, str]
+    unknown_variables: dict[str, str | None] = field(default_factory=dict)  # and what each meant
+    has_autoload: bool = True  # whether `import torch` finds our entry point
     option_fault: str
     build_cache_faults: dict[str, str]  # by the variable that moves that cache
     cache: Cache
@@ -91,6 +102,8 @@ def read_host() -> Host:
             os.environ.get("CXX", "cl" if ON_WINDOWS else "g++")
         ),  # as Inductor
         variables=_variables(),
+        unknown_variables=_unknown_variables(),
+        has_autoload=bool(metadata.entry_points(group="torch.backends", name="inductor_rocm")),
         option_fault=_option_fault(),
         build_cache_faults=_build_cache_faults(),
         cache=_cache(Store()),
@@ -116,6 +129,16 @@ def _variables() -> dict[str, str]:
         for name, value in sorted(os.environ.items())
         if name in _OPTIONS or _values_of(name)
     }
+
+
+def _unknown_variables() -> dict[str, str | None]:
+    """Those that look like ours, and that nothing reads. Their values may be anything."""
+    known = {name.removeprefix(ENV_PREFIX): name for name in OUR_VARIABLES}
+    unknown = {}
+    for name in sorted(os.environ.keys() - set(OUR_VARIABLES)):
+        if prefix := _OUR_PREFIX.match(name):
+            unknown[name] = known.get(nearest(name[prefix.end() :], known) or "")
+    return unknown
 
 
 def _triton_pin() -> str | None:
@@ -182,6 +205,7 @@ def _build_extension(compiler: str) -> str:
 def _option_fault() -> str:
     try:
         parse_options()
+        setting.from_environment()
     except InductorRocmError as error:
         return str(error)
     return ""
@@ -216,6 +240,6 @@ def _build_cache_faults() -> dict[str, str]:
 
 
 def _why_unwritable(folder: Path) -> str:
-    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
-    is_writable = os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK)
-    return "" if is_writable else f"{nearest} is not a directory that you can write to"
+    closest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    is_writable = os.path.isdir(closest) and os.access(closest, os.W_OK | os.X_OK)
+    return "" if is_writable else f"{closest} is not a directory that you can write to"

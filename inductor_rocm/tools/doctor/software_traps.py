@@ -9,9 +9,10 @@ from inductor_rocm.cache.store import MOVE_IT
 from inductor_rocm.options import parse_arch
 from inductor_rocm.support.dependencies import TESTED, TRITON, is_tested, parse_version
 from inductor_rocm.support.quantities import unquoted
+from inductor_rocm.switch.setting import ENABLE, OPTIONS, is_off
 from inductor_rocm.tools.doctor.facts import Facts
 from inductor_rocm.tools.doctor.finding import GET_ROCM_TORCH, ON_WINDOWS, Finding, unset
-from inductor_rocm.tools.doctor.host import INDUCTOR_CACHE
+from inductor_rocm.tools.doctor.host import AUTOLOAD, INDUCTOR_CACHE, OUR_VARIABLES
 
 
 def torch_itself(facts: Facts) -> Iterator[Finding]:
@@ -142,6 +143,26 @@ def settings(facts: Facts) -> Iterator[Finding]:
     if host.variables.get("TRITON_INTERPRET", "0").lower() in ("1", "true", "on", "yes", "y"):
         problem = "TRITON_INTERPRET is set, so Triton builds no kernels."
         yield Finding("options", "error", problem, f"Run {unset('TRITON_INTERPRET')}.")
+
+
+def misspelt_variables(facts: Facts) -> Iterator[Finding]:
+    names = ", ".join(name for name in OUR_VARIABLES if name != OPTIONS)
+    for name, meant in facts.host.unknown_variables.items():
+        fix = f"Did you mean {meant}?" if meant else f"Run {unset(name)}. Ours are {names}."
+        yield Finding("options", "warning", f"{name} is set, but nothing reads it.", fix)
+
+
+def switch(facts: Facts) -> Iterator[Finding]:
+    host = facts.host
+    if is_off(host.variables.get(ENABLE, "")):
+        return
+    or_else = "or call `inductor_rocm.enable()` in the program."
+    if host.variables.get(AUTOLOAD, "1") != "1":
+        problem = f"{ENABLE} has no effect, since {AUTOLOAD} keeps torch from loading us."
+        yield Finding("switch", "error", problem, f"Run {unset(AUTOLOAD)}, {or_else}")
+    elif not host.has_autoload:
+        problem = f"{ENABLE} has no effect, since pip has not registered this package with torch."
+        yield Finding("switch", "error", problem, f"Install it again with pip, {or_else}")
 
 
 def cache(facts: Facts) -> Iterator[Finding]:
