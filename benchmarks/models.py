@@ -20,9 +20,11 @@ from typing import Any, TypeVar
 import models_report
 import torch
 from common import describe_machine
-from models_measure import COMPILERS, Method, Run, measure
+from models_measure import Method, Run, measure
 from models_suite import SUITE, Setup
 from turns import share_cores
+
+from inductor_rocm.tools.compare.plan import COMPILERS
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 T = TypeVar("T")

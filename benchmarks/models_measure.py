@@ -2,13 +2,8 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import functools
-import gc
-import os
-import statistics
-import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -16,19 +11,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from models_suite import Setup, Workload, build
-from torch._inductor.utils import clear_caches
+from models_suite import Setup, build
 from turns import alone, tune_in_turns
 
-from inductor_rocm.backend import compile_graph
+from inductor_rocm.tools.compare.measure import (
+    call,
+    captured,
+    compiled,
+    figures,
+    latencies,
+    use_caches,
+)
 
-COMPILERS: dict[str, dict[str, Any] | None] = {
-    "eager": None,
-    "stock": {},
-    "max-autotune": {"mode": "max-autotune-no-cudagraphs"},
-    "ours": {"backend": compile_graph},
-}
-_ROUNDS, _STEPS = 15, 5
 Run = dict[str, Any]
 
 
@@ -52,21 +46,16 @@ def measure(name: str, method: Method) -> dict[str, Run]:
     del work
     work = build(name, method.setup, "cuda")
     work.run(work.model)  # which loads the libraries
-    _use_caches(method.folder / name / "warm-up")
+    use_caches(method.folder / name / "warm-up")
     torch.compile(lambda x: x.sin())(torch.ones(8, device="cuda"))  # and this, the compiler
 
     runs: dict[str, Run] = {compiler: {} for compiler in method.compilers}
     steps = {}
     for compiler, run in runs.items():
-        _use_caches(method.folder / name / compiler)
+        use_caches(method.folder / name / compiler)
         with _noting_failure(run):
-            options = COMPILERS[compiler]
-            model = (
-                work.model
-                if options is None
-                else torch.compile(work.model, dynamic=False, **options)
-            )
-            run |= _first_calls(work, model, reference)
+            model = compiled(work.model, compiler)
+            run |= figures(call(work, model), call(work, model), reference)
             steps[compiler] = functools.partial(work.run, model)
             print(
                 f"{name}, {compiler}: first call in {run['first_call_seconds']:.1f} s", flush=True
@@ -76,18 +65,12 @@ def measure(name: str, method: Method) -> dict[str, Run]:
             if compiler == "eager" and not work.captures_in_eager:
                 continue
             with _noting_failure(runs[compiler]):
-                steps[compiler] = _captured(steps.pop(compiler))
-        for compiler, seconds in _latencies(work, steps).items():
+                steps[compiler] = captured(steps.pop(compiler))
+        for compiler, seconds in latencies(work, steps).items():
             runs[compiler]["seconds"] = seconds
         for compiler, step in steps.items() if method.profiles else ():
             runs[compiler]["kernels"] = _kernels(step)
     return runs
-
-
-def _use_caches(folder: Path) -> None:
-    for variable in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "INDUCTOR_ROCM_CACHE_DIR"):
-        os.environ[variable] = str(folder / variable.removesuffix("_CACHE_DIR").lower())
-    clear_caches()
 
 
 @contextlib.contextmanager
@@ -98,57 +81,6 @@ def _noting_failure(run: Run) -> Iterator[None]:
     except Exception as error:
         traceback.print_exc()
         run["failure"] = f"{type(error).__name__}: {error}".splitlines()[0]
-
-
-def _first_calls(work: Workload, model: Callable[..., Any], reference: list[torch.Tensor]) -> Run:
-    def call() -> tuple[float, int, list[torch.Tensor]]:
-        work.rewind()
-        gc.collect()
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-        start = time.perf_counter()
-        results = work.run(model)
-        torch.cuda.synchronize()
-        seconds, peak = time.perf_counter() - start, torch.cuda.max_memory_allocated()
-        return seconds, peak, [each.cpu().float() for each in results]
-
-    (seconds, first_peak, _), (_, peak, results) = call(), call()
-    errors = [(result - exact).norm() for result, exact in zip(results, reference, strict=True)]
-    error = torch.stack(errors).norm() / torch.stack([exact.norm() for exact in reference]).norm()
-    return {
-        "first_call_seconds": seconds,
-        "first_call_peak_bytes": first_peak,
-        "peak_bytes": peak,
-        "error": error.item(),
-    }
-
-
-def _captured(step: Callable[[], object]) -> Callable[[], object]:
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    with torch.cuda.stream(stream):  # the libraries set themselves up for each stream
-        step()
-    with torch.cuda.graph(graph, stream=stream):
-        step()
-    return graph.replay
-
-
-def _latencies(work: Workload, steps: dict[str, Callable[[], object]]) -> dict[str, float]:
-    """The median time of a step among several in a row. The compilers take turns."""
-    samples = collections.defaultdict(list)
-    turns = collections.deque(steps)
-    for _ in range(_ROUNDS):
-        turns.rotate()
-        for compiler in turns:
-            work.rewind()
-            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            steps[compiler]()
-            start.record()
-            for _ in range(_STEPS):
-                steps[compiler]()
-            end.record()
-            end.synchronize()
-            samples[compiler].append(start.elapsed_time(end) / 1e3 / _STEPS)
-    return {compiler: statistics.median(times) for compiler, times in samples.items()}
 
 
 def _kernels(step: Callable[[], object]) -> list[dict[str, Any]]:

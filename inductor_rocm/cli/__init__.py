@@ -9,14 +9,24 @@ import sys
 from collections.abc import Sequence
 
 from inductor_rocm import __version__
-from inductor_rocm.cli import cache, configs, demo, doctor, explain, selftest, streams, tune
+from inductor_rocm.cli import (
+    cache,
+    compare,
+    configs,
+    demo,
+    doctor,
+    explain,
+    selftest,
+    streams,
+    tune,
+)
 from inductor_rocm.compat import private_api
 from inductor_rocm.errors import causes, unwrapped
 from inductor_rocm.support.environment import redacted
 
 # Each has `register(commands)`, which adds its parser with a `run` default. None imports torch
 # before it runs.
-_COMMANDS = (demo, explain, configs, tune, cache, doctor, selftest)
+_COMMANDS = (demo, explain, compare, configs, tune, cache, doctor, selftest)
 # Any other OSError in these may be the model's own, and then its traceback is what helps.
 _RUN_MODELS = (explain.run, tune.run)
 _SHORTAGES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EMFILE, errno.ENOMEM)

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import ast
 import re
+from typing import Any
 
 from inductor_rocm.errors import InvalidValue
+from inductor_rocm.options import CHOICES
 from inductor_rocm.support.quantities import parse_seconds, unquoted
 
 _DTYPES = {
@@ -52,3 +55,27 @@ def sizes(text: str) -> list[int]:
     return (
         [int(each.replace(",", "")) for each in words] if all(map(_SIZE.fullmatch, words)) else []
     )
+
+
+def add_option_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-o",
+        "--option",
+        action="append",
+        default=[],
+        type=_name_and_value,
+        metavar="NAME=VALUE",
+        help="a backend or Inductor option; may be repeated",
+    )
+
+
+def _name_and_value(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
+    if name.strip() in CHOICES:  # to these, None is a word
+        return name.strip(), value
+    try:
+        return name.strip(), ast.literal_eval({"true": "True", "false": "False"}.get(value, value))
+    except (ValueError, SyntaxError):
+        return name.strip(), value

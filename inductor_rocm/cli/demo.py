@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
     from inductor_rocm.compat.compiled import CompiledGraph
     from inductor_rocm.runtime.gpu import GpuRuntime
     from inductor_rocm.testing.accuracy import accuracy
-    from inductor_rocm.testing.models import TransformerBlock
+    from inductor_rocm.tools.decoder import DecoderLayer
     from inductor_rocm.tools.explain.build import build_report
 
     seeks_gpu = options.arch is None and torch.cuda.is_available()
@@ -47,10 +47,11 @@ def run(args: argparse.Namespace) -> int:
     if emulated:
         options = dataclasses.replace(options, arch=target)
     where = f"emulated for {target.arch}" if emulated else f"run on the {target.product}"
-    print(f"Compiling a two-layer fp16 transformer, to be {where} ...", file=sys.stderr)
+    print(f"Compiling a transformer layer with an int4 weight, to be {where} ...", file=sys.stderr)
 
     torch.manual_seed(0)
-    model = torch.nn.Sequential(TransformerBlock(128, 4), TransformerBlock(128, 4)).half()
+    model = DecoderLayer(width=128, hidden=256, head_size=32).half()
+    model.pack("int4", "down")
     x = torch.randn(2, 64, 128).half()
     graphs: list[CompiledGraph] = []
     with torch.no_grad():

@@ -8,10 +8,11 @@ import json
 import sys
 from typing import Any
 
-from inductor_rocm.cli.models import MODEL_HELP, add_option_argument, load_model
+from inductor_rocm.cli import arguments
 from inductor_rocm.options import parse_options
 from inductor_rocm.support.dependencies import require_torch
 from inductor_rocm.tools.explain.explain import explain
+from inductor_rocm.tools.model_file import MODEL_HELP, load_model
 
 
 def register(commands: Any) -> None:
@@ -22,7 +23,7 @@ def register(commands: Any) -> None:
     parser.add_argument("--backward", action="store_true", help="cover a training step")
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--code", action="store_true", help="add each kernel's source and assembly")
-    add_option_argument(parser)
+    arguments.add_option_argument(parser)
     parser.set_defaults(run=run)
 
 

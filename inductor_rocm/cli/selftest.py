@@ -17,8 +17,8 @@ from inductor_rocm.runtime.processes import unwinding_on_termination
 from inductor_rocm.support.quantities import parse_seconds
 from inductor_rocm.tools.doctor.diagnosis import Diagnosis
 from inductor_rocm.tools.doctor.facts import Facts, Gpu, gather
-from inductor_rocm.tools.selftest.report import Report
-from inductor_rocm.tools.selftest.report_file import ReportFile
+from inductor_rocm.tools.report_file import ReportFile
+from inductor_rocm.tools.selftest.report import FORMAT, Report
 from inductor_rocm.tools.selftest.results import Result
 from inductor_rocm.tools.selftest.runner import Runner
 
@@ -48,9 +48,9 @@ def register(commands: Any) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.jobs is not None and args.jobs < 1:
         raise InvalidValue(f"invalid --jobs {args.jobs}: give 1 or more.")
-    timeout = _timeout(args.timeout)
+    timeout = parse_timeout(args.timeout)
     target = find_target(_DEFAULT_ARCH if args.arch is None else args.arch)
-    file = ReportFile(args.report)
+    file = ReportFile(args.report, FORMAT)
     diagnosis = Diagnosis(facts := gather(routes=False))
     if advice := diagnosis.advice():
         print(f"{advice}\n", file=sys.stderr)
@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
         if not (facts.torch.version and facts.triton.version):
             raise MissingDependency("selftest needs a torch and a Triton that work.")
         checks = _chosen(args.checks)
-        gpu = None if args.arch else _gpu(facts, args.gpu)
+        gpu = None if args.arch else chosen_gpu(facts, args.gpu)
     except (MissingDependency, NoGpu) as error:
         file.create(Report(diagnosis, None, target.arch, []))
         raise type(error)(f"{error} {args.report} describes the machine.") from None
@@ -85,7 +85,7 @@ def run(args: argparse.Namespace) -> int:
     return 0 if report.ok and not file.fault else 1
 
 
-def _timeout(text: str) -> float:
+def parse_timeout(text: str) -> float:
     with contextlib.suppress(InvalidValue):
         if 0 < (seconds := parse_seconds(text)) <= _MOST_SECONDS:
             return seconds
@@ -106,7 +106,7 @@ def _chosen(wanted: Sequence[str]) -> list[str]:
     return [check for check in CHECKS if not wanted or check in wanted or groups[check] in wanted]
 
 
-def _gpu(facts: Facts, index: int | None) -> Gpu | None:
+def chosen_gpu(facts: Facts, index: int | None) -> Gpu | None:
     """A machine whose AMD GPU cannot be used must not pass by way of the emulator."""
     emulate = f"`--arch {_DEFAULT_ARCH}` tests on the emulator."
     if index is not None and not 0 <= index < len(facts.gpus):

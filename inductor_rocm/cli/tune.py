@@ -11,13 +11,13 @@ from typing import Any
 from inductor_rocm.cache import render, schema
 from inductor_rocm.cache.entry import Entry
 from inductor_rocm.cli import arguments
-from inductor_rocm.cli.models import MODEL_HELP, add_option_argument, load_model
 from inductor_rocm.errors import InvalidValue
 from inductor_rocm.heuristics.config import ITEM_BYTES, LAYOUTS
 from inductor_rocm.options import parse_options
 from inductor_rocm.support.dependencies import require_torch
 from inductor_rocm.support.environment import redacted
 from inductor_rocm.support.tables import format_table
+from inductor_rocm.tools.model_file import MODEL_HELP, load_model
 
 
 def register(commands: Any) -> None:
@@ -44,7 +44,7 @@ def register(commands: Any) -> None:
     parser.add_argument("--backward", action="store_true", help="tune a model's training step")
     parser.add_argument("--quick", action="store_true", help="tune='quick'; the default is 'full'")
     parser.add_argument("--json", action="store_true", help="print JSON")
-    add_option_argument(parser)
+    arguments.add_option_argument(parser)
     parser.set_defaults(run=run)
 
 

@@ -14,6 +14,7 @@ import torch
 from torch._functorch import config as functorch_config
 from torch._inductor.codecache import FxGraphCache
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+from torch._inductor.utils import clear_caches
 from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_leaves
 
@@ -84,6 +85,11 @@ def copy_of_graph(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
     kept = [*module.parameters(), *module.buffers(), *attributes, *module.meta.values()]
     shared = (torch.Tensor, torch.ScriptObject, FakeTensorMode)
     return copy.deepcopy(module, {id(x): x for x in tree_leaves(kept) if isinstance(x, shared)})
+
+
+def forget_cached_code() -> None:
+    """Call this after moving the caches' folders."""
+    clear_caches()
 
 
 def reset_graph_capture() -> None:

@@ -14,7 +14,7 @@ import torch
 
 from inductor_rocm.backend import compile_with, gpu_runtimes
 from inductor_rocm.compat import compile as inductor
-from inductor_rocm.compat import settings, virtual_tracing
+from inductor_rocm.compat import exported, settings, virtual_tracing
 from inductor_rocm.compat.diversion import CompileCall
 from inductor_rocm.compat.inductor_fixes import size_division
 from inductor_rocm.errors import CannotPackage, InductorRocmError, NotPackagedWarning
@@ -62,6 +62,7 @@ def compile_call(call: CompileCall, defaults: Mapping[str, Any]) -> Any:
 
     # A compile changes the graph that it is given.
     spare = inductor.copy_of_graph(call.module) if settings.is_packaging() else call.module
+    exported.spell_as_dynamo(call.module)
     try:
         return compile_with(options, call.module, call.inputs, passed_on=call.others)
     except CannotPackage as error:

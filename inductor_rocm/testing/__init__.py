@@ -1,1 +1,1 @@
-"""A small model and an accuracy check, shared by the demo and the tests."""
+"""The pytest plugin's parts, and a small model and an accuracy check for tests."""

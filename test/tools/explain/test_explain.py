@@ -250,10 +250,11 @@ def test_misuse_exits_with_2(arguments, words, tmp_path, monkeypatch, capsys):
     assert words in capsys.readouterr().err
 
 
-def test_the_demo(launches, capsys):
+def test_the_demo(launched, capsys):
     assert cli.main(["demo", "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
     assert result["ok"]
     assert result["emulated"] != ON_GPU
-    assert {kernel["name"] for kernel in result["kernels"]} == {launch.name for launch in launches}
-    assert len(launches.gemms) + len(result["library_calls"]) == 12
+    assert {kernel["name"] for kernel in result["kernels"]} == {launch.name for launch in launched}
+    if not ON_GPU:  # there, a library may be faster
+        assert {"gemm", "attention", "packed_gemm"} < {k["template"] for k in result["kernels"]}

@@ -11,9 +11,10 @@ import pytest
 from simulated import Machine
 
 from inductor_rocm.cli import main, selftest
+from inductor_rocm.tools import report_file
 from inductor_rocm.tools.doctor.facts import Torch
-from inductor_rocm.tools.selftest import report_file, runner
-from inductor_rocm.tools.selftest.report import Report
+from inductor_rocm.tools.selftest import runner
+from inductor_rocm.tools.selftest.report import FORMAT, Report
 from inductor_rocm.tools.selftest.results import SKIPPED, Result
 
 
@@ -219,7 +220,10 @@ def test_an_earlier_report_is_kept_and_stays_private(machine):
 
 
 def test_a_file_that_takes_the_reports_place_during_the_run_is_left_whole(machine):
-    file, made = report_file.ReportFile("mine"), Report(machine.diagnosis(), None, "gfx1100", [])
+    file, made = (
+        report_file.ReportFile("mine", FORMAT),
+        Report(machine.diagnosis(), None, "gfx1100", []),
+    )
     file.create(made)
     Path("mine").write_text("notes")
     file.update(made)

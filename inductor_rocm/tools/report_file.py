@@ -1,4 +1,4 @@
-"""The file that a selftest's report is kept in."""
+"""The file that a command's report for a bug is kept in."""
 
 from __future__ import annotations
 
@@ -6,15 +6,18 @@ import itertools
 import json
 import os
 import sys
-from typing import Any
+from typing import Any, Protocol
 
 from inductor_rocm.cache.destinations import Destination
 from inductor_rocm.cache.errors import WouldOverwrite
 from inductor_rocm.cache.files import read_at_most, write_atomically
 from inductor_rocm.errors import InvalidValue
-from inductor_rocm.tools.selftest.report import FORMAT, Report
 
 _MAX_BYTES = 16 * 2**20  # far more than a report of every check
+
+
+class Report(Protocol):
+    def to_json(self) -> str: ...
 
 
 class ReportFile:
@@ -23,8 +26,9 @@ class ReportFile:
     It replaces nothing but an earlier report, of which it keeps a copy.
     """
 
-    def __init__(self, name: str) -> None:
-        self.path = name
+    def __init__(self, name: str, kind: str) -> None:
+        """`kind` is the `format` of the command's reports."""
+        self.path, self._kind = name, kind
         self.fault = ""  # why the last `update` failed
         self._destination = Destination(name)
         self._written: bytes | None = None
@@ -69,9 +73,10 @@ class ReportFile:
         if not self._destination.has_content():
             return None
         content = read_at_most(self._destination.path, _MAX_BYTES)
-        if _format_of(content) != FORMAT:
+        if _format_of(content) != self._kind:
+            command = self._kind.rpartition("-")[2]
             raise WouldOverwrite(
-                f"{self.path} exists and is not a selftest's report. Name another file with "
+                f"{self.path} exists and is not a {command}'s report. Name another file with "
                 "--report."
             )
         return content

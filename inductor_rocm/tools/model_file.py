@@ -1,9 +1,7 @@
-"""Arguments that several commands share: a model named as `file.py:function`, and options."""
+"""Load a model that is named as `file.py:function`."""
 
 from __future__ import annotations
 
-import argparse
-import ast
 import codecs
 import inspect
 import sys
@@ -13,33 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from inductor_rocm.errors import InvalidValue, suggest
-from inductor_rocm.options import CHOICES
 
 MODEL_HELP = "a function that returns (model, args) or (model, args, kwargs)"
-
-
-def add_option_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "-o",
-        "--option",
-        action="append",
-        default=[],
-        type=_name_and_value,
-        metavar="NAME=VALUE",
-        help="a backend or Inductor option; may be repeated",
-    )
-
-
-def _name_and_value(text: str) -> tuple[str, Any]:
-    name, equals, value = text.partition("=")
-    if not equals:
-        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
-    if name.strip() in CHOICES:  # to these, None is a word
-        return name.strip(), value
-    try:
-        return name.strip(), ast.literal_eval({"true": "True", "false": "False"}.get(value, value))
-    except (ValueError, SyntaxError):
-        return name.strip(), value
 
 
 def load_model(name: str) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
