@@ -45,6 +45,14 @@ def age(text: str) -> float:
         raise argparse.ArgumentTypeError(f"{text!r} is not an age: {error}") from None
 
 
+def count(text: str) -> int:
+    """Read "4096", "4,096" or "4k"."""
+    number = unquoted(text).lower().replace("_", "")
+    if not _SIZE.fullmatch(digits := number.removesuffix("k").strip()):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0, such as 4096")
+    return int(digits.replace(",", "")) * (1024 if number.endswith("k") else 1)
+
+
 def sizes(text: str) -> list[int]:
     """Read "8x4096x512", "8 x 4,096 x 512" or "(8, 4096, 512)". Anything else gives no sizes."""
     text = unquoted(text).lower().strip("()[]")

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch._inductor import ir
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+from torch._inductor.scheduler import ExternKernelSchedulerNode, NopKernelSchedulerNode
 from torch._inductor.utils import should_fallback_by_default
 from torch._inductor.virtualized import V
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -45,17 +46,30 @@ class Lifetime:
 
 
 @dataclass(frozen=True)
+class Step:
+    """One kernel or call of a graph."""
+
+    inputs: frozenset[int]  # the places of the graph's inputs that it uses
+    kernel_launches: int
+    library_calls: Sequence[tuple[str, str | None]]
+
+
+@dataclass(frozen=True)
 class CompiledGraph:
     is_backward: bool
     library_calls: Sequence[tuple[str, str | None]]  # each op, and our lowering's reason if any
     kernel_launches: int  # those of a loop's body count once, and so do each branch's
     buffers: Sequence[Lifetime]  # those that it allocates, and the inputs that it frees
-    steps: int
+    schedule: Sequence[Step]
     input_storages: frozenset[StorageWeakRef]  # as they were traced
     namespace: Mapping[str, Any]  # of the generated module
     fallbacks: Mapping[str, str]  # for each Triton kernel that the HIP fuser refused, the reason
     notes: Sequence[str]
     launched: Sequence[Any]  # the task and the config of each template that it was given
+
+    @property
+    def steps(self) -> int:
+        return len(self.schedule)
 
     def triton_kernels(self) -> list[TritonKernel]:
         """On a GPU, ask after the first run, when each kernel has settled on one config."""
@@ -104,7 +118,7 @@ def describe(graphs: Sequence[Any], notes: Sequence[str], launched: Sequence[Any
         library_calls=[call for body in graphs for call in library_calls(body)],
         kernel_launches=len(_LAUNCH.findall(Path(graph.cache_path).read_text("utf-8"))),
         buffers=buffers,
-        steps=len(graph.scheduler.nodes),
+        schedule=_schedule(graph),
         input_storages=frozenset(map(StorageWeakRef, _input_storages(graph).values())),
         namespace=sys.modules[f"torch._inductor.runtime.compile_tasks.{graph.cache_key}"].__dict__,
         fallbacks={
@@ -113,6 +127,18 @@ def describe(graphs: Sequence[Any], notes: Sequence[str], launched: Sequence[Any
         notes=tuple(notes),
         launched=tuple(launched),
     )
+
+
+def _schedule(graph: Any) -> list[Step]:
+    places = {name: place for place, name in enumerate(graph.graph_input_names)}
+    return [
+        Step(
+            frozenset(places[name] for name in fused.used_buffer_names() if name in places),
+            int(not isinstance(fused, ExternKernelSchedulerNode | NopKernelSchedulerNode)),
+            list(_calls_of(fused)),
+        )
+        for fused in graph.scheduler.nodes
+    ]
 
 
 def _input_storages(graph: Any) -> dict[str, torch.UntypedStorage]:
@@ -171,12 +197,16 @@ def _bytes(buffer: Any) -> int:
 
 def library_calls(graph: Any) -> Iterator[tuple[str, str | None]]:
     for fused in graph.scheduler.nodes:
-        for call in (node.node for node in fused.get_nodes()):
-            if not isinstance(call, ir.ExternKernel):
-                continue
-            op = getattr(call.op_overload, "overloadpacket", None) or call.python_kernel_name
-            if op is not None:  # branches, asserts and users' kernels are external too, but unnamed
-                yield str(op), _reason(call.fx_node)
+        yield from _calls_of(fused)
+
+
+def _calls_of(fused: Any) -> Iterator[tuple[str, str | None]]:
+    for call in (node.node for node in fused.get_nodes()):
+        if not isinstance(call, ir.ExternKernel):
+            continue
+        op = getattr(call.op_overload, "overloadpacket", None) or call.python_kernel_name
+        if op is not None:  # branches, asserts and users' kernels are external too, but unnamed
+            yield str(op), _reason(call.fx_node)
 
 
 def _reason(node: torch.fx.Node) -> str | None:

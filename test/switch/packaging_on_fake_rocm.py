@@ -61,7 +61,9 @@ def package(function, *tensors):
         found["is_ours"] = "inductor_rocm" in definitions
         ops = (getattr(each.node, "op_overload", None) for each in V.graph.scheduler.nodes)
         found["calls"] = [str(op) for op in ops if op]
-        found["generated"] = re.findall(r"^(triton_(?!tem)\w+) = ", definitions, re.MULTILINE)
+        found["generated"] = re.findall(
+            r"^(triton_(?:poi|per|red)\w+) = ", definitions, re.MULTILINE
+        )
         raise Generated
 
     def lower(*args, **kwargs):

@@ -28,6 +28,22 @@ _OUT_OF_REACH = (
 )
 
 
+@dataclasses.dataclass(frozen=True)
+class Trace:
+    """What one call of a model would run."""
+
+    target: Target
+    graphs: Sequence[CompiledGraph]  # in the order of the forward pass, each as often as it runs
+    arguments: Sequence[Sequence[Any]]  # of each forward graph's run
+    resident_bytes: int
+    eager_ops: Sequence[str]
+
+    def report(self) -> Report:
+        from inductor_rocm.tools.explain.build import build_report
+
+        return build_report(self.target, self.graphs, self.resident_bytes, self.eager_ops)
+
+
 @private_api.named()
 def explain(
     model: Callable[..., Any],
@@ -43,6 +59,17 @@ def explain(
     its arguments are left as they were. `backward=True` covers a training step. `arch` may be left
     out if the tensors are on an AMD GPU. `options` are those of the backend.
     """
+    return trace(model, args, kwargs, backward=backward, options={**options, "arch": arch}).report()
+
+
+def trace(
+    model: Callable[..., Any],
+    args: Any,
+    kwargs: Mapping[str, Any] | None,
+    *,
+    backward: bool,
+    options: Mapping[str, Any],
+) -> Trace:
     require_torch()
     import torch
 
@@ -50,12 +77,11 @@ def explain(
     from inductor_rocm.compat import tracing, virtual_tracing
     from inductor_rocm.compat.fakes import Fakes
     from inductor_rocm.runtime.emulated import EmulatedRuntime
-    from inductor_rocm.tools.explain.build import build_report
     from inductor_rocm.tools.explain.copying import copy_call
 
     if not callable(model):
         raise InvalidValue(f"model must be a module or a function, not {type(model).__name__}")
-    parsed = parse_options({**options, "arch": arch})
+    parsed = parse_options(options)
     args = tuple(args) if isinstance(args, tuple | list) else (args,)
     fakes = Fakes()
     try:
@@ -65,7 +91,7 @@ def explain(
             f"explain traces a copy of the model and its arguments, and copying failed: {error}. "
             "Give that object a `__deepcopy__`, or explain a submodule."
         ) from error
-    target = parsed.arch or _amd_target(fakes.devices)
+    target = parsed.arch or amd_target(fakes.devices)
     # With tuning off, nothing is timed on a GPU either, and so the libraries stay.
     runtime = EmulatedRuntime.of(target, has_libraries=parsed.tune == "off")
 
@@ -96,7 +122,7 @@ def explain(
         raise CannotExplain(
             "backward=True, but no weight or input of the model requires a gradient."
         )
-    return build_report(target, backend.executed, fakes.nbytes, fakes.mode.eager_ops)
+    return Trace(target, backend.executed, backend.arguments, fakes.nbytes, fakes.mode.eager_ops)
 
 
 @contextlib.contextmanager
@@ -112,7 +138,7 @@ def _on_cpu() -> Iterator[None]:
         yield
 
 
-def _amd_target(devices: set[torch.device]) -> Target:
+def amd_target(devices: set[torch.device]) -> Target:
     from inductor_rocm.runtime.devices import device_target
 
     for device in sorted(devices, key=str):
@@ -131,6 +157,7 @@ class _BuildOnly:
     def __init__(self, compile_graph: Callable[..., object], fakes: Fakes) -> None:
         self._compile, self._fakes = compile_graph, fakes
         self.executed: list[CompiledGraph] = []
+        self.arguments: list[Sequence[Any]] = []
 
     def __call__(self, module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         from inductor_rocm.compat import tracing
@@ -143,6 +170,7 @@ class _BuildOnly:
 
         def carry_shapes(*args: Any) -> Any:
             self.executed += graphs
+            self.arguments.append(args)
             with self._fakes.mode.noting(False):
                 return module(*args)
 

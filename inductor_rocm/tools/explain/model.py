@@ -83,11 +83,11 @@ class Report:
             else "No library calls.",
             f"Launches in one call: {self.launches}.",
             *self.notes,
-            self._memory_verdict(),
+            self.memory_verdict(),
         ]
         return "\n\n".join(sections)
 
-    def _memory_verdict(self) -> str:
+    def memory_verdict(self) -> str:
         peak = f"Estimated peak memory: {format_bytes(self.peak_bytes)}"
         if self.memory_bytes is None:
             return f"{peak}. How much the {self.product} has depends on the machine."
