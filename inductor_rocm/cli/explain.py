@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import json
+import os
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -14,6 +15,7 @@ from inductor_rocm.errors import InvalidValue, hint
 from inductor_rocm.heuristics.config import WEIGHT_BITS
 from inductor_rocm.heuristics.targets import Target
 from inductor_rocm.options import parse_options
+from inductor_rocm.runtime.processes import unwinding_on_termination
 from inductor_rocm.support.dependencies import require_torch
 from inductor_rocm.tools.explain.explain import amd_target, explain
 from inductor_rocm.tools.explain.model import Report
@@ -46,6 +48,7 @@ def register(commands: Any) -> None:
     parser.set_defaults(run=run)
 
 
+@unwinding_on_termination()
 def run(args: argparse.Namespace) -> int:
     require_torch()
     options = dict(args.option) | ({"arch": args.arch} if args.arch is not None else {})
@@ -78,25 +81,22 @@ def _explain_named(
 ) -> NamedReport:
     import torch
 
-    from inductor_rocm.tools.named.explain import explain_config
+    from inductor_rocm.tools.named.explain import Question, answer
 
     if args.backward:
         raise InvalidValue("hf:NAME covers inference. For --backward, give file.py:function.")
     weights = None if args.weights is None else _format(args.weights)
     target = target or amd_target({torch.device("cuda")} if torch.cuda.is_available() else set())
     config, part = configs.read(args.model)
-    only = f"This is the pipeline's {part} alone. Its text encoders and its VAE take memory too."
-    return explain_config(
-        config,
-        target,
-        tokens=args.tokens,
-        batch=args.batch or 1,
-        dtype=args.dtype,
-        weight_format=weights,
-        all_layers=args.all_layers,
-        notes=[only] * bool(part),
-        options=options,
+    question = Question(
+        config, target, args.tokens, args.batch or 1, args.dtype, weights, args.all_layers, options
     )
+    report = answer(question, in_parallel=(os.cpu_count() or 1) > 1)
+    if part:
+        report.notes.append(
+            f"This is the pipeline's {part} alone. Its text encoders and its VAE take memory too."
+        )
+    return report
 
 
 def _format(text: str) -> str:

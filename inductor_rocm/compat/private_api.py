@@ -77,6 +77,7 @@ _CHECKED: Mapping[str, str] = {
     "torch._inductor.select_algorithm:TritonTemplateKernel": "index_dtype jit_lines store",
     "torch._subclasses.fake_impls": "op_implementations_dict",
     "torch._subclasses.fake_tensor:FakeTensorMode": "dispatch supports_higher_order_operators",
+    "torch.compiler": "_is_compiling_flag",
     "torch.fx.experimental.sym_node:SymNode": "int_floordiv",
     "torch.utils._triton": "has_triton triton_hash_with_backend",
     "triton.backends.amd.compiler:HIPBackend": "make_llir make_ttgir",

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -15,13 +17,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
+from inductor_rocm.errors import CannotExplain
+
 aten = torch.ops.aten
 
 _GATHERS = (aten.embedding, aten.index, aten.index_select, aten.gather)
+_MOST_OPS = 30_000  # besides views. A layer has about a hundred.
 
 
 @dataclass
 class Work:
+    ops: int = 0
     flops: int = 0  # of matmuls and convolutions
     attention_flops: int = 0  # as if each query saw every key
     read: Counter[torch.UntypedStorage] = field(default_factory=Counter)
@@ -34,8 +40,14 @@ class Work:
 
 @contextlib.contextmanager
 def counting(watched: Iterable[torch.Tensor]) -> Iterator[Work]:
+    """The code takes the branches that it would if it were compiled, and may fail quietly."""
     work = Work(read=Counter({each.untyped_storage(): 0 for each in watched}))
-    with _Attention(work), _Ops(work):
+    with (
+        mock.patch.object(torch.compiler, "_is_compiling_flag", True),
+        mock.patch.object(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True),
+        _Attention(work),
+        _Ops(work),
+    ):
         yield work
 
 
@@ -66,6 +78,12 @@ class _Ops(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         if func.is_view or func.namespace == "prim":
             return result
+        self._work.ops += 1
+        if self._work.ops > _MOST_OPS:
+            raise CannotExplain(
+                f"one call of this model is over {_MOST_OPS:,} ops, as when it loops over its "
+                "tokens in Python, and would take hours to compile. Give fewer --tokens."
+            )
         sizes = {id(x): x.nbytes for x in tree_leaves([args, kwargs]) if torch.is_tensor(x)}
         if func.overloadpacket in _GATHERS:
             sizes[id(args[0])] = result.nbytes

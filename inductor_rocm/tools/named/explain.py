@@ -2,80 +2,122 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import json
+import pickle
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 
 from inductor_rocm.heuristics.targets import Target
+from inductor_rocm.runtime.processes import Child, python_command, replying
 from inductor_rocm.tools.explain.explain import Trace, trace
 from inductor_rocm.tools.explain.model import Report
 from inductor_rocm.tools.named import depth, from_diffusers, from_transformers, weights
 from inductor_rocm.tools.named.configs import Config
 from inductor_rocm.tools.named.report import NamedReport, Phase
-from inductor_rocm.tools.named.subject import Call, Request, refusal, rehearse
+from inductor_rocm.tools.named.subject import Call, Request, rehearse
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
-def explain_config(
-    config: Config,
-    target: Target,
-    *,
-    tokens: int | None = None,
-    batch: int = 1,
-    dtype: str | None = None,
-    weight_format: str | None = None,
-    all_layers: bool = False,
-    notes: Sequence[str] = (),
-    options: Mapping[str, Any] | None = None,
-) -> NamedReport:
-    dtype = dtype or _usual_dtype(config, target)
-    library = from_diffusers if config.get("_class_name") else from_transformers
-    subject = library.subject(config, Request(tokens, batch, _DTYPES[dtype]))
-    model, notes = subject.model, [*notes, *subject.notes]
-    try:
-        rehearsals = [rehearse(model, call) for call in subject.calls]
-    except Exception as error:
-        raise refusal(model, error) from error
+@dataclass(frozen=True)
+class Question:
+    config: Config
+    target: Target
+    tokens: int | None = None
+    batch: int = 1
+    dtype: str | None = None
+    weights: str | None = None
+    all_layers: bool = False
+    options: Mapping[str, Any] = field(default_factory=dict)
 
-    parameters = sum(each.numel() for each in model.parameters())
-    sizes = {name: each.nbytes for name, each in model.named_parameters()}
-    if weight_format is None:
-        weight_format, said = weights.format_of(config)
-        notes += said
-    if weight_format:
-        packed, said = weights.pack_all(model, weight_format, subject.left_dense)
-        sizes, notes = sizes | packed, notes + said
 
-    phases, arguments = [], {"arch": target.product, **(options or {})}
-    for call, done in zip(subject.calls, rehearsals, strict=True):
-        call.prepare(model)
-        report = None if all_layers else _from_some_layers(model, call, arguments, notes)
-        read = done.input_bytes + sum(done.weight_shares[name] * sizes[name] for name in sizes)
-        phase = Phase(
+def answer(question: Question, *, in_parallel: bool = False) -> NamedReport:
+    """Most of the time goes to building kernels, so a second process may take the last call."""
+    model = _Model(question)
+    *earlier, last = range(len(model.calls))
+    with contextlib.ExitStack() as stack:
+        helper = stack.enter_context(_helping(question)) if in_parallel and earlier else None
+        phases = [*map(model.phase, earlier), (helper and helper()) or model.phase(last)]
+    return NamedReport(
+        model=type(model.module).__name__,
+        target=question.target,
+        dtype=model.dtype,
+        weights=model.weights,
+        batch=question.batch,
+        parameters=model.parameters,
+        weight_bytes=sum(model.sizes.values()),
+        phases=phases,
+        notes=model.notes,
+    )
+
+
+class _Model:
+    """It has no data. Its calls are rehearsed before its weights are packed, which is faster."""
+
+    def __init__(self, question: Question) -> None:
+        self._question, config = question, question.config
+        self.dtype = question.dtype or _usual_dtype(config, question.target)
+        library = from_diffusers if config.get("_class_name") else from_transformers
+        request = Request(question.tokens, question.batch, _DTYPES[self.dtype])
+        subject = library.subject(config, request)
+        self.module, self.calls, self.notes = subject.model, subject.calls, [*subject.notes]
+        self.parameters = sum(each.numel() for each in self.module.parameters())
+        self.sizes = {name: each.nbytes for name, each in self.module.named_parameters()}
+        self.weights = question.weights
+        if self.weights is None:
+            self.weights, notes = weights.format_of(config)
+            self.notes += notes
+        if self.weights:
+            packed, notes = weights.pack_all(self.module, self.weights, subject.left_dense)
+            self.sizes |= packed
+            self.notes += notes
+
+    def phase(self, index: int) -> Phase:
+        (call, done), target = self.calls[index], self._question.target
+        call.prepare(self.module)
+        report = None if self._question.all_layers else self._from_some_layers(call)
+        shares = done.weight_shares
+        read = done.input_bytes + sum(shares[name] * size for name, size in self.sizes.items())
+        return Phase(
             name=call.name,
             description=call.description,
-            report=report or _trace(model, call, arguments).report(),
+            report=report or self._trace(call).report(),
             flops=round(done.flops),
             bytes_read=round(read),
-            compute_seconds=done.flops / target.peak_flops(dtype),
+            compute_seconds=done.flops / target.peak_flops(self.dtype),
             memory_seconds=read / (target.bandwidth_gbs * 1e9),
             new_tokens=call.new_tokens,
         )
-        phases.append(phase)
-    return NamedReport(
-        model=type(model).__name__,
-        target=target,
-        dtype=dtype,
-        weights=weight_format,
-        batch=batch,
-        parameters=parameters,
-        weight_bytes=sum(sizes.values()),
-        phases=phases,
-        notes=list(dict.fromkeys(notes)),
-    )
+
+    def _trace(self, call: Call) -> Trace:
+        function = self.module if call.method == "__call__" else getattr(self.module, call.method)
+        options = {"arch": self._question.target.product, **self._question.options}
+        return trace(function, (), call.kwargs, backward=False, options=options)
+
+    def _from_some_layers(self, call: Call) -> Report | None:
+        """Return None if the model has to be traced whole."""
+        if not (stacks := depth.find_stacks(self.module)):
+            return None
+        whole = _bytes(self.module)
+        with depth.shortened(stacks):
+            try:
+                rehearse(self.module, call)
+            except Exception:  # it ran whole, so it counts its layers by its config, say
+                return None
+            report = depth.whole_report(self._trace(call), stacks, whole - _bytes(self.module))
+        if report:
+            built, count = sum(len(x.kept) for x in stacks), sum(len(x.layers) for x in stacks)
+            report.notes.append(
+                f"{built} of its {count} layers were built, and the rest are counted from those. "
+                "--all-layers builds them all."
+            )
+        return report
 
 
 def _usual_dtype(config: Config, target: Target) -> str:
@@ -85,32 +127,28 @@ def _usual_dtype(config: Config, target: Target) -> str:
     return next(named, "bf16" if "bf16" in target.chip.matrix_dtypes else "fp16")
 
 
-def _trace(model: nn.Module, call: Call, options: Mapping[str, Any]) -> Trace:
-    function = model if call.method == "__call__" else getattr(model, call.method)
-    return trace(function, (), call.kwargs, backward=False, options=options)
-
-
-def _from_some_layers(
-    model: nn.Module, call: Call, options: Mapping[str, Any], notes: list[str]
-) -> Report | None:
-    """Return None if the model has to be traced whole."""
-    if not (stacks := depth.find_stacks(model)):
-        return None
-    whole = _bytes(model)
-    with depth.shortened(stacks):
-        try:
-            rehearse(model, call)
-        except Exception:  # it ran whole, so it counts its layers by its config, say
-            return None
-        report = depth.whole_report(_trace(model, call, options), stacks, whole - _bytes(model))
-    if report:
-        traced, count = sum(len(x.kept) for x in stacks), sum(len(x.layers) for x in stacks)
-        notes.append(
-            f"{traced} of its {count} layers were built, and the rest are counted from those. "
-            "--all-layers builds them all."
-        )
-    return report
-
-
 def _bytes(model: nn.Module) -> int:
     return sum(each.nbytes for each in (*model.parameters(), *model.buffers()))
+
+
+@contextlib.contextmanager
+def _helping(question: Question) -> Iterator[Callable[[], Phase | None]]:
+    """Yield a function that waits for the last phase. If that gives None, the caller tries."""
+    child = Child(python_command(__name__))
+
+    def wait() -> Phase | None:
+        with contextlib.suppress(EOFError):
+            return pickle.loads(bytes.fromhex(child.receive(float("inf"))["phase"]))
+        return None
+
+    try:
+        child.send({"question": pickle.dumps(question).hex()})
+        yield wait
+    finally:
+        child.stop()
+
+
+if __name__ == "__main__":
+    with replying() as reply:
+        asked = pickle.loads(bytes.fromhex(json.loads(sys.stdin.readline())["question"]))
+        reply({"phase": pickle.dumps(_Model(asked).phase(-1)).hex()})

@@ -40,11 +40,9 @@ def subject(settings: Config, request: Request) -> Subject:
         calls = list((_decodings if hasattr(model, "decode") else _steps)(model, request))
     for call in calls:
         try:
-            rehearse(model, call)
+            return Subject(model, [(call, rehearse(model, call))])
         except Exception as error:
             faults.append(error)
-        else:
-            return Subject(model, [call])
     raise refusal(model, faults[0]) from faults[0]
 
 
@@ -59,7 +57,7 @@ def _build(settings: Config, dtype: torch.dtype) -> Any:
             model = kind.from_config(settings)  # type: ignore[attr-defined]
     except Exception as error:
         raise CannotExplain(
-            f"diffusers cannot build a {name} from this config ({type(error).__name__}: {error}). "
+            f"diffusers cannot build {name} from this config ({type(error).__name__}: {error}). "
             "Check the config, or upgrade diffusers."
         ) from error
     return torch.nn.Module.to(model, dtype).eval()
@@ -121,6 +119,7 @@ def _conditions(
         return torch.empty(request.batch, *size, dtype=request.dtype)
 
     words, axes = _CLIP_TOKENS if is_unet else _T5_TOKENS, len(config.get("axes_dims_rope", "xyz"))
+    words = config.get("max_text_seq_length") or words
     found = {
         "timestep": floats(),
         "img_ids": torch.empty(rows * columns, axes),

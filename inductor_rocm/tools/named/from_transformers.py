@@ -15,6 +15,7 @@ from inductor_rocm.errors import CannotExplain
 from inductor_rocm.tools.named.configs import Config, require
 from inductor_rocm.tools.named.subject import (
     Call,
+    Rehearsal,
     Request,
     Subject,
     needs_own_code,
@@ -34,7 +35,11 @@ def subject(settings: Config, request: Request) -> Subject:
     # RoBERTa's two spare positions do not count.
     usual = min(_USUAL_TOKENS, limit // 8 * 8 or limit) if limit and limit > 0 else _USUAL_TOKENS
     request = request._replace(tokens=request.tokens or usual)
-    calls = list(_generation(model, request) if _generates(model) else _one_pass(model, request))
+    try:
+        found = _generation(model, request) if _generates(model) else _one_pass(model, request)
+        calls = list(found)
+    except Exception as error:
+        raise refusal(model, error) from error
     notes = ["Only its text is explained, but all its weights count towards the memory."]
     is_text_of_more = _generates(model) and hasattr(model.config, "vision_config")
     head = model.get_output_embeddings()
@@ -49,7 +54,9 @@ def _build(settings: Config, dtype: torch.dtype) -> Any:
         config = transformers.CONFIG_MAPPING[kind].from_dict(_without_code(settings))
         named = (getattr(transformers, str(name), None) for name in config.architectures or ())
         classes = [each for each in named if _is_model_for(each, config, transformers)]
-        for mapping in (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_MAPPING):
+        is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+        usual = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING] * (not is_encoder)
+        for mapping in (*usual, transformers.MODEL_MAPPING):
             if not classes and type(config) in mapping:
                 found = mapping[type(config)]
                 classes = list(found) if isinstance(found, tuple | list) else [found]
@@ -58,8 +65,8 @@ def _build(settings: Config, dtype: torch.dtype) -> Any:
     except Exception as error:
         cause = " ".join(str(error).split())[:300]
         raise CannotExplain(
-            f"transformers cannot build a {kind} model from this config ({type(error).__name__}: "
-            f"{cause}). Check the config, or upgrade transformers."
+            f"transformers cannot build a model of type {kind} from this config "
+            f"({type(error).__name__}: {cause}). Check the config, or upgrade transformers."
         ) from error
 
 
@@ -112,13 +119,13 @@ def _input(model: Any, name: str, request: Request) -> tuple[torch.Tensor, str]:
         size, what = (samples,), f"{samples:,} samples of audio"  # type: ignore[assignment]
     else:
         raise CannotExplain(
-            f"a {type(model).__name__} takes `{name}`, whose shape its config does not give. Give "
+            f"{type(model).__name__} takes `{name}`, whose shape its config does not give. Give "
             "the inputs yourself with file.py:function."
         )
     return torch.empty(request.batch, *size, dtype=request.dtype, device="meta"), what
 
 
-def _one_pass(model: Any, request: Request) -> Iterator[Call]:
+def _one_pass(model: Any, request: Request) -> Iterator[tuple[Call, Rehearsal]]:
     names = [model.main_input_name]
     if hasattr(model.config, "vision_config"):  # as CLIP, which compares a text with an image
         names = [name for name in ("input_ids", "pixel_values") if _takes(model, name)]
@@ -126,12 +133,13 @@ def _one_pass(model: Any, request: Request) -> Iterator[Call]:
     kwargs: dict[str, Any] = {name: tensor for name, (tensor, _) in inputs.items()}
     if model.config.is_encoder_decoder and _takes(model, "decoder_input_ids"):
         kwargs["decoder_input_ids"] = _tokens(request, request.tokens or 1)
-    yield Call(
+    call = Call(
         name="forward", description=" and ".join(x for _, x in inputs.values()), kwargs=kwargs
     )
+    yield call, rehearse(model, call)
 
 
-def _generation(model: Any, request: Request) -> Iterator[Call]:
+def _generation(model: Any, request: Request) -> Iterator[tuple[Call, Rehearsal]]:
     count, is_seq2seq = request.tokens or 1, model.config.is_encoder_decoder
     main = model.main_input_name if is_seq2seq else "input_ids"
     ids = "decoder_input_ids" if is_seq2seq else main
@@ -150,26 +158,33 @@ def _generation(model: Any, request: Request) -> Iterator[Call]:
         visible_share=1.0 if is_seq2seq else _causal_share(cache, count),
         prepare=functools.partial(_choose_experts, "grouped_mm"),
     )
-    yield prefill
+    yield prefill, rehearse(model, prefill)
 
     # A cache gets its tensors from the first call, so there has to be one.
     argument = str(_cache_argument(model))
-    before = {**prefill.kwargs, ids: _tokens(request, length - 1), argument: cache}
-    try:
+
+    def decoding(cache: Any) -> Call:
+        before = {**prefill.kwargs, ids: _tokens(request, length - 1), argument: cache}
         filled = rehearse(model, dataclasses.replace(prefill, kwargs=before))
-    except Exception as error:
-        raise refusal(model, error) from error
-    step[argument] = filled.kwargs[argument] if cache is not None else filled.output[argument]
-    if is_seq2seq:
-        outputs = require("transformers.modeling_outputs").BaseModelOutput
-        step["encoder_outputs"] = outputs(filled.output.encoder_last_hidden_state)
-    yield Call(
-        name="decode",
-        description=f"1 token, with a cache of {length:,}",
-        kwargs=step,
-        new_tokens=request.batch,
-        prepare=functools.partial(_choose_experts, "batched_mm"),
-    )
+        kept = {argument: filled.output[argument] if cache is None else filled.kwargs[argument]}
+        if is_seq2seq:
+            outputs = require("transformers.modeling_outputs").BaseModelOutput
+            kept["encoder_outputs"] = outputs(filled.output.encoder_last_hidden_state)
+        return Call(
+            name="decode",
+            description=f"1 token, with a{' growing' * (cache is None)} cache of {length:,}",
+            kwargs=step | kept,
+            new_tokens=request.batch,
+            prepare=functools.partial(_choose_experts, "batched_mm"),
+        )
+
+    try:
+        decode = decoding(cache)
+        done = rehearse(model, decode)
+    except Exception:  # not every model takes a static cache
+        decode = decoding(None)
+        done = rehearse(model, decode)
+    yield decode, done
 
 
 def _static_cache(model: Any, length: int) -> Any:

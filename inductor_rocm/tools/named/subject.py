@@ -36,7 +36,7 @@ class Call:
 @dataclass(frozen=True)
 class Subject:
     model: nn.Module  # on `meta`
-    calls: Sequence[Call]
+    calls: Sequence[tuple[Call, Rehearsal]]
     left_dense: Sequence[nn.Module] = ()  # the layers that quantisers do not touch
     notes: Sequence[str] = field(default_factory=tuple)
 
@@ -69,9 +69,11 @@ def rehearse(model: nn.Module, call: Call) -> Rehearsal:
 
 
 def refusal(model: nn.Module, error: Exception) -> CannotExplain:
+    if isinstance(error, CannotExplain):
+        return error
     cause = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
     return CannotExplain(
-        f"a {type(model).__name__} does not run on the inputs that its config suggests ({cause}). "
+        f"{type(model).__name__} does not run on the inputs that its config suggests ({cause}). "
         "Try other --tokens, or give the inputs yourself with file.py:function."
     )
 

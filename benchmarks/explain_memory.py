@@ -1,0 +1,66 @@
+"""`explain`'s peak memory for the suite's models, beside the peak that `models.py` measured.
+
+It needs no GPU: give it the models.json of an earlier run.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from models_suite import Setup, build
+
+import inductor_rocm
+from inductor_rocm.support.tables import format_table
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_ALLOWED = 0.1
+
+
+class _Estimated(Exception):
+    """It ends the step, whose remainder needs real tensors."""
+
+
+def estimate(name: str, setup: Setup, arch: str) -> int:
+    work = build(name, setup, "meta")
+
+    def explain(*args: Any, **kwargs: Any) -> None:
+        trains = torch.is_grad_enabled()
+        with torch.autocast("cpu", setup.dtype, enabled=trains):
+            report = inductor_rocm.explain(work.model, args, kwargs, backward=trains, arch=arch)
+        # `explain` knows of no optimizer. AdamW keeps two numbers for each weight.
+        moments = 2 * sum(each.nbytes for each in work.model.parameters()) * trains
+        raise _Estimated(report.peak_bytes + moments)
+
+    try:
+        work.run(explain)
+    except _Estimated as done:
+        return done.args[0]
+    raise AssertionError(f"{name} never called its model")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("measured", type=Path, metavar="models.json")
+    parser.add_argument("models", nargs="*", metavar="MODEL", help="default: all in that file")
+    parser.add_argument("--arch", default="gfx942")
+    args = parser.parse_args()
+    document = json.loads(args.measured.read_bytes())
+    setup = Setup(_DTYPES[document["settings"]["dtype"]], document["settings"]["layers"])
+    rows, worst = [], 0.0
+    for name in args.models or document["results"]:
+        if measured := document["results"][name].get("ours", {}).get("peak_bytes"):
+            estimated = estimate(name, setup, args.arch)
+            worst = max(worst, abs(off := estimated / measured - 1))
+            rows.append([name, measured >> 20, estimated >> 20, f"{off:+.1%}"])
+            print(*rows[-1], file=sys.stderr, flush=True)
+    print(format_table(("model", "measured, MiB", "explain, MiB", "difference"), rows))
+    return not rows or worst > _ALLOWED
+
+
+if __name__ == "__main__":
+    sys.exit(main())
