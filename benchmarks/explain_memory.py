@@ -1,6 +1,7 @@
 """`explain`'s peak memory for the suite's models, beside the peak that `models.py` measured.
 
-It needs no GPU: give it the models.json of an earlier run.
+It needs no GPU: give it the models.json of an earlier run. `explain` leaves out the workspaces of the
+BLAS libraries, which differ between the vendors, so the measured ones are added to its figure.
 """
 
 from __future__ import annotations
@@ -26,12 +27,11 @@ class _Estimated(Exception):
 
 
 def estimate(name: str, setup: Setup, arch: str) -> int:
-    work = build(name, setup, "meta")
+    work = build(name, setup, "cpu" if "train" in name else "meta")  # `meta` has no autocast
 
     def explain(*args: Any, **kwargs: Any) -> None:
         trains = torch.is_grad_enabled()
-        with torch.autocast("cpu", setup.dtype, enabled=trains):
-            report = inductor_rocm.explain(work.model, args, kwargs, backward=trains, arch=arch)
+        report = inductor_rocm.explain(work.model, args, kwargs, backward=trains, arch=arch)
         # `explain` knows of no optimizer. AdamW keeps two numbers for each weight.
         moments = 2 * sum(each.nbytes for each in work.model.parameters()) * trains
         raise _Estimated(report.peak_bytes + moments)
@@ -53,12 +53,14 @@ def main() -> int:
     setup = Setup(_DTYPES[document["settings"]["dtype"]], document["settings"]["layers"])
     rows, worst = [], 0.0
     for name in args.models or document["results"]:
-        if measured := document["results"][name].get("ours", {}).get("peak_bytes"):
+        if "peak_bytes" in (run := document["results"][name].get("ours", {})):
+            measured, workspaces = run["peak_bytes"], run["workspace_bytes"]
             estimated = estimate(name, setup, args.arch)
-            worst = max(worst, abs(off := estimated / measured - 1))
-            rows.append([name, measured >> 20, estimated >> 20, f"{off:+.1%}"])
+            worst = max(worst, abs(off := (estimated + workspaces) / measured - 1))
+            rows.append([name, measured >> 20, workspaces >> 20, estimated >> 20, f"{off:+.1%}"])
             print(*rows[-1], file=sys.stderr, flush=True)
-    print(format_table(("model", "measured, MiB", "explain, MiB", "difference"), rows))
+    header = "model", "measured, MiB", "of that, workspaces", "explain", "difference"
+    print(format_table(header, rows))
     return not rows or worst > _ALLOWED
 
 

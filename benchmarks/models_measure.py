@@ -60,6 +60,9 @@ def measure(name: str, method: Method) -> dict[str, Run]:
             print(
                 f"{name}, {compiler}: first call in {run['first_call_seconds']:.1f} s", flush=True
             )
+    workspaces = _workspace_bytes()
+    for run in runs.values():
+        run["workspace_bytes"] = workspaces
     with alone(method.folder):
         for compiler in reversed(list(steps)) if method.captures else ():
             if compiler == "eager" and not work.captures_in_eager:
@@ -81,6 +84,13 @@ def _noting_failure(run: Run) -> Iterator[None]:
     except Exception as error:
         traceback.print_exc()
         run["failure"] = f"{type(error).__name__}: {error}".splitlines()[0]
+
+
+def _workspace_bytes() -> int:
+    """What PyTorch holds for the BLAS libraries. It is part of each peak."""
+    before = torch.cuda.memory_allocated()
+    torch._C._cuda_clearCublasWorkspaces()
+    return before - torch.cuda.memory_allocated()
 
 
 def _kernels(step: Callable[[], object]) -> list[dict[str, Any]]:

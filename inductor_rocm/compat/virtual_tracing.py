@@ -1,6 +1,6 @@
-"""Have Dynamo trace FlexAttention and a model's own Triton kernels for the emulator.
+"""Have Dynamo trace FlexAttention, a model's own Triton kernels and sharded attention to emulate.
 
-Both ask for a GPU before any backend is called. So the changes are made once, and pass through
+All ask for a GPU before any backend is called. So the changes are made once, and pass through
 unless the backend that Dynamo is tracing for will emulate.
 """
 
@@ -63,6 +63,8 @@ def _is_for_the_emulator() -> bool:
 def _knowing_kernels(stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
     def wrap(builder: VariableBuilder, value: Any) -> Any:
+        if str(type(value).__module__).startswith("torch.distributed.") and _is_for_the_emulator():
+            _shard_cpu_attention()
         jit = sys.modules.get("triton.runtime.jit")
         if jit and issubclass(type(value), jit.KernelInterface) and _is_for_the_emulator():
             with mock.patch.object(_triton, "has_triton", lambda: True):
@@ -70,6 +72,24 @@ def _knowing_kernels(stock: Callable[..., Any]) -> Callable[..., Any]:
         return stock(builder, value)
 
     return wrap
+
+
+@functools.cache
+def _shard_cpu_attention() -> None:
+    """`DTensor` has a rule for the fused attention of a GPU, and raises an error for the CPU's."""
+    from torch.distributed.tensor import Replicate, Shard
+    from torch.distributed.tensor.experimental import register_sharding
+
+    @register_sharding(torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default)
+    def rule(*args: Any, attn_mask: Any = None, **_: Any) -> list[Any]:
+        ways = []
+        for way in (Replicate(), Shard(0), Shard(1)):
+            inputs = [way] * 3 + [None] * len(args[3:])
+            if attn_mask is not None:
+                axis = getattr(way, "dim", 0) + attn_mask.ndim - 4
+                inputs.append(way if axis >= 0 and attn_mask.shape[axis] > 1 else Replicate())
+            ways.append(([way, way], inputs))
+        return ways
 
 
 def _as_on_a_gpu(stock: Any) -> Callable[..., Any]:
