@@ -1,7 +1,7 @@
 """`explain`'s peak memory for the suite's models, beside the peak that `models.py` measured.
 
-It needs no GPU: give it the models.json of an earlier run. `explain` leaves out the workspaces of the
-BLAS libraries, which differ between the vendors, so the measured ones are added to its figure.
+It needs no GPU: give it the models.json of an earlier run. `explain` leaves out the workspaces of
+the BLAS libraries, which differ between the vendors, so the measured ones are added to its figure.
 """
 
 from __future__ import annotations

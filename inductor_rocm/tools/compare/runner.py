@@ -65,7 +65,7 @@ class Runner:
         self.on_end(None)
         for compiler in comparison.runs:
             self.on_start(compiler)
-            loaded, reply = self._ask(request, compiler)
+            loaded, reply = self._ask(request | {"has_reference": expected is not None}, compiler)
             if compiler == "eager" and expected is None and "failure" not in reply:
                 comparison.reference, expected = "eager", loaded
             is_other = expected is not None and loaded["fingerprint"] != expected["fingerprint"]

@@ -53,7 +53,7 @@ def _reference(work: ModelStep, device: torch.device, file: Path) -> Message:
     torch.set_float32_matmul_precision("highest")
     wide = work.in_fp32(device)
     torch.save(measure.call(wide, wide.model).results, file)
-    return {}
+    return {"is_saved": True}
 
 
 def _run(work: ModelStep, request: Message, file: Path) -> Message:
@@ -61,9 +61,13 @@ def _run(work: ModelStep, request: Message, file: Path) -> Message:
     model = measure.compiled(work.model, compiler, request["options"])
     first = measure.call(work, model)._replace(results=[])
     later = measure.call(work, model)
-    if compiler == "eager" and not file.exists():
+    if compiler == "eager" and not request["has_reference"]:
         torch.save(later.results, file)
-    reference = torch.load(file, weights_only=True) if file.exists() else []
+    reference = (
+        torch.load(file, weights_only=True)
+        if compiler == "eager" or request["has_reference"]
+        else []
+    )
     found = measure.figures(first, later, reference)
     if found["error"] is not None and not math.isfinite(found["error"]):
         found |= {"error": None, "failure": "its output has NaN or infinity, unlike the reference"}
