@@ -1,10 +1,9 @@
-"""Take AOTInductor as far as it goes without a card: to the kernels that it would build in.
+"""Take AOTInductor as far as it goes without a card: to the C++ that it would compile.
 
 It prints, as JSON, what each model's package would hold.
 """
 
 import contextlib
-import functools
 import json
 import re
 import warnings
@@ -17,10 +16,6 @@ import torch.nn.functional as F
 import inductor_rocm
 
 
-class Generated(BaseException):
-    """Inductor would now launch each kernel once, and then call the C++ compiler."""
-
-
 class Function(torch.nn.Module):
     def __init__(self, function):
         super().__init__()
@@ -31,6 +26,10 @@ def layer(x, weight, k, v):
     q = F.linear(x, weight).unflatten(-1, (4, -1)).transpose(1, 2)
     k, v = (each[:, :, None].expand(-1, -1, 2, -1, -1).reshape(q.shape) for each in (k, v))
     return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+
+def gated(x, gate, up):
+    return F.silu(F.linear(x, gate)) * F.linear(x, up)
 
 
 def packed(x, codes, scales):
@@ -47,57 +46,64 @@ def needs_python(a):
 
 
 def package(function, *tensors):
-    from torch._inductor import compile_fx
-    from torch._inductor.codegen.wrapper import PythonWrapperCodegen
-    from torch._inductor.output_code import CompiledAOTI
-    from torch._inductor.virtualized import V
+    from torch._inductor.codecache import AotCodeCompiler
     from torch._subclasses import FakeTensorMode
 
-    found = {}
+    sources = []
 
-    def stop(wrapper):
-        definitions = wrapper.kernel_autotune_defs.getvalue()
-        found["templates"] = re.findall(r"'TEMPLATE': \"'(\w+)'\"", definitions)
-        found["is_ours"] = "inductor_rocm" in definitions
-        ops = (getattr(each.node, "op_overload", None) for each in V.graph.scheduler.nodes)
-        found["calls"] = [str(op) for op in ops if op]
-        found["generated"] = re.findall(
-            r"^(triton_(?:poi|per|red)\w+) = ", definitions, re.MULTILINE
-        )
-        raise Generated
-
-    def lower(*args, **kwargs):
-        with contextlib.suppress(Generated):
-            compile_fx.compile_fx_inner(*args, **kwargs)
-        return mock.Mock(spec=CompiledAOTI, filename=[], _fx_graph_cache_key=None)
+    def compile_cpp(graph, wrapper, kernels, calls_to_python, **_):
+        sources.append((wrapper + kernels, calls_to_python))
+        return []
 
     with FakeTensorMode():
         inputs = [torch.empty(size, dtype=dtype, device="cuda:0") for size, dtype in tensors]
     program = torch.export.export(Function(function), tuple(inputs))
-    without_cpp = functools.partial(compile_fx.compile_fx_aot, inner_compile=lower)
+    options = {"triton.autotune_at_compile_time": True, "joint_graph_constant_folding": False}
     with (
         inductor_rocm.enable(tune="off"),
-        mock.patch.object(PythonWrapperCodegen, "generate_and_run_autotune_block", stop),
-        mock.patch.object(compile_fx, "compile_fx_aot", without_cpp),
+        mock.patch.object(AotCodeCompiler, "compile", compile_cpp),
         warnings.catch_warnings(record=True) as caught,
     ):
         warnings.simplefilter("always")
-        as_with_a_card = {
-            "triton.autotune_at_compile_time": True,
-            "joint_graph_constant_folding": False,
-        }
-        torch._inductor.aot_compile(program.module(), tuple(inputs), options=as_with_a_card)
+        torch._inductor.aot_compile(program.module(), tuple(inputs), options=options)
+    source, calls_to_python = sources[-1]
     ours = (each for each in caught if each.category.__module__ == "inductor_rocm.errors")
-    return found | {"warnings": [f"{each.category.__name__}: {each.message}" for each in ours]}
+    return {
+        "templates": re.findall(r"TEMPLATE : tl.constexpr = '(\w+)'", source),
+        "launches": re.findall(r"^ +call_(triton_\w+)\(", source, re.MULTILINE),
+        "libraries": re.findall(r"aoti_torch_cuda_(\w*mm\w*)\(", source),
+        "calls_to_python": calls_to_python,
+        "warnings": [f"{each.category.__name__}: {each.message}" for each in ours],
+    }
+
+
+def launch_without_data():
+    """AOTInductor launches each kernel once on random tensors, and keeps the binary that ran."""
+    from torch._inductor.output_code import CompiledAOTI
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+    from torch._inductor.select_algorithm import AlgorithmSelectorCache
+
+    def tensor(size, stride, device, dtype, *_):
+        return torch.empty_strided(size, stride, dtype=dtype, device="meta")
+
+    AlgorithmSelectorCache.generate_example_value = staticmethod(tensor)
+    torch._C._dynamo.guards._empty_strided_cuda = lambda *layout: tensor(*layout[:2], 0, layout[2])
+    torch.cuda._exchange_device = torch.cuda._maybe_exchange_device = lambda index: 0
+    CachingAutotuner.bench = lambda *args, **kwargs: 1.0  # stock's kernels would be timed
+    CompiledAOTI.__post_init__ = lambda self: None
+    torch._C._cuda_getCurrentRawStream = lambda index: 0
+    torch.cuda._DeviceGuard = contextlib.nullcontext
+    torch.cuda.set_device = torch.cuda.synchronize = lambda *_: None
 
 
 def main():
     fake_rocm.pretend()
-    torch.cuda.synchronize = lambda *_: None
+    launch_without_data()
     half, byte = torch.half, torch.uint8
     x, weight, key = ((1, 64, 128), half), ((128, 128), half), ((1, 2, 64, 32), half)
     results = {
         "layer": package(layer, x, weight, key, key),
+        "gated": package(gated, x, weight, weight),
         "packed": package(packed, ((1, 256), half), ((64, 128), byte), ((64, 2, 1), half)),
         "wide heads": package(wide_heads, ((1, 1, 16, 576), half)),
         "needs python": package(needs_python, ((64, 64), half)),
