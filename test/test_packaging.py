@@ -90,10 +90,37 @@ def check_plugin(scripts, folder):
         assert "1 passed" in call(scripts / "python", *command, cwd=folder)
 
 
+def check_switch(scripts, folder):
+    """torch finds it by itself."""
+    code = (
+        "import os; os.environ.update(INDUCTOR_ROCM_ENABLE='1', INDUCTOR_ROCM_ARCH='MI300X')\n"
+        "import torch, inductor_rocm.emulator as emulator, unittest.mock as mock\n"
+        "emulator.launch = mock.Mock(wraps=emulator.launch)\n"
+        "print(torch.compile(torch.mm)(torch.ones(20, 32), torch.ones(32, 20)).unique().item())\n"
+        "print(emulator.launch.call_count, emulator.__file__)"
+    )
+    value, launches, location = call(scripts / "python", "-c", code, cwd=folder).split()
+    assert (float(value), int(launches)) == (32, 1)
+    assert location.startswith(str(folder))
+
+
 def test_a_wheel_from_the_sdist(wheel, tmp_path):
     scripts = install([wheel], tmp_path)
     check_demo(scripts, tmp_path)
     check_plugin(scripts, tmp_path)
+
+
+@pytest.mark.sweep
+def test_the_switch_and_the_commands_from_a_wheel(wheel, tmp_path):
+    scripts = install([wheel], tmp_path)
+    check_switch(scripts, tmp_path)
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2", "n_layer": 1, "n_head": 12}')
+    for command, words in (
+        (["--version"], wheel.name.split("-")[1]),
+        (["explain", "hf:.", "--arch=gfx1101", "--tokens=16", "--dtype=fp16"], "which fits the"),
+        (["compare", "decode", "--arch=gfx1101", "--against=eager"], "decode  ours"),
+    ):
+        assert words in call(scripts / "inductor-rocm", *command, cwd=tmp_path)
 
 
 @pytest.mark.sweep

@@ -1,23 +1,23 @@
-"""Spell the attention calls of an exported graph as Dynamo would, so that our passes know them.
-
-`torch.export` records ATen's ops where Dynamo records the model's own calls. Its traced values may
-also have been saved and loaded, and then no longer show which of them share memory. So a call keeps
-its spelling wherever a write could matter.
-"""
+"""Make a graph of `torch.export` look to our passes as one of Dynamo's does."""
 
 from __future__ import annotations
 
+import contextlib
 import copy
+from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_mutation
 from torch._ops import OpOverload
-from torch.fx import GraphModule, Node
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from inductor_rocm.compat.graphs import all_nodes, traced_value
+from inductor_rocm.compat.settings import is_packaging
 
 aten = torch.ops.aten
 
@@ -30,10 +30,34 @@ _METHODS = {
     aten.reshape.default: "reshape",
     aten.transpose.int: "transpose",
 }
+_LITERALS = ("_tensor_constant", "lifted_tensor")  # the names of tensors that the code spells out
+
+
+@contextlib.contextmanager
+def state_as_parameters(graph: Graph) -> Iterator[None]:
+    """Keep a pass from taking a buffer for a constant, and building its values into a kernel.
+
+    AOTInductor's graph has the model's state as attributes, which a package's user may replace.
+    """
+    with contextlib.ExitStack() as stack:
+        for node in graph.find_nodes(op="get_attr") if is_packaging() else ():
+            path, _, name = str(node.target).rpartition(".")
+            assert graph.owning_module is not None
+            owner = graph.owning_module.get_submodule(path)
+            value = getattr(owner, name)
+            if type(value) is torch.Tensor and not name.startswith(_LITERALS):
+                with unset_fake_temporarily():
+                    frozen = torch.nn.Parameter(value, requires_grad=False)
+                stack.enter_context(mock.patch.dict(vars(owner), {name: frozen}))
+        yield
 
 
 def spell_as_dynamo(module: GraphModule) -> None:
-    """Change `module` in place."""
+    """Respell its attention calls in place, from ATen's ops to those that a model would call.
+
+    Its traced values may have been saved and loaded, and then no longer show which of them share
+    memory. So a call keeps its spelling wherever a write could matter.
+    """
     graph = module.graph
     calls = graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default)
     writes = [node for node in all_nodes(module) if _writes(node)]

@@ -22,6 +22,8 @@ from torch.fx.experimental.symbolic_shapes import free_symbols, has_free_unbacke
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
+from inductor_rocm.compat import exported
+
 _OPTION = "joint_custom_pre_pass"
 
 
@@ -56,8 +58,10 @@ class _Passes(CustomGraphPass):
         self._theirs, self._ours, self._key = theirs, ours, key
 
     def __call__(self, graph: Graph) -> None:
-        for each in (*self._theirs, self._ours):
+        for each in self._theirs:
             each(graph)
+        with exported.state_as_parameters(graph):
+            self._ours(graph)
 
     def uuid(self) -> Any:
         """Our cache tag covers our pass. One of theirs that has no id turns the cache off."""

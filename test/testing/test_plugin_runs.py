@@ -212,7 +212,7 @@ def test_a_run_that_launches_nothing_says_so(suite):
 
 
 @pytest.mark.sweep
-def test_aotinductor_is_left_alone(suite):
+def test_aotinductor_is_left_to_stock_on_the_emulator(suite):
     suite.write("""
         import torch
 

@@ -421,3 +421,32 @@ def test_the_manual_lists_every_trap():
     cells = re.findall(r"^\| `.*?\|", manual.partition("## selftest")[0], re.MULTILINE)
     listed = re.findall(r"[a-z-]+", " ".join(cells))
     assert set(listed) == set(re.findall(r'Finding\(\s*"([\w-]+)"', sources))
+
+
+@pytest.mark.parametrize(
+    ("name", "fix"),
+    [
+        ("INDUCTOR_ROCM_ENABLED", "Did you mean INDUCTOR_ROCM_ENABLE?"),
+        ("INDUCTOR_ROCM_CACHEDIR", "Did you mean INDUCTOR_ROCM_CACHE_DIR?"),
+        ("TORCHINDUCTOR_ROCM_TUNE", "Did you mean INDUCTOR_ROCM_TUNE?"),
+        ("INDUCTOR_ROCM_DISABLE", "Ours are INDUCTOR_ROCM_ARCH, "),
+    ],
+)
+def test_a_misspelt_variable(name, fix, machine, monkeypatch):
+    monkeypatch.setenv(name, "a-secret")
+    machine.change_host(unknown_variables=host._unknown_variables(), variables=host._variables())
+    finding = machine.finding("options", "warning")
+    assert name in finding.problem
+    assert fix in finding.fix
+    assert "a-secret" not in json.dumps(machine.diagnosis().to_dict())
+
+
+@pytest.mark.parametrize(
+    ("variables", "has_autoload", "words"),
+    [({host.AUTOLOAD: "0"}, True, host.AUTOLOAD), ({}, False, "pip has not registered")],
+)
+def test_a_switch_that_torch_never_reads(variables, has_autoload, words, machine):
+    machine.change_host(variables=variables, has_autoload=has_autoload)
+    assert not machine.diagnosis().findings
+    machine.change_host(variables=variables | {"INDUCTOR_ROCM_ENABLE": "1"})
+    assert words in machine.finding("switch", "error").problem
