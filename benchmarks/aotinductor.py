@@ -24,9 +24,8 @@ import inductor_rocm
 from inductor_rocm.tools.compare import measure
 
 _ELSEWHERE = """
-import sys
+import sys, torch
 sys.modules["inductor_rocm"] = None
-import torch
 layer = torch._inductor.aoti_load_package(sys.argv[1] + "/layer.pt2")
 torch.save(layer(torch.load(sys.argv[1] + "/input.pt")), sys.argv[1] + "/out.pt")
 """
@@ -90,7 +89,9 @@ def main() -> None:
         package = Path(folder, "layer.pt2")
         print("Our templates in the package:", *templates_in(package), flush=True)
         with subprocess.Popen([sys.executable, "-c", _ELSEWHERE, folder]):
-            loaded = aoti_load_package(package, run_single_threaded=True)  # which allows a capture
+            loaded = aoti_load_package(
+                str(package), run_single_threaded=True
+            )  # which allows a capture
             calls = {"torch.compile": compiled, "package": loaded}
             steps = {name: measure.captured(functools.partial(f, x)) for name, f in calls.items()}
         outputs["package"] = torch.load(Path(folder, "out.pt"))

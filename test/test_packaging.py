@@ -75,7 +75,9 @@ def test_the_wheel_has_every_source_file_and_replaces_nothing(wheel):
         for path in (ROOT / folder).rglob("*")
         if path.suffix in (".py", ".jinja", ".h", ".typed")
     }
-    assert names == sources
+    assert names == {
+        x.replace("inductor_rocm/autoload", "_inductor_rocm_autoload") for x in sources
+    }
     required = [line for line in metadata.splitlines() if line.startswith("Requires-Dist")]
     replacing = [line for line in required if re.match(r"Requires-Dist: (torch|triton)\b", line)]
     assert replacing

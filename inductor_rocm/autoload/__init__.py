@@ -1,4 +1,8 @@
-"""What `import torch` runs in every environment that has this package. It must never raise."""
+"""What `import torch` runs in every environment that has this package. It must never raise.
+
+So it is installed under a name of its own, `_inductor_rocm_autoload`. Were it inside the package, a
+script or a folder called `inductor_rocm` would hide it, and `import torch` would fail.
+"""
 
 import os
 
@@ -13,8 +17,8 @@ def run() -> None:
     except Exception as error:
         import logging
 
-        logging.getLogger(__name__).error(
+        logging.getLogger("inductor_rocm").error(
             "INDUCTOR_ROCM_ENABLE has no effect, since inductor_rocm failed to load: %r. "
-            "Install it again.",
+            "Install it again, and give no file of yours that name.",
             error,
         )

@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from inductor_rocm.compat import diversion, private_api
-from inductor_rocm.errors import InvalidValue
+from inductor_rocm.errors import InductorRocmError, InvalidValue
 from inductor_rocm.options import parse_options
 from inductor_rocm.support.dependencies import require_torch
 from inductor_rocm.switch import setting
@@ -55,7 +55,7 @@ def follow_environment() -> None:
     except InvalidValue as error:
         _state.current, _state.fault = {}, str(error)
     if _state.current is not None:
-        diversion.before_tracing(lambda: _state.current is None or _routing())
+        diversion.before_tracing(_prepare)
         diversion.divert(_compile)
 
 
@@ -78,6 +78,12 @@ def _set(new: Setting, fault: str, variables: Mapping[str, str | None]) -> None:
     if has_changed:
         diversion.divert(None if new is None else _compile)
         diversion.forget_compiled_code()
+
+
+def _prepare() -> None:
+    if _state.current is not None:
+        with contextlib.suppress(InductorRocmError):  # the compile may be for another backend
+            _routing()
 
 
 def _compile(call: diversion.CompileCall) -> Any:

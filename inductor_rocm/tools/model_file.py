@@ -20,6 +20,8 @@ def load_model(name: str) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str
     filename, colon, function = name.rpartition(":")
     if not (colon and filename and function):
         raise InvalidValue(f"name the model as file.py:function, not {name!r}: {MODEL_HELP}.")
+    if filename.lower() == "hf":
+        raise InvalidValue(f"only `explain` takes {name}. Give file.py:function: {MODEL_HELP}.")
     namespace = _run_file(Path(filename).expanduser())
     if not callable(factory := namespace.get(function)):
         functions = [key for key, value in namespace.items() if callable(value)]

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import tiny_models
 import torch
-from harness import ROOT, needs_gpu, python
+from harness import DEVICE, ROOT, needs_gpu, on, python
 
 HERE, EXAMPLES = Path(__file__).parent, ROOT / "examples" / "frameworks"
 SWITCHED_ON = {
@@ -46,6 +46,22 @@ def test_generate(tmp_path):
     torch.testing.assert_close(ours[1], eager[1])
     assert count(launches, "_tem_.*attention") >= 2  # transformers does not compile the prefill
     assert count(launches, "_tem_.*mm") >= 2 * 5
+
+
+@pytest.mark.sweep
+@on("gfx1101")
+def test_generate_with_the_backend_named(arch, launches, tmp_path):
+    import transformers
+
+    folder = tiny_models.llama(tmp_path, layers=1)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder).to(DEVICE)
+    options = {"mode": "reduce-overhead", "tune": "off", "kernels": "triton", "arch": arch}
+    config = transformers.CompileConfig(backend="inductor_rocm", mode=None, options=options)
+    config._compile_all_devices = True
+    prompt = {"input_ids": torch.tensor([[4, 5, 6]], device=DEVICE), "max_new_tokens": 3}
+    tokens = model.generate(**prompt, cache_implementation="static", compile_config=config)
+    assert launches.gemms
+    assert torch.equal(tokens, model.generate(**prompt))
 
 
 @pytest.mark.sweep

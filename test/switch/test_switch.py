@@ -10,7 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
-from harness import assert_matches_eager, on, python, randn
+from harness import DEVICE, assert_matches_eager, on, python, randn
 from torch._inductor.compile_fx import compile_fx
 
 import inductor_rocm
@@ -60,6 +60,15 @@ def test_a_stock_compile_runs_our_kernel_and_says_so_once(arch, launches, monkey
     assert len(launches.gemms) == 2
     log.warning.assert_called_once()
     assert "inductor_rocm is switched on" in log.warning.call_args.args[0]
+
+
+@on("gfx1101")
+def test_the_call_that_comfyuis_node_makes(arch, launches):
+    model, x = torch.nn.Linear(32, 16).to(DEVICE, torch.half), randn(20, 32)
+    options = {"guard_filter_fn": lambda guards: ["options" not in each.name for each in guards]}
+    with inductor_rocm.enable(arch=arch, kernels="triton", tune="off"), torch.inference_mode():
+        assert_matches_eager(torch.compile(model, backend="inductor", options=options), model, x)
+    assert len(launches.gemms) == 1
 
 
 def test_blocks_nest_and_each_change_compiles_again(taken):
@@ -169,9 +178,11 @@ print(json.dumps([name for name in sys.modules if name.startswith({})]))
 """
 
 
-def test_without_the_variable_torch_loads_only_the_stub():
-    loaded = python("-c", LOADED.format(("inductor_rocm", "wrapt"))).stdout
-    assert sorted(json.loads(loaded)) == ["inductor_rocm", "inductor_rocm.autoload"]
+def test_without_the_variable_torch_loads_only_the_stub(tmp_path):
+    (tmp_path / "inductor_rocm.py").write_text("raise SystemExit('a script with our name')")
+    names = "inductor_rocm", "_inductor_rocm", "wrapt"
+    loaded = python("-c", LOADED.format(names), cwd=tmp_path).stdout
+    assert json.loads(loaded) == ["_inductor_rocm_autoload"]
 
 
 @pytest.mark.sweep

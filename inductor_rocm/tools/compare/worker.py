@@ -83,7 +83,7 @@ def _run(work: ModelStep, request: Message, file: Path) -> Message:
 
 def _failure(error: Exception) -> Message:
     ours = unwrapped(error)
-    cause = ours or getattr(error, "inner_exception", error)
+    cause = ours or getattr(error, "inner_exception", None) or error
     return {
         "failure": f"{type(cause).__name__}: {cause}".splitlines()[0],
         "traceback": traceback.format_exc(),

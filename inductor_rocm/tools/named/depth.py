@@ -1,8 +1,8 @@
 """Trace a few of a model's repeated layers, and count the rest from them.
 
-A compile takes about a second for each layer. A layer costs the steps from the last use of the
-weights of the layer before it to the last use of its own. So the first layer never stands for
-others, and what a model computes only once, such as its mask, is counted once.
+A compile takes about a second for each layer. A layer costs the steps that use its weights, and
+those between its last one and that of the layer before. So the first layer never stands for others,
+and what a model computes only once, such as its mask, is counted once.
 """
 
 from __future__ import annotations
@@ -80,11 +80,8 @@ def whole_report(trace: Trace, stacks: Sequence[Stack], untraced_bytes: int) -> 
     if len(trace.graphs) != 1 or trace.eager_ops:
         return None
     (graph,), (arguments,) = trace.graphs, trace.arguments
-    last_use: dict[Any, int] = {
-        getattr(arguments[index], _PLACE, None): at
-        for at, step in enumerate(graph.schedule)
-        for index in step.inputs
-    }
+    uses = [{getattr(arguments[at], _PLACE, None) for at in step.inputs} for step in graph.schedule]
+    last_use = {layer: at for at, layers in enumerate(uses) for layer in layers}
     calls, launches, returned_bytes = list(graph.library_calls), graph.kernel_launches, 0
     for number, stack in enumerate(stacks):
         for place, count in stack.others.items():
@@ -93,12 +90,19 @@ def whole_report(trace: Trace, stacks: Sequence[Stack], untraced_bytes: int) -> 
                 continue
             if start is None or end is None or end <= start:
                 return None
-            for step in graph.schedule[start + 1 : end + 1]:
+            own = {at for at, layers in enumerate(uses) if layers - {None} == {(number, place)}}
+            own |= {at for at in range(start + 1, end + 1) if _belongs(uses[at], (number, place))}
+            for step in (graph.schedule[at] for at in sorted(own)):
                 calls += [*step.library_calls] * count
                 launches += step.kernel_launches * count
             outputs = (each for each in graph.buffers if each.last >= graph.steps)  # a new KV cache
-            returned_bytes += count * sum(x.nbytes for x in outputs if start < x.first <= end)
+            returned_bytes += count * sum(each.nbytes for each in outputs if each.first in own)
     whole = dataclasses.replace(graph, library_calls=calls, kernel_launches=launches)
     return build_report(
         trace.target, [whole], trace.resident_bytes + untraced_bytes + returned_bytes
     )
+
+
+def _belongs(layers: set[Any], layer: tuple[int, int]) -> bool:
+    """Whether a step in a layer's stretch is its own: it may be an early one of a later layer."""
+    return layer in layers or layers <= {None}

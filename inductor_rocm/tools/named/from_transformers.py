@@ -53,7 +53,7 @@ def _build(settings: Config, dtype: torch.dtype) -> Any:
     try:
         config = transformers.CONFIG_MAPPING[kind].from_dict(_without_code(settings))
         named = (getattr(transformers, str(name), None) for name in config.architectures or ())
-        classes = [each for each in named if _is_model_for(each, config, transformers)]
+        classes: list[Any] = [each for each in named if _is_model_for(each, config, transformers)]
         is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
         usual = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING] * (not is_encoder)
         for mapping in (*usual, transformers.MODEL_MAPPING):

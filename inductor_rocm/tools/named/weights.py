@@ -26,7 +26,7 @@ def format_of(config: Config) -> tuple[str | None, list[str]]:
     if not isinstance(settings := config.get("quantization_config"), dict):
         return None, []
     method = str(settings.get("quant_method", "bitsandbytes")).lower()
-    groups = [*(settings.get("config_groups") or {}).values(), {}]
+    groups: list[Config] = [*(settings.get("config_groups") or {}).values(), {}]
     bits = settings.get("bits") or (groups[0].get("weights") or {}).get("num_bits")
     by_bits = _FORMATS.get(method, {})
     if name := by_bits.get(
