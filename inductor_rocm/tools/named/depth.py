@@ -58,7 +58,9 @@ def _kind(layer: nn.Module) -> Hashable:
 
 
 @contextlib.contextmanager
-def shortened(stacks: Sequence[Stack]) -> Iterator[None]:
+def shortened(model: nn.Module, stacks: Sequence[Stack]) -> Iterator[None]:
+    for weight in model.parameters():
+        setattr(weight, _PLACE, "in no layer")
     with contextlib.ExitStack() as undo:
         for number, stack in enumerate(stacks):
             whole = list(stack.layers)
@@ -104,5 +106,5 @@ def whole_report(trace: Trace, stacks: Sequence[Stack], untraced_bytes: int) -> 
 
 
 def _belongs(layers: set[Any], layer: tuple[int, int]) -> bool:
-    """Whether a step in a layer's stretch is its own: it may be an early one of a later layer."""
+    """Whether a step in a layer's stretch is its own: it may be an early one of a later part."""
     return layer in layers or layers <= {None}

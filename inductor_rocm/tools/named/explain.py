@@ -105,7 +105,7 @@ class _Model:
         if not (stacks := depth.find_stacks(self.module)):
             return None
         whole = _bytes(self.module)
-        with depth.shortened(stacks):
+        with depth.shortened(self.module, stacks):
             try:
                 rehearse(self.module, call)
             except Exception:  # it ran whole, so it counts its layers by its config, say

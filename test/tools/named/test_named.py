@@ -109,7 +109,7 @@ def test_each_kind_of_layer_is_built():
     model = torch.nn.ModuleDict({"layers": torch.nn.ModuleList(layers)})
     (stack,) = depth.find_stacks(model)
     assert (stack.kept, stack.others) == ([0, 1, 2, 3, 6], {1: 1, 3: 1})
-    with depth.shortened([stack]):
+    with depth.shortened(model, [stack]):
         assert len(model.layers) == 5
     assert list(model.layers) == layers
 
