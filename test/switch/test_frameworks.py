@@ -45,7 +45,7 @@ def test_generate(tmp_path):
     assert torch.equal(ours[0], eager[0])
     torch.testing.assert_close(ours[1], eager[1])
     assert count(launches, "_tem_.*attention") >= 2  # transformers does not compile the prefill
-    assert count(launches, "_tem_.*mm") >= 2 * 5
+    assert count(launches, "gemm|_tem_.*mm") >= 2 * 5
 
 
 @pytest.mark.sweep

@@ -269,6 +269,9 @@ def test_the_demo(launched, capsys):
     result = json.loads(capsys.readouterr().out)
     assert result["ok"]
     assert result["emulated"] != ON_GPU
-    assert {kernel["name"] for kernel in result["kernels"]} == {launch.name for launch in launched}
+    in_triton = {kernel["name"] for kernel in result["kernels"] if kernel["language"] == "triton"}
+    assert in_triton == {launch.name for launch in launched.triton}
+    calls = len(launched.triton) + len(launched.hip) + len(result["library_calls"])
+    assert calls == result["launches"]
     if not ON_GPU:  # there, a library may be faster
         assert {"gemm", "attention", "packed_gemm"} < {k["template"] for k in result["kernels"]}
