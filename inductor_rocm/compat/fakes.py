@@ -9,6 +9,7 @@ from typing import Any, cast
 from unittest import mock
 
 import torch
+from torch._dynamo.eval_frame import skip_code
 from torch._guards import CompileContext
 from torch._higher_order_ops.utils import registered_hop_fake_fns
 from torch._ops import HigherOrderOperator
@@ -125,9 +126,16 @@ class Fakes:
         def is_ours(value: object) -> bool:
             return isinstance(value, fake_tensor.FakeTensor) and value.fake_mode is self.mode
 
-        @torch.compiler.disable  # Dynamo does not trace the original either
-        def make(kind: type, data: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        @torch.compiler.disable
+        def make_eagerly(kind: type, data: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
             return make_subclass(kind, self._real(data) if is_ours(data) else data, *args, **kwargs)
+
+        def make(*args: Any, **kwargs: Any) -> Any:
+            """Dynamo can trace the original, and GGUF's layers stay in one graph only if it does."""
+            is_traced = torch.compiler.is_dynamo_compiling()
+            return (make_subclass if is_traced else make_eagerly)(*args, **kwargs)
+
+        skip_code(make.__code__)  # called from eager code, it is no graph of its own
 
         @torch.compiler.disable
         def view(tensor: torch.Tensor, cls: type[torch.Tensor]) -> Any:

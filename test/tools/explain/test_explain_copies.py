@@ -273,3 +273,14 @@ def test_with_tuning_off_it_shows_the_library_that_a_gpu_would_call():
     assert (op, report.kernels, "tuning is off" in reason) == ("aten.mm", [], True)
     forced = inductor_rocm.explain(torch.mm, (a, a), arch="gfx1100", tune="off", kernels="triton")
     assert [kernel.template for kernel in forced.kernels] == ["gemm"]
+
+
+def test_the_gguf_layer_of_diffusers_is_one_packed_kernel():
+    gguf = pytest.importorskip("gguf")
+    utils = pytest.importorskip("diffusers.quantizers.gguf.utils")
+    layer = utils.GGUFLinear(256, 64, compute_dtype=torch.half, device="meta")
+    blocks = torch.empty(64, 144, dtype=torch.uint8, device="meta")
+    layer.weight = utils.GGUFParameter(blocks, quant_type=gguf.GGMLQuantizationType.Q4_K)
+    report = explain(layer, (meta(1, 256).half(),))
+    assert [kernel.template for kernel in report.kernels] == ["packed_gemm"]
+    assert not report.library_calls
