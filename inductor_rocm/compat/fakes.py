@@ -131,7 +131,7 @@ class Fakes:
             return make_subclass(kind, self._real(data) if is_ours(data) else data, *args, **kwargs)
 
         def make(*args: Any, **kwargs: Any) -> Any:
-            """Dynamo can trace the original, and GGUF's layers stay in one graph only if it does."""
+            """Dynamo must trace the original, or a GGUF layer would break the graph."""
             is_traced = torch.compiler.is_dynamo_compiling()
             return (make_subclass if is_traced else make_eagerly)(*args, **kwargs)
 
