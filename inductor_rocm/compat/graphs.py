@@ -29,17 +29,6 @@ def all_nodes(module: GraphModule) -> list[Node]:
     return [node for body in graph_modules(module) for node in body.graph.nodes]
 
 
-def straight_bodies(module: GraphModule) -> list[GraphModule]:
-    """The graph and its checkpoints and regions, which are traced as it is. Branches are not."""
-    bodies = [module]
-    for node in module.graph.find_nodes(op="get_attr"):
-        users = {getattr(user.target, "__name__", "") for user in node.users}
-        if users and users <= {"tag_activation_checkpoint", "invoke_subgraph"}:
-            body = getattr(module, node.target, None)
-            bodies += straight_bodies(body) if isinstance(body, GraphModule) else []
-    return list(dict.fromkeys(bodies))
-
-
 def traced_value(argument: Any) -> Any:
     """What an argument of a node was when traced."""
     if not isinstance(argument, Node):
@@ -73,6 +62,12 @@ def replace_output(output: Node, old: Node, new: Node) -> None:
 def uses_forward_ad(module: GraphModule) -> bool:
     names = {getattr(node.target, "__name__", "") for node in all_nodes(module)}
     return "_enter_dual_level" in names or torch.autograd.forward_ad._current_level >= 0
+
+
+def writes_in_place(module: GraphModule) -> bool:
+    """Whether Dynamo's graph counts up the version of any tensor, as autograd would notice."""
+    values = tree_leaves([traced_value(node) for node in all_nodes(module)])
+    return any(torch.is_tensor(x) and not x.is_inference() and x._version for x in values)
 
 
 def leave_reason(node: Node, reason: str) -> None:

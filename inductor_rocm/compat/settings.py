@@ -125,6 +125,11 @@ def is_packaging() -> bool:
     return V.aot_compilation is True
 
 
+def draws_as_eager() -> bool:
+    """Whether the user has asked Inductor for the random numbers that eager would draw."""
+    return config.fallback_random
+
+
 def can_launch_hip() -> bool:
     """These options make Inductor launch every kernel as one of Triton's."""
     return not (config.cpp_wrapper or config.fx_wrapper or config.triton.autotune_at_compile_time)

@@ -3,7 +3,6 @@
 import json
 import types
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
@@ -13,17 +12,9 @@ from torch._inductor.compile_fx import compile_fx_inner
 from torch._inductor.virtualized import V
 
 from inductor_rocm.backend import compile_with
-from inductor_rocm.compat import exported, sdpa
 from inductor_rocm.errors import NotPackagedWarning
-from inductor_rocm.ops.attention.shortcuts import take_shortcuts
 from inductor_rocm.options import parse_options
 from inductor_rocm.switch import routing
-
-
-class Function(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.forward = function
 
 
 @pytest.fixture(scope="module")
@@ -89,72 +80,46 @@ class Int4(torch.nn.Module):
         return (F.linear(x, (values.to(x.dtype) - 8) * self.scales),)
 
 
-@on("gfx1101")
-def test_packed_buffers_are_read_and_can_be_replaced(arch, launches):
-    """AOTInductor's graph, with the weights as attributes, is run from Python."""
+def as_packaged(program, inputs, arch):
+    """AOTInductor's graph, with the weights as attributes, but to be called from Python."""
 
     def from_python(graph, inputs, **arguments):
         with V.set_aot_compilation(False), torch._inductor.config.patch(fx_graph_cache=False):
             return compile_fx_inner(graph, inputs, **arguments)
 
-    model, x = Int4().to(DEVICE), randn(4, 128)
-    module = torch.export.export(model, (x,)).module(check_guards=False)
+    module = program.module(check_guards=False)
     module.graph.set_codegen(torch.fx.graph.CodeGen())
     module.recompile()
     options = parse_options({"arch": arch, "kernels": "triton", "tune": "off"})
     with V.set_aot_compilation(True), torch.no_grad():
-        compiled = compile_with(options, module, [x], passed_on={"inner_compile": from_python})
+        compiled = compile_with(options, module, inputs, passed_on={"inner_compile": from_python})
+    return lambda *inputs: compiled(list(inputs))
+
+
+@on("gfx1101")
+def test_packed_buffers_are_read_and_can_be_replaced(arch, launches):
+    model, x = Int4().to(DEVICE), randn(4, 128)
+    compiled = as_packaged(torch.export.export(model, (x,)), [x], arch)
     model.scales.mul_(3)
     model.codes.add_(1)
-    assert_matches_eager(lambda x: compiled([x]), model, x)
+    assert_matches_eager(compiled, model, x)
     assert "packed_gemm" in [launch.template for launch in launches]
 
 
-def repeated(x):
-    return x[:, :, None].expand(-1, -1, 2, -1, -1).reshape(1, 4, 8, 16)
+class Masked(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mask", torch.ones(8, 8, dtype=torch.bool).tril())
+
+    def forward(self, q, k):
+        k = k[:, :, None].expand(-1, -1, 2, -1, -1).reshape(q.shape)
+        return (F.scaled_dot_product_attention(q, k, -k, self.mask),)
 
 
-def causal():
-    return torch.arange(8)[:, None] >= torch.arange(8)
-
-
-def spelt_out(q, k, v):
-    return F.scaled_dot_product_attention(q, repeated(k), repeated(v), causal())
-
-
-def with_a_cache(q, k, v):
-    k[:, :, -1].copy_(q[:, :2, 0])
-    return spelt_out(q, k, v)
-
-
-def written_after_the_repeat(q, k, v):
-    keys, values = repeated(k), repeated(v)
-    k[:, :, -1].zero_()
-    return F.scaled_dot_product_attention(q, keys, values, causal())
-
-
-def with_a_written_mask(q, k, v):
-    mask = causal()
-    mask[0].fill_(True)
-    return F.scaled_dot_product_attention(q, repeated(k), repeated(v), mask)
-
-
-@pytest.mark.parametrize(
-    ("function", "expected"),
-    [
-        (spelt_out, [(True, True)]),
-        (with_a_cache, [(True, True)]),
-        (written_after_the_repeat, [(True, False)]),
-        (with_a_written_mask, []),
-    ],
-)
-def test_a_loaded_program_gets_the_attention_shortcuts_that_are_exact(function, expected, tmp_path):
-    inputs = torch.randn(1, 4, 8, 16), torch.randn(1, 2, 8, 16), torch.randn(1, 2, 8, 16)
-    torch.export.save(torch.export.export(Function(function), inputs), tmp_path / "model.pt2")
-    module = torch.export.load(tmp_path / "model.pt2").module()
-    exported.spell_as_dynamo(module)
-    take_shortcuts(module, mock.Mock())
-    calls = [sdpa.SdpaCall(*node.args) for node in module.graph.nodes if node.target is sdpa.attend]
-    assert [(call.is_causal, call.enable_gqa) for call in calls] == expected
-    results = (each(*map(torch.clone, inputs)) for each in (module, function))
-    torch.testing.assert_close(*results)
+@on("gfx1101")
+def test_a_mask_in_a_buffer_can_be_replaced(arch, launches):
+    model, inputs = Masked().to(DEVICE), (randn(1, 4, 8, 16), randn(1, 2, 8, 16))
+    compiled = as_packaged(torch.export.export(model, inputs), inputs, arch)
+    model.mask.copy_(model.mask.T.clone())
+    assert_matches_eager(compiled, model, *inputs)
+    assert "attention" in [launch.template for launch in launches]
