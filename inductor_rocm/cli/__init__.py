@@ -8,14 +8,25 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from inductor_rocm.cli import cache, configs, demo, doctor, explain, selftest, streams, tune
+from inductor_rocm import __version__
+from inductor_rocm.cli import (
+    cache,
+    compare,
+    configs,
+    demo,
+    doctor,
+    explain,
+    selftest,
+    streams,
+    tune,
+)
 from inductor_rocm.compat import private_api
 from inductor_rocm.errors import causes, unwrapped
 from inductor_rocm.support.environment import redacted
 
 # Each has `register(commands)`, which adds its parser with a `run` default. None imports torch
 # before it runs.
-_COMMANDS = (demo, explain, configs, tune, cache, doctor, selftest)
+_COMMANDS = (demo, explain, compare, configs, tune, cache, doctor, selftest)
 # Any other OSError in these may be the model's own, and then its traceback is what helps.
 _RUN_MODELS = (explain.run, tune.run)
 _SHORTAGES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EMFILE, errno.ENOMEM)
@@ -34,6 +45,7 @@ def _run(argv: Sequence[str] | None) -> tuple[int, str]:
     parser = argparse.ArgumentParser(
         prog="inductor-rocm", description="A torch.compile backend for AMD GPUs."
     )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in _COMMANDS:
         command.register(commands)

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import ast
 import re
+from typing import Any
 
 from inductor_rocm.errors import InvalidValue
+from inductor_rocm.options import CHOICES
 from inductor_rocm.support.quantities import parse_seconds, unquoted
 
 _DTYPES = {
@@ -42,6 +45,14 @@ def age(text: str) -> float:
         raise argparse.ArgumentTypeError(f"{text!r} is not an age: {error}") from None
 
 
+def count(text: str) -> int:
+    """Read "4096", "4,096" or "4k"."""
+    number = unquoted(text).lower().replace("_", "")
+    if not _SIZE.fullmatch(digits := number.removesuffix("k").strip()):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0, such as 4096")
+    return int(digits.replace(",", "")) * (1024 if number.endswith("k") else 1)
+
+
 def sizes(text: str) -> list[int]:
     """Read "8x4096x512", "8 x 4,096 x 512" or "(8, 4096, 512)". Anything else gives no sizes."""
     text = unquoted(text).lower().strip("()[]")
@@ -52,3 +63,27 @@ def sizes(text: str) -> list[int]:
     return (
         [int(each.replace(",", "")) for each in words] if all(map(_SIZE.fullmatch, words)) else []
     )
+
+
+def add_option_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-o",
+        "--option",
+        action="append",
+        default=[],
+        type=_name_and_value,
+        metavar="NAME=VALUE",
+        help="a backend or Inductor option; may be repeated",
+    )
+
+
+def _name_and_value(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
+    if name.strip() in CHOICES:  # to these, None is a word
+        return name.strip(), value
+    try:
+        return name.strip(), ast.literal_eval({"true": "True", "false": "False"}.get(value, value))
+    except (ValueError, SyntaxError):
+        return name.strip(), value

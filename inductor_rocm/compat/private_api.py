@@ -23,6 +23,7 @@ _CHECKED: Mapping[str, str] = {
     # What we replace or override. Ours would simply never be called.
     "torch._decomp.decompositions_for_rng": "extra_random_decomps",
     "torch._dynamo.device_interface:CpuInterface": "raise_if_triton_unavailable",
+    "torch._dynamo.eval_frame": "get_compiler_fn",
     "torch._dynamo.pgo": "_CODE_STATE",
     "torch._dynamo.source:TensorPropertySource": "reconstruct",
     "torch._dynamo.variables.builder:VariableBuilder": "_wrap",
@@ -76,6 +77,7 @@ _CHECKED: Mapping[str, str] = {
     "torch._inductor.select_algorithm:TritonTemplateKernel": "index_dtype jit_lines store",
     "torch._subclasses.fake_impls": "op_implementations_dict",
     "torch._subclasses.fake_tensor:FakeTensorMode": "dispatch supports_higher_order_operators",
+    "torch.compiler": "_is_compiling_flag",
     "torch.fx:Interpreter": "run_node",
     "torch.fx.experimental.sym_node:SymNode": "int_floordiv",
     "torch.utils._python_dispatch:TorchDispatchMode": "supports_higher_order_operators",
