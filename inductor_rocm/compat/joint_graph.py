@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,14 +13,18 @@ import torch
 from torch._dynamo import config as dynamo_config
 from torch._guards import CompileContext, detect_fake_mode
 from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_mutation
-from torch._inductor import config
+from torch._inductor import config, inductor_prims
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.pattern_matcher import is_mutation_op
 from torch._subclasses import FakeTensorMode
 from torch.fx import Graph, Node
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import free_symbols, has_free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import (
+    free_symbols,
+    has_free_unbacked_symbols,
+    statically_known_true,
+)
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -190,6 +196,28 @@ def inline(before: Node, function: Callable[..., torch.Tensor], *given: Any, **n
         elif node.op == "call_function":
             nodes[node] = call(before, node.target, *args, **kwargs)
     return args[0]
+
+
+def is_contiguous(tensor: torch.Tensor) -> bool:
+    """Whether a traced tensor is known to be. Asking adds no guard."""
+    return all(
+        statically_known_true(size == 1)
+        or statically_known_true(stride == math.prod(tensor.shape[axis + 1 :]))
+        for axis, (size, stride) in enumerate(zip(tensor.shape, tensor.stride(), strict=True))
+    )
+
+
+def laid_out_as(old: Node, new: Node, is_turned: bool) -> Node:
+    """Give the elements of `new` the shape and the strides of `old`, or of its transpose."""
+
+    def lay_out(value: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+        value = value.view(like.mT.shape).mT if is_turned else value.view(like.shape)
+        axes = zip(like.shape, like.stride(), value.stride(), strict=True)
+        if all(statically_known_true((n == 1) | (one == other)) for n, one, other in axes):
+            return value
+        return inductor_prims.force_stride_order(value, like.stride())
+
+    return inline(old, functools.partial(lay_out, like=old.meta["val"]), new)
 
 
 def traced(

@@ -11,18 +11,16 @@ from torch.fx import Node
 from inductor_rocm.compat import ir, joint_graph
 from inductor_rocm.heuristics.targets import Target
 from inductor_rocm.ops.gemm.matmul import Matmul
-from inductor_rocm.ops.gemm.sibling_epilogues import find_followers
+from inductor_rocm.ops.gemm.sibling_epilogues import Followers, find_followers
 from inductor_rocm.ops.gemm.siblings import Group, gating_seconds
 
 
 def find_halves(node: Node, matmul: Matmul, target: Target) -> Group | None:
     """The gated pair, if the graph only combines the result's two halves, element by element."""
-    whole, views = matmul.problem(), _last_views(node)
-    if type(matmul) is not Matmul or whole.out_dtype or len(views) != 2:
+    whole = matmul.problem()
+    if type(matmul) is not Matmul or whole.out_dtype or not (found := read_halves(node)):
         return None
-    columns = [_columns(view.meta["val"], node.meta["val"]) for view in views]
-    if None in columns or not (followers := find_followers(*views)):
-        return None
+    columns, followers = found
     small = matmul.broadcast().bias
     gate, up = (
         replace(
@@ -30,11 +28,19 @@ def find_halves(node: Node, matmul: Matmul, target: Target) -> Group | None:
             b=ir.columns(matmul.b, each),
             bias=None if small is None else ir.columns(small, each),
         )
-        for each in filter(None, columns)
+        for each in columns
     )
     problem = replace(gate.problem(), siblings=(up.problem(),), gated=True)
     seconds = gating_seconds(problem, target)
     return Group([node], [gate, up], problem, [followers], seconds, whole)
+
+
+def read_halves(node: Node) -> tuple[list[range], Followers] | None:
+    """The columns of each half of a matrix, and the ops that combine them."""
+    views = _last_views(node)
+    columns = [*filter(None, (_columns(view.meta["val"], node.meta["val"]) for view in views))]
+    followers = find_followers(*views) if len(columns) == len(views) == 2 else None
+    return (columns, followers) if followers else None
 
 
 def _last_views(node: Node) -> list[Node]:

@@ -80,7 +80,7 @@ def triton_launches(
     matmul = TritonLaunch(
         template=template,
         config=config,
-        constants=_constants(problem, config, chip),
+        constants=constants(problem, config, chip),
         arguments=arguments,
         writes=further,
         output=first,
@@ -103,14 +103,14 @@ def _gated_launch(
     return TritonLaunch(
         template=template,
         config=config,
-        constants=_constants(problem, for_each_matmul(problem, config), chip)
+        constants=constants(problem, for_each_matmul(problem, config), chip)
         | {"SIBLING_TILES_N": 0, "GATED": 1},
         arguments=["a", *weights, *(f"bias{number}" for number in parts if problem.bias)],
         output="out",
     )
 
 
-def _constants(problem: GemmProblem, config: GemmConfig, chip: Chip) -> dict[str, Any]:
+def constants(problem: GemmProblem, config: GemmConfig, chip: Chip) -> dict[str, Any]:
     """The traced value of a dynamic size affects only speed."""
     dtype, rows = problem.arithmetic(chip), problem.m.value
     sums_coarsely = dtype == "fp8" and chip.backend == "cuda" and not problem.fast_sums

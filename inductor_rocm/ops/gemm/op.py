@@ -6,12 +6,16 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
 from inductor_rocm.compat import joint_graph
 from inductor_rocm.compat.hooks import Lowering
 from inductor_rocm.ops.check import Check
 from inductor_rocm.ops.gemm import checks, no_blas
+from inductor_rocm.ops.gemm.experts import checks as experts_checks
+from inductor_rocm.ops.gemm.experts.custom_op import experts_mm
+from inductor_rocm.ops.gemm.experts.lowering import ExpertsLowering
+from inductor_rocm.ops.gemm.experts.rewrite import ExpertsRewrite
 from inductor_rocm.ops.gemm.lowering import gemm_lowerings
 from inductor_rocm.ops.gemm.packed.rewrite import Rewrite
 from inductor_rocm.ops.op import Op
@@ -29,12 +33,18 @@ class Gemm(Op):
         inductor_options: dict[str, Any],
     ) -> contextlib.AbstractContextManager[object]:
         circumstances = joint_graph.Circumstances.of(inputs)
-        rewrite = Rewrite(selector.runtime, circumstances, self.notes)
+        kinds = ExpertsRewrite, Rewrite
+        rewrites = [each(selector.runtime, circumstances, self.notes) for each in kinds]
+
+        def rewrite(graph: Graph) -> None:
+            for each in rewrites:
+                each(graph)
+
         inductor_options |= joint_graph.running(rewrite, circumstances, inductor_options)
         return contextlib.nullcontext()
 
     def lowerings(self, selector: Selector) -> Mapping[Any, Lowering]:
-        return gemm_lowerings(selector)
+        return gemm_lowerings(selector) | {experts_mm: ExpertsLowering(selector)}
 
     def review(self, library_calls: Sequence[str]) -> None:
         if self.options.blas == "none":
@@ -42,4 +52,4 @@ class Gemm(Op):
 
     @staticmethod
     def checks() -> Mapping[str, Check]:
-        return checks.CHECKS
+        return checks.CHECKS | experts_checks.CHECKS

@@ -31,18 +31,25 @@ def _decoded(text: str) -> tuple[Recipe, Sequence[Source]]:
     return pickle.loads(bytes.fromhex(text))
 
 
+def flattened(
+    recipe: Recipe, stored: Sequence[Tensor], sources: Sequence[Source], lengths: Sequence[int]
+) -> list[Tensor]:
+    """Each of a recipe's tensors as one run of memory of that length, with its tables."""
+    flat, own = [], (n for n, each in zip(lengths, recipe.tensors, strict=True) if not each.table)
+    for tensor, source, length in zip(stored, sources, own, strict=True):
+        if tensor.stride() != source.strides:
+            tensor = tensor.new_empty_strided(tensor.shape, source.strides).copy_(tensor)
+        flat.append(tensor.as_strided([length], [1], tensor.storage_offset() + source.start))
+    return recipe.with_tables(flat, lambda table: table.constants(stored[0].device))
+
+
 @torch.library.custom_op("inductor_rocm::packed_mm", mutates_args=())
 def _packed_mm(
     a: Tensor, stored: Sequence[Tensor], text: str, bias: Tensor | None, alpha: float, beta: float
 ) -> Tensor:
     """`addmm` with the weights of a recipe. This body runs only where no kernel of ours can."""
     recipe, sources = _decoded(text)
-    flat, lengths = [], (each.length for each in recipe.tensors if not each.table)
-    for tensor, source, length in zip(stored, sources, lengths, strict=True):
-        if tensor.stride() != source.strides:
-            tensor = tensor.new_empty_strided(tensor.shape, source.strides).copy_(tensor)
-        flat.append(tensor.as_strided([length], [1], tensor.storage_offset() + source.start))
-    flat = recipe.with_tables(flat, lambda table: table.constants(a.device))
+    flat = flattened(recipe, stored, sources, [each.length for each in recipe.tensors])
     b = reference.widen(recipe, flat, a.new_empty(recipe.k, recipe.n))
     return torch.addmm(a.new_zeros(()) if bias is None else bias, a, b, alpha=alpha, beta=beta)
 

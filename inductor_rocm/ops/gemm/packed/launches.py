@@ -58,15 +58,19 @@ def tile_decoder(
 
 
 def triton_launches(problem: PackedProblem, config: GemmConfig, chip: Chip) -> list[Launch]:
-    tile = config.block_k, launches.for_each_matmul(problem, config).block_n
-    template = _triton_template(problem, config.block_m == 1, tile, chip)
+    source = decoders_for(problem, config, chip) + launches.source(problem, "packed")
+    template = TritonTemplate(NAME, source, launches.grid)
     return launches.triton_launches(problem, config, chip, template)
 
 
+def decoders_for(problem: PackedProblem, config: GemmConfig, chip: Chip) -> str:
+    """The line that goes in front of the Triton template."""
+    tile = config.block_k, launches.for_each_matmul(problem, config).block_n
+    return _decoders(problem, config.block_m == 1, tile, chip)
+
+
 @functools.lru_cache(maxsize=256)
-def _triton_template(
-    problem: PackedProblem, is_one_row: bool, tile: tuple[int, int], chip: Chip
-) -> TritonTemplate:
+def _decoders(problem: PackedProblem, is_one_row: bool, tile: tuple[int, int], chip: Chip) -> str:
     generated = []
     for number, part in _named_parts(problem).items():
         pointers, decoder = tile_decoder(part, number, tile, chip)
@@ -74,8 +78,7 @@ def _triton_template(
         generated.append(
             {"arguments": pointers, "shape": shape, "statements": statements, "total": total}
         )
-    source = f"{{%- set decoders = {generated!r} -%}}\n{launches.source(problem, 'packed')}"
-    return TritonTemplate(NAME, source, launches.grid)
+    return f"{{%- set decoders = {generated!r} -%}}\n"
 
 
 def unit_for(part: PackedProblem, config: HipConfig, chip: Chip) -> Unit | None:

@@ -131,12 +131,12 @@ class PackedProblem(GemmProblem):
 
     @property
     def weights_name(self) -> str:
-        return _name(self.recipe) + "+u" * (not all(self.aligned))
+        return weights_name(self.recipe, self.aligned)
 
     def _inputs(self) -> dict[str, str]:
         return super()._inputs() | {"b": self.weights_name}
 
 
 @functools.lru_cache(maxsize=1024)
-def _name(recipe: Recipe) -> str:
-    return f"{labels.label(recipe)}#{digest(recipe)[:12]}"
+def weights_name(recipe: Recipe, aligned: tuple[bool, ...]) -> str:
+    return f"{labels.label(recipe)}#{digest(recipe)[:12]}" + "+u" * (not all(aligned))

@@ -9,12 +9,19 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
-from inductor_rocm.ops.gemm.packed.layouts import Layout, locate, remainders, run_length
+from inductor_rocm.ops.gemm.packed.layouts import (
+    Integers,
+    Layout,
+    fit,
+    locate,
+    remainders,
+    run_length,
+)
 
 T = TypeVar("T")
 
@@ -149,6 +156,13 @@ class Recipe:
         )
         return replace(narrow, tensors=tuple(tensors))
 
+    def with_columns(self, columns: range) -> Recipe | None:
+        """For some of its columns. None if their bits lie in no pattern that a layout can have."""
+        try:
+            return replace(self, n=len(columns), weight=_at_columns(self.weight, np.array(columns)))
+        except LookupError:
+            return None
+
     def block(self, position: Position) -> tuple[int, int]:
         """The lengths along k and n of a block of weights that share a position."""
         return run_length(position.k, self.k), run_length(position.n, self.n)
@@ -173,6 +187,23 @@ class Recipe:
         down, across = locate(position.k, np.arange(self.k)), locate(position.n, np.arange(self.n))
         low, high = (int(pick(down) + pick(across)) for pick in (np.min, np.max))
         return position.offset + low, position.offset + high
+
+
+def _at_columns(expr: Any, columns: Integers) -> Any:
+    match expr:
+        case Position(offset, down, across):
+            places = locate(across, columns)
+            if (layout := fit(places)) is None:
+                raise LookupError
+            return Position(offset + int(places[0]), down, layout)
+        case Field(tensor, width, position, moves):
+            moves = tuple((_at_columns(index, columns), step) for index, step in moves)
+            return Field(tensor, width, _at_columns(position, columns), moves)
+        case Code(fields):
+            return replace(expr, fields=tuple(_at_columns(each, columns) for each in fields))
+        case Apply(_, args):
+            return replace(expr, args=tuple(_at_columns(each, columns) for each in args))
+    return expr
 
 
 def parts(expr: Expr) -> Iterator[Expr]:

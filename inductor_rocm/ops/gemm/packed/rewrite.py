@@ -107,13 +107,16 @@ class Rewrite:
         reading = self._reader.read(subgraph, is_transposed)
         if isinstance(reading, str):
             return reading
-        stored = reading.tensors
-        if any(each.meta["val"].device != node.meta["val"].device for each in stored):
-            return "a part of it is on another device"
-        if len(reading.recipe.tensors) > _MOST_TENSORS:
-            return f"it is made of more than {_MOST_TENSORS} tensors"
-        unknown = {each.dtype for each in reading.recipe.tensors} - NAMES.keys()
-        return f"a part of it is stored as {unknown.pop()}" if unknown else reading
+        return why_unusable(reading, node.meta["val"].device) or reading
+
+
+def why_unusable(reading: Reading, device: torch.device) -> str | None:
+    if any(each.meta["val"].device != device for each in reading.tensors):
+        return "a part of it is on another device"
+    if len(reading.recipe.tensors) > _MOST_TENSORS:
+        return f"it is made of more than {_MOST_TENSORS} tensors"
+    unknown = {each.dtype for each in reading.recipe.tensors} - NAMES.keys()
+    return f"a part of it is stored as {unknown.pop()}" if unknown else None
 
 
 def _one_for_the_batch(weights: Node) -> Node | None:
@@ -135,7 +138,7 @@ def _one_for_the_batch(weights: Node) -> Node | None:
 def _replacement(
     node: Node, a: Node, reading: Reading, added: Sequence[Adapter], is_left: bool
 ) -> Node:
-    stored = [_as_argument(node, each) for each in reading.tensors]
+    stored = [as_argument(node, each) for each in reading.tensors]
     bias = (
         node.args[0] if node.target is aten.addmm.default and node.kwargs.get("beta") != 0 else None
     )
@@ -157,7 +160,7 @@ def _replacement(
     return joint_graph.inline(node, compute, a, stored, bias, [each.operands for each in added])
 
 
-def _as_argument(node: Node, tensor: Node) -> Node:
+def as_argument(node: Node, tensor: Node) -> Node:
     # Inductor lowers no op that takes some of the 8-bit floats.
     is_small_float = tensor.meta["val"].is_floating_point() and tensor.meta["val"].itemsize == 1
     return (

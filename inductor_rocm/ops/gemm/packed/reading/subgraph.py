@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -27,12 +27,13 @@ _UNSET = (aten.empty, aten.empty_strided, aten.empty_permuted)
 class Subgraph:
     """It ends at the graph's inputs, and at ops that no dequantisation is made of."""
 
-    def __init__(self, result: Node) -> None:
+    def __init__(self, result: Node, ends: Container[Node] = ()) -> None:
+        """It also ends at `ends`, which then count as stored tensors."""
         self.result = result
         self.nodes, self.ops = [result], set[Node]()
         seen = {result}
         for node in self.nodes:  # the list grows, in an order that equal layers share
-            if len(self.ops) < _MOST_OPS and _is_light(node):
+            if len(self.ops) < _MOST_OPS and node not in ends and _is_light(node):
                 self.ops.add(node)
                 self.nodes += (new := [x for x in node.all_input_nodes if x not in seen])
                 seen.update(new)
@@ -73,11 +74,12 @@ class Subgraph:
     def shape(node: Node) -> list[int]:
         return [*map(joint_graph.example, node.meta["val"].shape)]
 
-    def strides(self, node: Node) -> list[int]:
+    @classmethod
+    def strides(cls, node: Node) -> list[int]:
         """Those that the kernel will see. A tensor that is computed for it is made contiguous."""
         if node.op == "placeholder":
             return [*map(joint_graph.example, node.meta["val"].stride())]
-        shape = self.shape(node)
+        shape = cls.shape(node)
         return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
     @staticmethod

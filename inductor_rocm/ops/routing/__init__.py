@@ -1,0 +1,1 @@
+"""The ops that send tokens to experts: `topk`, `sort` and `histc`."""

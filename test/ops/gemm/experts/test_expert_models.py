@@ -1,0 +1,92 @@
+"""transformers' mixtures of experts, in both of its implementations."""
+
+import pytest
+import torch
+from harness import DEVICE, assert_accurate, assert_trains_like_eager, in_float64, on, ours, randn
+from test_grouped import experts_launches
+
+import inductor_rocm
+
+transformers = pytest.importorskip("transformers")
+sweep = pytest.mark.sweep
+
+FAMILIES = {
+    "Qwen3Moe": {"num_experts": 6, "moe_intermediate_size": 24},
+    "GptOss": {"num_local_experts": 6},
+    "Mixtral": {"num_local_experts": 6},
+    "Qwen2Moe": {
+        "num_experts": 6,
+        "moe_intermediate_size": 24,
+        "shared_expert_intermediate_size": 40,
+    },
+    "Olmoe": {"num_experts": 6},
+    "DeepseekV3": {
+        "n_routed_experts": 8,
+        "moe_intermediate_size": 24,
+        "n_group": 2,
+        "topk_group": 1,
+        "first_k_dense_replace": 0,
+    },
+}
+
+
+class Block(torch.nn.Module):
+    """The expert block of a layer, with weights that make no two scores nearly equal."""
+
+    def __init__(self, family, implementation, dtype):
+        super().__init__()
+        sizes = {"hidden_size": 32, "intermediate_size": 24, "num_experts_per_tok": 2}
+        config = getattr(transformers, f"{family}Config")(
+            vocab_size=8,
+            num_hidden_layers=1,
+            num_attention_heads=2,
+            num_key_value_heads=2,
+            pad_token_id=0,
+            bos_token_id=0,
+            eos_token_id=0,
+            **sizes | FAMILIES[family],
+        )
+        model = transformers.AutoModel.from_config(config, experts_implementation=implementation)
+        self.mlp = model.layers[0].mlp
+        for parameter in self.mlp.parameters():
+            torch.nn.init.normal_(parameter, std=0.25)
+        self.to(DEVICE, dtype)
+
+    def forward(self, x):
+        result = self.mlp(x)
+        return result[0] if isinstance(result, tuple) else result
+
+
+def in_float64_by_a_loop(block):
+    wide = in_float64(block)
+    wide.mlp.experts.config._experts_implementation = "eager"
+    return wide
+
+
+@on("gfx1100", sweep=("gfx942",))
+@pytest.mark.parametrize(
+    ("family", "implementation", "dtype"),
+    [
+        pytest.param(family, way, dtype, marks=[sweep] * ((at, way, dtype) not in kept))
+        for kept in [[(0, "batched_mm", torch.half), (1, "grouped_mm", torch.bfloat16)]]
+        for at, family in enumerate(FAMILIES)
+        for way in ("grouped_mm", "batched_mm")
+        for dtype in (torch.half, torch.bfloat16)
+    ],
+    ids=str,
+)
+@torch.no_grad()
+def test_a_block_matches_eager(arch, family, implementation, dtype, launches):
+    block, x = Block(family, implementation, dtype), randn(1, 5, 32, dtype=dtype)
+    assert_accurate(ours(block, arch)(x), block(x), in_float64_by_a_loop(block)(x.double()))
+    assert [each.constants["GATED"] for each in experts_launches(launches)] == [1, 0]
+    if arch:
+        assert not inductor_rocm.explain(block, (x,), arch=arch, kernels="triton").library_calls
+
+
+@on(sweep=("gfx1100", "gfx942"))
+@pytest.mark.parametrize("family", ["Qwen3Moe", "GptOss"])
+def test_gradients(arch, family, launches):
+    block = Block(family, "grouped_mm", torch.half)
+    assert_trains_like_eager(ours(block, arch), block, randn(1, 9, 32))
+    assert len(experts_launches(launches)) == 2 * 3
