@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
 import transformers
+from models_experts import IMPLEMENTATIONS, gpt_oss, qwen3_moe
 from models_quantised import quantised
 from torch import nn
 
@@ -106,6 +107,24 @@ def llama8b_decode(setup: Setup, weights: str | None = None) -> Workload:
     )
     model = setup.cast(transformers.LlamaModel(config)).eval()
     return _decoding(quantised(model, weights, setup.dtype), lambda out: out.last_hidden_state)
+
+
+def experts_step(setup: Setup, make: Callable[..., nn.Module], way: str, step: str) -> Workload:
+    """One token with a static cache, a prefill of 2,048 tokens, or their gradients."""
+    model, tokens = setup.cast(make(setup.depth(2), way)).eval(), torch.randint(1024, (1, 2048))
+    if step == "decode":
+        model.set_experts_implementation("grouped_mm")  # the prompt's copies would not fit
+        work = _decoding(model, lambda out: out.last_hidden_state)
+        model.set_experts_implementation(way)
+        return replace(work, read_bytes=0)
+    if step == "prefill":
+        return _inference(model, tokens, use_cache=False, pick=lambda out: out.last_hidden_state)
+
+    def run(each: Callable[..., Any]) -> list[torch.Tensor]:
+        loss = each(tokens, use_cache=False).last_hidden_state.float().sin().mean()
+        return [*torch.autograd.grad(loss, [*model.layers.parameters()])]
+
+    return Workload(model.train(), run)
 
 
 def flux_block(setup: Setup, weights: str) -> Workload:
@@ -252,6 +271,15 @@ SUITE |= {
 }
 SUITE |= {
     f"flux-block-{name}": functools.partial(flux_block, weights=name) for name in ("q4_k", "fp8")
+}
+SUITE |= {
+    f"{name}-{step}-{way}": functools.partial(experts_step, make=make, way=way, step=step)
+    for name, make, steps in (
+        ("qwen3-moe", qwen3_moe, ("decode", "prefill", "train")),
+        ("gpt-oss-mxfp4", gpt_oss, ("decode", "prefill")),
+    )
+    for step in steps
+    for way in IMPLEMENTATIONS[: 2 if step == "decode" else 1]
 }
 
 

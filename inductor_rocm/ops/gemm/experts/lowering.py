@@ -49,7 +49,7 @@ class ExpertsLowering:
         gated = task.about(replace(task.problem, halves=halves))
         entry = self._selector.timing(gated, upcoming())
         size_of_gated = [size[0], gated.problem.columns.value]
-        is_usable = followers and (entry is None or entry.best)
+        is_usable = gated.configs and (entry is None or entry.best)
         if followers and is_usable and (epilogue := followers.lowered(size_of_gated)):
             tensors["out"] = Blank(size_of_gated, epilogue.result.get_dtype())
             config = self._selector.best(gated)

@@ -169,23 +169,22 @@ def _picked_first(node: Node, is_left: bool) -> Found | None:
     x, matrices = cast(Any, node.args[:: -1 if is_left else 1])
     if not (subgraph := Subgraph(matrices)).looks_packed:
         return None
-    pairs = {each: pair for each in subgraph.ops if (pair := picking(each))}
-    picks = [
-        each
-        for each, (stored, _) in pairs.items()
-        if stored.op == "placeholder" and traced(stored).dim() > 1
-    ]
-    ids, counts = ({pairs[x][1] for x in picks}, {str(traced(pairs[x][0]).shape[0]) for x in picks})
+    found = ((each, picking(each)) for each in subgraph.nodes if each in subgraph.ops)
+    pairs = {each: pair for each, pair in found if pair and pair[0].op == "placeholder"}
     rows, batch = traced(x).shape[2 if is_left else 1], Subgraph.shape(matrices)[0]
-    if len(ids) != 1 or len(counts) != 1 or type(rows) is not int or not batch:
+    if not pairs or type(rows) is not int or not batch:
         return None
-    repeats, rest = divmod(math.prod(Subgraph.shape(*ids)), batch)
+    # The largest has the codes. Other indices may look up a table.
+    codes, ids = max(pairs.values(), key=lambda pair: math.prod(Subgraph.shape(pair[0])))
+    picks, experts = [each for each in pairs if pairs[each][1] is ids], Subgraph.shape(codes)[0]
+    if any(Subgraph.shape(pairs[each][0])[0] != experts for each in picks):
+        return None
+    repeats, rest = divmod(math.prod(Subgraph.shape(ids)), batch)
     if rest or not repeats or (repeats > 1 and rows != 1):
         return None
     a, b = (turned(node, each) if is_left else each for each in (x, matrices))
-    experts = Subgraph.shape(pairs[picks[0]][0])[0]
     form = Form(Kind.PICKED, experts, traced(node).dtype, rows, repeats)
-    return Found(node, form, Operands(as_matrix(node, a), [b], *ids), is_left, picks)
+    return Found(node, form, Operands(as_matrix(node, a), [b], ids), is_left, picks)
 
 
 def _are_in_order(picked: torch.Tensor, size: Any) -> bool:

@@ -2,7 +2,16 @@
 
 import pytest
 import torch
-from harness import DEVICE, assert_accurate, assert_trains_like_eager, in_float64, on, ours, randn
+from harness import (
+    DEVICE,
+    ON_GPU,
+    assert_accurate,
+    assert_trains_like_eager,
+    in_float64,
+    on,
+    ours,
+    randn,
+)
 from test_grouped import experts_launches
 
 import inductor_rocm
@@ -90,3 +99,39 @@ def test_gradients(arch, family, launches):
     block = Block(family, "grouped_mm", torch.half)
     assert_trains_like_eager(ours(block, arch), block, randn(1, 9, 32))
     assert len(experts_launches(launches)) == 2 * 3
+
+
+@on(sweep=("gfx1100",))
+@pytest.mark.skipif(ON_GPU, reason="downloads a model")
+@pytest.mark.parametrize("implementation", ["grouped_mm", "batched_mm"])
+@torch.no_grad()
+def test_the_first_layers_of_a_real_model(arch, implementation, launches):
+    name = "ibm-granite/granite-3.1-1b-a400m-instruct"
+    settings = {"num_hidden_layers": 2, "experts_implementation": implementation}
+    model = transformers.AutoModel.from_pretrained(name, dtype=torch.bfloat16, **settings).eval()
+    tokens = transformers.AutoTokenizer.from_pretrained(name)("Paris is", return_tensors="pt")
+
+    def last_state(each):
+        return each(tokens.input_ids, use_cache=False).last_hidden_state
+
+    result, eager = last_state(ours(model, arch)), last_state(model)
+    model.double().set_experts_implementation("eager")
+    assert_accurate(result, eager, last_state(model))
+    assert len(experts_launches(launches)) == 2 * 2
+
+
+@sweep
+@pytest.mark.parametrize("arch", ["gfx1100", "gfx1151", "gfx1201", "gfx942", "gfx950"])
+@pytest.mark.parametrize(("tokens", "implementation"), [(1, "batched_mm"), (2048, "grouped_mm")])
+def test_no_kernel_of_a_large_block_spills(arch, tokens, implementation):
+    from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock
+
+    config = transformers.Qwen3MoeConfig(experts_implementation=implementation)
+    with torch.device("meta"):
+        block, x = (
+            Qwen3MoeSparseMoeBlock(config).bfloat16(),
+            torch.empty(1, tokens, 2048).bfloat16(),
+        )
+    report = inductor_rocm.explain(block, (x,), arch=arch)
+    assert [each.template for each in report.kernels].count("experts_gemm") == 2
+    assert not (any(each.spills for each in report.kernels) or report.library_calls)
