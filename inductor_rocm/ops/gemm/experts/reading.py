@@ -55,7 +55,7 @@ def find(node: Node) -> Iterator[Found]:
                 if user.args[1] == 0
                 else (turned(node, x), gradient)
             )
-            yield from _grouped(user, *pair, ends)
+            yield from _grouped(user, pair[0], pair[1], ends)
     elif node.target in (aten._grouped_mm.default, aten._scaled_grouped_mm.default) or (
         str(node.target) == _FALLBACK
     ):
@@ -65,7 +65,7 @@ def find(node: Node) -> Iterator[Found]:
         is_plain = named.get("bias") is None and named.get("scale_result") is None
         if is_plain and all(traced(each).dtype == torch.float32 for each in scales):
             fast = bool(named.get("use_fast_accum"))
-            yield from _grouped(node, *args[:2], named.get("offs"), scales, fast)
+            yield from _grouped(node, args[0], args[1], named.get("offs"), scales, fast)
 
 
 def turned(before: Node, matrices: Node) -> Node:

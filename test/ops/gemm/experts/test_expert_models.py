@@ -134,4 +134,5 @@ def test_no_kernel_of_a_large_block_spills(arch, tokens, implementation):
         )
     report = inductor_rocm.explain(block, (x,), arch=arch)
     assert [each.template for each in report.kernels].count("experts_gemm") == 2
-    assert not (any(each.spills for each in report.kernels) or report.library_calls)
+    assert not any(each.spills for each in report.kernels)
+    assert not report.library_calls
