@@ -51,7 +51,13 @@ _KINDS = {
     "hip_projection": _Kind(ProjectionConfig, {**_STREAM_FIELDS, "teams": (2, 4, 8, 16)}),
     "conv": _Kind(ConvConfig, _GEMM_FIELDS),
     "attention": _Kind(
-        AttentionConfig, {**_GEMM_FIELDS, "splits": range(1, 1025), "key_parts": range(1, 33)}
+        AttentionConfig,
+        {
+            **_GEMM_FIELDS,
+            "splits": range(1, 1025),
+            "key_parts": range(1, 33),
+            "slice_width": (0, 16, 32, 64),
+        },
     ),
 }
 _NAMES = {kind.cls: name for name, kind in _KINDS.items()}

@@ -12,14 +12,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from inductor_rocm.cache.entry import TIE
-from inductor_rocm.compat import graphs, sdpa, settings
+from inductor_rocm.compat import graphs, sdpa, settings, tape
 from inductor_rocm.errors import QuadraticAttentionWarning
 from inductor_rocm.heuristics.attention.problem import MAX_HEAD_DIM
 from inductor_rocm.ops.attention import chunks, custom_ops, subclasses
 from inductor_rocm.ops.attention.describe import View, describe
 from inductor_rocm.ops.attention.problem import AXES, AttentionProblem
+from inductor_rocm.ops.attention.reading import written_out
+from inductor_rocm.ops.attention.reading.calls import Reading, read_call
 from inductor_rocm.ops.attention.shapes import as_four_dimensions
 from inductor_rocm.ops.attention.task import AttentionTask
 from inductor_rocm.ops.op import Op
@@ -29,40 +32,98 @@ from inductor_rocm.tuning.selection import LibraryChoice, Selector, whole_second
 
 log = logging.getLogger(__name__)
 
+_MOST_SPELLED_OUT = 2**22  # scores of a mask that is stored only for the sake of PyTorch's kernel
+
 
 class Router:
-    """Stands in for `scaled_dot_product_attention` in one graph."""
+    """Stands in for `scaled_dot_product_attention` in one graph, and for what means the same."""
 
     def __init__(self, op: Op, selector: Selector, module: torch.fx.GraphModule) -> None:
         self._op, self._selector, self._options = op, selector, selector.options
         self._has_tangents = graphs.uses_forward_ad(module)
+        self._has_writes = graphs.writes_in_place(module)
+        self.tape = tape.Tape()
 
     def __call__(self, call: sdpa.SdpaCall) -> torch.Tensor:
-        q, k, v = call.query, call.key, call.value
-        if (runtime := self._selector.runtime(q.device)) is None or sdpa.is_empty(q, k, v):
-            return call.stock()
-        if not runtime.has_triton:
-            return self._without_templates(call, f"Triton cannot build for {runtime.target.arch}")
-        if self._has_tangents:
-            return self._without_templates(call, "our templates have no forward-mode derivative")
-        if reason := _beyond_templates(call):
-            return self._without_templates(call, reason)
+        with tape.paused():
+            runtime = self._selector.runtime(call.query.device)
+            if runtime is None or sdpa.is_empty(*call[:3]):
+                return call.stock()
+            reading, reason = Reading(call), self._beyond_templates(call, runtime)
+            if not (sdpa.has_subclass(call) or sdpa.in_func_transform() or self._has_tangents):
+                is_ours = not reason and self._options.kernels != "hip"
+                reading = read_call(call, self.tape, is_ours=is_ours)
+            reading = self._safe_from_writes(reading, call)
+            if reason:
+                return self._without_templates(reading.call, reason)
+            axes = None if reading.is_plain else _axes_of(self._dry_run(call)[1])
+            return self._attend(reading, runtime, axes)
 
-        fused, stock_output = self._dry_run(call)
-        if call.repeats_heads:
+    def written_out(self, node: torch.fx.Node, result: torch.Tensor) -> torch.Tensor:
+        """Return a node's result, from our kernels if it is attention that they cover."""
+        runtime = self._selector.runtime(result.device)
+        is_transformed = self._has_tangents or sdpa.in_func_transform()
+        if runtime is None or is_transformed or self._options.kernels == "hip":
+            return result
+
+        def attend(reading: Reading) -> torch.Tensor | None:
+            if self._beyond_templates(reading.call, runtime):
+                return None
+            out = self._attend(self._safe_from_writes(reading), runtime, AXES)
+            return out.clone() if self._has_writes and out.requires_grad else out
+
+        with sdpa.without_autocast():
+            out = written_out.replaced(node, result, self.tape, attend)
+        return result if out is None else out
+
+    def _safe_from_writes(self, reading: Reading, given: Sequence[object] = ()) -> Reading:
+        """Autograd would refuse a later write to what we save, though the model did not save it.
+
+        Inductor drops the copies that turn out to be needless.
+        """
+        tensors = [x for x in (*reading.call[:4], reading.sinks) if x is not None]
+        trains = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+        if not (trains and self._has_writes):
+            return reading
+        saved = {*map(id, given)}
+        return torch.fx.node.map_aggregate(
+            reading,  # type: ignore[type-var]
+            lambda x: x.clone() if torch.is_tensor(x) and id(x) not in saved else x,
+        )
+
+    def _beyond_templates(self, call: sdpa.SdpaCall, runtime: Runtime) -> str | None:
+        if not runtime.has_triton:
+            return f"Triton cannot build for {runtime.target.arch}"
+        if self._has_tangents:
+            return "our templates have no forward-mode derivative"
+        return _beyond_templates(call)
+
+    def _attend(
+        self, reading: Reading, runtime: Runtime, axes: Sequence[int] | None
+    ) -> torch.Tensor:
+        """`axes` order the output in memory. They are given unless the call is the model's."""
+        call, formula, leaves, sinks = reading
+        fused = ""
+        if axes is None or _suits_pytorch(reading):
+            fused, stock_output = self._dry_run(call)
+            axes = axes or _axes_of(stock_output)
             grouped = call._replace(repeats_heads=False)
-            if takes_groups := self._dry_run(grouped)[0]:
+            if call.repeats_heads and (takes_groups := self._dry_run(grouped)[0]):
                 fused, call = takes_groups, grouped
         if fused and self._options.kernels == "hip":
             reason = "kernels='hip', and our attention is written in Triton"
             return self._by_fused_kernel(call, fused, reason)
         leading, (q, k, v), mask = as_four_dimensions(call)
+        # PyTorch's kernels take `is_causal` or a mask, so for both they need the whole mask.
+        is_short = statically_known_true(q.size(2) * k.size(2) <= _MOST_SPELLED_OUT)
+        fused = fused if is_short or not call.has_triangle else ""
         may_compete = fused and runtime.has_libraries and self._options.kernels != "triton"
         rival = (
             sdpa.FusedKernel(fused, call.repeats_heads, call.has_triangle) if may_compete else None
         )
         wanted = [
-            torch.is_grad_enabled() and x is not None and x.requires_grad for x in (q, k, v, mask)
+            torch.is_grad_enabled() and x is not None and x.requires_grad
+            for x in (q, k, v, mask, sinks)
         ]
         problems = describe(
             [View.of_tensor(x) for x in (q, k, v, mask) if x is not None],
@@ -71,18 +132,21 @@ class Router:
             rival=rival,
             trains=any(wanted),
             mask_gradient=wanted[3],
+            formula=formula,
+            leaves=[*map(View.of_tensor, leaves)],
+            sinks=None if sinks is None else sinks.dtype,
         )
-        if rival and (reason := self._why_rival(problems, runtime)):
-            return self._by_fused_kernel(call, fused, reason)
+        if (rival := problems[0].rival) and (why := self._why_rival(problems, runtime)):
+            out = self._by_fused_kernel(call, fused, why)
+            return sdpa.as_softmax_gives(out, call, True) if formula.gives_nan else out
 
         if note := _note_on_mask(problems[0]):
             self._note(note)
         seed, scale = _seed_and_scale(call)
-        flags = call.is_causal, scale, call.dropout_p, str(rival or ""), problems[0].stat_planes
-        # The model may take a view that only the strides of PyTorch's own output allow.
-        axes = custom_ops.memory_order(stock_output) if stock_output.dim() <= 4 else AXES
-        out, _ = custom_ops.attention(q, k, v, mask, seed, *flags, axes)
-        return out if stock_output.dim() == 4 else out.reshape(*leading, *out.shape[2:])
+        flags = call.is_causal, scale, call.dropout_p, str(formula), str(rival or "")
+        tensors = q, k, v, mask, seed, sinks, list(leaves)
+        out, _ = custom_ops.attention(*tensors, *flags, problems[0].stat_planes, axes)
+        return out if len(leading) == 2 else out.reshape(*leading, *out.shape[2:])
 
     def _dry_run(self, call: sdpa.SdpaCall) -> tuple[str, torch.Tensor]:
         """On the emulator the CPU's fused kernel stands for ROCm's, which needs a matrix unit."""
@@ -116,7 +180,7 @@ class Router:
         )
         seed, scale = _seed_and_scale(call)
         settings = chunks.Settings(call.is_causal, scale, call.dropout_p, trains_mask)
-        (out,) = chunks.in_chunks((q, k, v, mask, seed), settings)
+        (out,) = chunks.in_chunks((q, k, v, mask, seed, None, ()), settings)
         return out.view(*leading, *out.shape[2:])
 
     def _whole(self, call: sdpa.SdpaCall, reason: str) -> torch.Tensor:
@@ -153,6 +217,17 @@ class Router:
         if ours < theirs * (1 - TIE):
             return None
         return f"forward and backward took {theirs * 1e6:.1f} us, and ours {ours * 1e6:.1f} us"
+
+
+def _axes_of(stock_output: torch.Tensor) -> Sequence[int]:
+    """The model may take a view that only the strides of PyTorch's own output allow."""
+    return custom_ops.memory_order(stock_output) if stock_output.dim() <= 4 else AXES
+
+
+def _suits_pytorch(reading: Reading) -> bool:
+    q, _, _, mask = reading.call[:4]
+    takes_mask = mask is None or (mask.dtype == q.dtype and not reading.call.is_causal)
+    return reading.is_plain and takes_mask
 
 
 def _seed_and_scale(call: sdpa.SdpaCall) -> tuple[torch.Tensor | None, float]:

@@ -36,7 +36,7 @@ class ExpertsRewrite:
         count, self._trains = len(graph.nodes), any(map(joint_graph.is_backward, graph.nodes))
         for node in [] if settings.leaves_ops_to_aten() else [*graph.nodes]:
             first = next(iter(node.all_input_nodes), node).meta.get("val")
-            runtime = graphs.is_plain_tensor(first) and self._runtime(first.device)  # type: ignore[union-attr]
+            runtime = graphs.is_plain_tensor(first) and self._runtime(first.device)
             for found in find(node) if runtime and runtime.has_triton else ():
                 if self._has_kernel(found, runtime.target.chip):  # type: ignore[union-attr]
                     packed = self._packed(found)
