@@ -67,9 +67,12 @@ class ExpertsRewrite:
         return a.dtype == b.dtype and (chip.backend == "hip" or family == chip.fp8_family)
 
     def _flattened(self, before: Node, indices: Node) -> Node:
-        if traced(indices).dim() != 1 and indices not in self._flat:
+        """Matmuls that share the result share its check too."""
+        if traced(indices).dim() == 1:
+            return indices
+        if indices not in self._flat or self._flat[indices] > before:
             self._flat[indices] = joint_graph.inline(before, torch.flatten, indices)
-        return self._flat.get(indices, indices)
+        return self._flat[indices]
 
     def _packed(self, found: Found) -> Found | None:
         """With the weights as they are stored, if they are packed and can be read."""

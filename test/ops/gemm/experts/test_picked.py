@@ -56,6 +56,16 @@ def test_near_misses(arch, name, launches):
     assert not experts_launches(launches)
 
 
+@on(sweep=("gfx1100",))
+def test_a_bias_that_is_added_after_a_later_matmul(arch, launches):
+    def layer(w, x, ids):
+        gate, up = (torch.einsum("ti,taoi->tao", x, each[ids]) for each in (w, w.flip(0)))
+        return (gate + w[:, :, 0][ids]) * up
+
+    assert_matches_eager(ours(layer, arch), layer, *inputs())
+    assert len(experts_launches(launches)) == 2
+
+
 @pytest.mark.skipif(ON_GPU, reason="a failed assertion ends the process's use of a GPU")
 @on("gfx1100")
 @pytest.mark.parametrize(
