@@ -72,7 +72,7 @@ def _read(row: Format, n: int, k: int, dtype: torch.dtype) -> Reading:
         lambda *stored: row.weight(stored, n, dtype), row.tensors(n, k, dtype)
     )
     inputs = graph.find_nodes(op="placeholder")
-    reading = Reader().read(Subgraph(*graph.output_node().all_input_nodes), is_transposed=True)
+    reading = Reader().read(Subgraph(graph.output_node().all_input_nodes[0]), is_transposed=True)
     if isinstance(reading, str):
         raise InvalidValue(
             f"{n}x{k} weights in this format are not read as packed, because {reading}."
