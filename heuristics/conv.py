@@ -20,6 +20,15 @@ _MAX_DIRECT_PRODUCTS = 8  # of a group, for one pixel and tap; a matrix instruct
 _DIRECT_SUMS = (16, 8, 4)  # per lane: on an H200, best first where loads are vectors, else last
 _DIRECT_WARPS = (4, 8)
 _DIRECT_RUN_BYTES = (128, 64, 256, 32, 16)  # of channels, best first: a cache line
+LONGEST_STRIP_KERNEL = 15  # a strip's kernel has code for each of these taps
+# A lane's pixels in a strip and its channels, best first. A long kernel gains more from a long strip.
+_STRIPS = {
+    False: ((4, 8), (8, 4), (2, 8), (4, 4), (8, 2)),
+    True: ((8, 4), (8, 2), (4, 4), (16, 2), (4, 8)),
+}
+_STRIP_WIDTHS = (64, 32, 16, 8)  # in channels, best first
+_MERGED_WIDTHS = (32, 16, 64)  # likewise. A matrix instruction wastes more on a wider one.
+_MERGED_TILES = ((128, 2), (64, 2), (128, 1))  # pixels and stages
 _UNPIPELINED_ROWS = 128  # few enough for other workgroups to hide the latency
 _VGPRS_PER_LOAD = 3  # beyond a GEMM's: the pixel's place on two axes, and its masked offset
 _IRREGULAR_SHARE = 0.6  # more for each sum, in builds whose indices are not simple
@@ -29,6 +38,11 @@ _UNEVEN_PENALTY = 1.15  # a step that straddles taps finds each lane's tap with 
 @dataclass(frozen=True, kw_only=True)
 class ConvConfig(GemmConfig):
     """A tile is pixels by output channels. With `block_k` 1, each lane sums its own products."""
+
+    strip: int = (
+        0  # if not 0, each lane has so many pixels along the first axis, and reuses its loads
+    )
+    merged: int = 1  # the small groups that share a tile
 
 
 class ConvShape(NamedTuple):
@@ -45,11 +59,50 @@ class ConvShape(NamedTuple):
     channels_last: bool = True  # of the input, as the template sees it
     transposed: bool = False
     dynamic: bool = False  # whether some size is known only at run time
+    first_kernel: int = 0  # the taps along the first axis, if strips can run along it
 
 
 def is_direct(groups: int, in_channels: int, out_channels: int) -> bool:
     """Whether groups of so few channels are better off without the matrix unit."""
     return groups > 1 and (in_channels == 1 or in_channels * out_channels <= _MAX_DIRECT_PRODUCTS)
+
+
+def merges(target: Target, dtype: str, groups: int, one: int, other: int) -> list[int]:
+    """How many groups with so many channels may share a tile, so that together they fill it."""
+    if not can_merge(groups, one, other):
+        return []
+    has_unit = target.chip.arithmetic(dtype) in target.chip.matrix_dtypes
+    counts = (width // min(one, other) for width in (_MERGED_WIDTHS if has_unit else [MATRIX_SIDE]))
+    widest = max(_MERGED_WIDTHS) // max(one, other)
+    return [count for count in counts if groups % count == 0 and count <= widest]
+
+
+def can_merge(groups: int, one: int, other: int) -> bool:
+    return {one, other} <= {2, 4, 8} and groups % (MATRIX_SIDE // min(one, other)) == 0
+
+
+def strip_configs(
+    target: Target, channels: int, kernel: int, channels_last: bool, has_strips: bool = True
+) -> list[ConvConfig]:
+    """Lanes lie along the channels where those are neighbours in memory, and else along a row."""
+    width = min(_STRIP_WIDTHS, key=lambda each: round(-channels % each / channels, 1))
+    found = (
+        ConvConfig(
+            block_m=warps
+            * target.chip.wave_size
+            * (run if channels_last else max(run // 4, 1))
+            // columns,
+            block_n=columns,
+            block_k=1,
+            num_warps=warps,
+            num_stages=1,
+            strip=strip if has_strips else 1,
+        )
+        for warps in (4, 2)
+        for strip, run in _STRIPS[kernel > 3]
+        for columns in [width if channels_last else 1]
+    )
+    return [*dict.fromkeys(found)]
 
 
 @functools.lru_cache(maxsize=256)
@@ -58,7 +111,12 @@ def rank_conv(
 ) -> tuple[ConvConfig, ...]:
     """Return every legal config, best first."""
     if is_direct(shape.groups, shape.in_channels, shape.out_channels):
-        return _direct_configs(target, shape)
+        if not 1 < shape.first_kernel <= LONGEST_STRIP_KERNEL:
+            return _direct_configs(target, shape)
+        channels = shape.groups * shape.out_channels
+        strips = strip_configs(target, channels, shape.first_kernel, shape.channels_last)
+        half = len(strips) // 2
+        return *strips[:half], *_direct_configs(target, shape), *strips[half:]
     ranking = _Ranking(target, shape, triton_release(triton))
     roomy_first = sorted(ranking.candidates, key=ranking.may_spill)
     configs = [ConvConfig(**vars(each.config)) for each in roomy_first]
@@ -66,7 +124,24 @@ def rank_conv(
         # A small group's loop is too short to repay a pipeline, as measured on an H200.
         rows = min(configs[0].block_m, _UNPIPELINED_ROWS)
         configs.insert(1, replace(configs[0], block_m=rows, num_stages=1))
-    return tuple(configs)
+    return *_merged_configs(target, shape), *configs
+
+
+def _merged_configs(target: Target, shape: ConvShape) -> list[ConvConfig]:
+    counts = merges(target, shape.dtype, shape.groups, shape.in_channels, shape.out_channels)
+    return [
+        ConvConfig(
+            block_m=rows,
+            block_n=count * shape.out_channels,
+            block_k=count * shape.in_channels,
+            num_warps=4,
+            num_stages=stages,
+            group_m=1,
+            xcds=target.dies,
+            merged=count,
+        )
+        for (rows, stages), count in itertools.product(_MERGED_TILES, counts)
+    ]
 
 
 class _Ranking(Ranking):

@@ -144,7 +144,7 @@ class _Compile:
                 scopes.enter_context(runtime.tracing())
             for op in self._ops:
                 scopes.enter_context(op.tracing(module, inputs, self._selectors[0], options))
-            return inductor.compile_extended(
+            compiled = inductor.compile_extended(
                 module,
                 inputs,
                 options=options,
@@ -153,6 +153,9 @@ class _Compile:
                 is_observed=self._observer is not None,
                 passed_on=passed_on,
             )
+        for op in self._ops:
+            compiled = op.wrapped(compiled, module, functools.partial(compile_with, self._options))
+        return compiled
 
     def _cache_tag(self) -> str:
         """A digest of all that decides the generated code, besides what Inductor hashes itself."""

@@ -88,10 +88,10 @@ def _rank_tiled(target: Target, inputs: Inputs, size: Size) -> list[HipGemmConfi
         for config, step in _tiled(target, inputs)
         if step.m <= tallest and step.n <= widest
     }
-    return _spread(target.chip, clocks)
+    return spread(target.chip, clocks)
 
 
-def _spread(chip: Chip, clocks: dict[HipGemmConfig, float]) -> list[HipGemmConfig]:
+def spread(chip: Chip, clocks: dict[HipGemmConfig, float]) -> list[HipGemmConfig]:
     """Sort by time, marking each config down for the better ones with its tile."""
     earlier: Counter[tuple[int, int]] = Counter()
     marks = {}
@@ -189,7 +189,7 @@ def _rank_few_rows(target: Target, size: Size, along_k: bool) -> list[HipGemmCon
                 block_m=rows, block_n=width, block_k=depth, num_warps=waves, num_stages=stages
             )
             clocks[config] = _few_row_clocks(target, size, config, columns)
-    return _spread(target.chip, clocks)
+    return spread(target.chip, clocks)
 
 
 def _few_row_clocks(target: Target, size: Size, config: HipGemmConfig, columns: int) -> float:

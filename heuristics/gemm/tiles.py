@@ -13,7 +13,6 @@ from inductor_rocm.heuristics.gemm.cost import SUM_BYTES, Estimate, Model, Size,
 from inductor_rocm.heuristics.gemm.footprint import Inputs
 from inductor_rocm.heuristics.targets import MIB, Target
 
-_SPLITS = (2, 4, 8, 16, 32)
 _SPLITS_PER_TILE = 3  # the largest that are allowed
 _MAX_PARTIAL_BYTES = 64 * MIB
 _FILLING_WORKGROUPS = 2  # per CU
@@ -29,6 +28,8 @@ class RankedConfig(NamedTuple):
 
 class Ranking:
     """The candidates for one problem, best first."""
+
+    splits: tuple[int, ...] = (2, 4, 8, 16, 32)
 
     def __init__(self, target: Target, inputs: Inputs, size: Size, triton: tuple[int, int]) -> None:
         self._target, self._size = target, size
@@ -54,7 +55,7 @@ class Ranking:
         most = min(
             (2 * room - 1) // tiles, k // step.k, _MAX_PARTIAL_BYTES // (batch * m * n * SUM_BYTES)
         )
-        allowed = _SPLITS[: max(most.bit_length() - 1, 0)]
+        allowed = self.splits[: max(most.bit_length() - 1, 0)]
         return [
             RankedConfig(_split(candidate.config, split), candidate.shape, step)
             for split in allowed[-_SPLITS_PER_TILE:]

@@ -16,6 +16,7 @@ from inductor_rocm.heuristics.conv import ConvConfig
 from inductor_rocm.heuristics.gemm.hip import HipGemmConfig
 from inductor_rocm.heuristics.gemm.packed import StreamConfig
 from inductor_rocm.heuristics.gemm.projection import ProjectionConfig
+from inductor_rocm.heuristics.gemm.vector import VectorConfig
 
 _TILES = tuple(2**power for power in range(13))
 _ANY_SMALL = range(1025)
@@ -47,9 +48,10 @@ _STREAM_FIELDS = {**_GEMM_FIELDS, "lanes_n": _TILES, "lanes": range(3)}
 _KINDS = {
     "gemm": _Kind(GemmConfig, _GEMM_FIELDS),
     "hip_gemm": _Kind(HipGemmConfig, _GEMM_FIELDS),
+    "hip_vector": _Kind(VectorConfig, _GEMM_FIELDS),
     "hip_stream": _Kind(StreamConfig, _STREAM_FIELDS),
     "hip_projection": _Kind(ProjectionConfig, {**_STREAM_FIELDS, "teams": (2, 4, 8, 16)}),
-    "conv": _Kind(ConvConfig, _GEMM_FIELDS),
+    "conv": _Kind(ConvConfig, {**_GEMM_FIELDS, "strip": (0, *_TILES[:5]), "merged": _TILES[:6]}),
     "attention": _Kind(
         AttentionConfig,
         {

@@ -10,6 +10,7 @@ from torch._dynamo import config as dynamo_config
 from torch._dynamo import pgo, symbolic_convert
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.source import TensorProperty, TensorPropertySource
+from torch._functorch import config as functorch_config
 from torch._inductor import config
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
@@ -40,6 +41,16 @@ def is_plain_tensor(value: Any) -> bool:
     """Whether a traced value is neither a subclass, nested, sparse, nor inside `vmap` or `grad`."""
     is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
     return type(value) is FakeTensor and value.layout is torch.strided and not is_wrapped(value)
+
+
+def requires_grad(node: Node) -> bool:
+    return any(torch.is_tensor(x) and x.requires_grad for x in tree_leaves(traced_value(node)))
+
+
+def may_add_outputs(module: GraphModule) -> bool:
+    """Whether the graph is Dynamo's, and will be called only through what the backend returns."""
+    is_saved = dynamo_config.caching_precompile or functorch_config.bundled_autograd_cache
+    return not is_saved and all("val" not in node.meta for node in module.graph.nodes)
 
 
 def retarget(node: Node, function: Callable[..., Any]) -> None:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
+import torch
 from torch._inductor.lowering import constrain_to_fx_strides, lowerings, make_fallback
 from torch._inductor.virtualized import V
 
@@ -32,6 +33,14 @@ def holding(variable: ContextVar[T], value: T) -> Iterator[T]:
         yield value
     finally:
         variable.reset(token)
+
+
+def define(name: str, function: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """Return a new op, whose lowering gets the operands in whatever layout Inductor has them."""
+    tags = [torch.Tag.flexible_layout]
+    op = torch.library.custom_op(f"{_OUR_NAMESPACE}::{name}", function, mutates_args=(), tags=tags)
+    op.register_fake(fake)
+    return getattr(getattr(torch.ops, _OUR_NAMESPACE), name).default
 
 
 @contextlib.contextmanager

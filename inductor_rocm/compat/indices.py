@@ -16,12 +16,12 @@ from torch.utils._sympy.functions import Max
 from inductor_rocm.compat.ir import Expr, Node, contiguous
 
 
-def within(indices: Node, size: Expr, message: str) -> Node:
-    """For an axis of that size. Negative ones count from its end."""
+def within(indices: Node, size: Expr, message: str, *, wraps: bool = True) -> Node:
+    """For an axis of that size. If it `wraps`, negative ones count from its end."""
 
     def check(load: Callable[[Expr], Any], at: Expr, limit: Any, zero: Any) -> tuple[Any, Any]:
         index = load(at)
-        index = ops.where(ops.lt(index, zero), ops.add(index, limit), index)
+        index = ops.where(ops.lt(index, zero), ops.add(index, limit), index) if wraps else index
         return index, ops.logical_and(ops.ge(index, zero), ops.lt(index, limit))
 
     return _checked(indices, size, message, check)

@@ -24,6 +24,7 @@ Expr = Any  # an integer or a sympy expression
 Epilogue = Callable[..., Any]  # from one element of each operand to one of the result
 
 _UNKNOWN_SIZE = 1024  # stands in for a size that depends on data
+MOST_UNROLLED_PLANES = 32
 
 # These serve as they are.
 maximum: Callable[[Expr, Expr], Expr] = Max
@@ -217,8 +218,10 @@ def sum_of_planes(
 ) -> Node:
     """Add `planes[0]`, `planes[1]` and so on in that order, and apply `epilogue`.
 
-    The result is elementwise, so Inductor fuses it with what uses it.
+    The result is elementwise, so Inductor fuses it with what uses it. Many planes are a reduction.
     """
+    if planes.get_size()[0] > MOST_UNROLLED_PLANES:
+        planes = lowering.sum_(planes, [0], keepdims=True)
     count, *size = planes.get_size()
     load_plane, loads = planes.make_loader(), [node.make_loader() for node in operands]
 
@@ -233,6 +236,30 @@ def sum_of_planes(
     )
     result.realize()  # a consumer that broadcasts it would otherwise add the planes many times
     return result
+
+
+def after(node: Node, earlier: Sequence[Node]) -> Node:
+    """A copy, whose kernel waits for `earlier`. It reads an element of each, to no effect."""
+    load, others = node.make_loader(), [(in_memory(x).make_loader(), x.get_size()) for x in earlier]
+
+    def element(index: Sequence[Expr]) -> Any:
+        value = load(index)
+        for load_other, size in others:
+            value = ops.where(ops.isnan(load_other([sympy.S.Zero] * len(size))), value, value)
+        return value
+
+    result = ir.Pointwise.create(
+        device=node.get_device(), dtype=node.get_dtype(), inner_fn=element, ranges=node.get_size()
+    )
+    result.realize()
+    return result
+
+
+def overwritten(old: Node, new: Node) -> Node:
+    """Have the kernel of `new` write over `old`, which it reads only where it writes."""
+    buffer = new.data.data
+    buffer.layout, buffer.takes_epilogue = ir.MutationLayoutSHOULDREMOVE(old), False
+    return old
 
 
 def current_fx_node() -> torch.fx.Node:

@@ -118,15 +118,21 @@ class Tape:
         known.requires_grad = tensor.requires_grad  # autograd sets it once the op has returned
         return known
 
-    def is_used_elsewhere(self, values: Iterable[Value], last: Node) -> bool:
-        """Whether anything needs these values, but for each other and for the node `last`."""
-        tensors = {id(value.tensor) for value in values}
-        makers = {
-            node for node, results in self._results.items() if tensors & {*map(id, results)}
-        } - {last}
-        return any(
-            _needs(user, node) for node in makers for user in node.users.keys() - makers - {last}
-        )
+    def other_users(self, values: Iterable[Value], last: Node) -> dict[Value, list[Node]]:
+        """The nodes that need each of these values, but for their own and for the node `last`."""
+        by_tensor = {id(value.tensor): value for value in values}
+        made = [
+            (node, by_tensor[id(tensor)])
+            for node, results in self._results.items()
+            for tensor in results
+            if id(tensor) in by_tensor and node is not last
+        ]
+        found: dict[Value, list[Node]] = {}
+        own = {last, *(node for node, _ in made)}
+        for node, value in made:
+            if users := [user for user in node.users if user not in own and _needs(user, node)]:
+                found[value] = found.get(value, []) + users
+        return found
 
     def record(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         if not isinstance(op, OpOverload) or op.namespace != "aten":
@@ -172,11 +178,13 @@ class Tape:
             scatter = Call(_SCATTERS[view.call.name], args, {}, call.has_autograd)
             part = self._values[id(tensor)] = Value(tensor, scatter)
 
-    def run(self, node: Node, run: Callable[[], Any], reader: Reader) -> Any:
+    def run(self, node: Node, run: Callable[[], Any], readers: Iterable[Reader]) -> Any:
         with _Mode(self):
             result = run()
         self._results[node] = [*filter(torch.is_tensor, tree_leaves(result))]
-        return reader(node, result) if torch.is_tensor(result) else result
+        for reader in readers if torch.is_tensor(result) else ():
+            result = reader(node, result)
+        return result
 
 
 class _Mode(TorchDispatchMode):
@@ -195,14 +203,22 @@ class _Mode(TorchDispatchMode):
         return self._tape.record(func, args, kwargs)
 
 
-_recording: ContextVar[tuple[Tape, Reader] | None] = ContextVar("tape", default=None)
+_recording: ContextVar[tuple[Tape, list[Reader]] | None] = ContextVar("tape", default=None)
+
+
+def current() -> Tape:
+    """The one that is recording for another reader, or else a new one."""
+    return active[0] if (active := _recording.get()) else Tape()
 
 
 @contextlib.contextmanager
 def recording(tape: Tape, reader: Reader) -> Iterator[None]:
     """Record the nodes of Dynamo's graph as they run, and show `reader` each result."""
     _install()
-    with holding(_recording, (tape, reader)):
+    active = _recording.get()
+    with holding(
+        _recording, (tape, [*(active[1] if active and active[0] is tape else ()), reader])
+    ):
         yield
 
 
@@ -238,7 +254,7 @@ def _is_recorded(node: Node) -> bool:
     return not any(is_traceable_wrapper_subclass(x) or x.layout != torch.strided for x in tensors)
 
 
-def _name(node: Node) -> str:
+def name_of(node: Node) -> str:
     return getattr(node.target, "__name__", str(node.target)).partition(".")[0]
 
 
@@ -249,7 +265,7 @@ def _is_factory(name: str) -> bool:
 
 def _needs(user: Node, node: Node) -> bool:
     """Whether `user` may do more with a tensor than ask for its size, or compute in vain."""
-    name, others = _name(user), tree_leaves((user.args[1:], user.kwargs))
+    name, others = name_of(user), tree_leaves((user.args[1:], user.kwargs))
     is_first = bool(user.args) and user.args[0] is node
     if name in _READ_NO_ELEMENT or (name in _TAKE_A_MODEL and not is_first):
         return False
@@ -272,13 +288,16 @@ def _writes(tensor: torch.Tensor) -> object:
     return object() if tensor.is_inference() else tensor._version
 
 
-def suits(nodes: Iterable[Node]) -> bool:
-    """Whether a graph may have attention, and asks for no gradient of a value in its midst."""
-    names = {*map(_name, nodes)}
+def may_record(nodes: Iterable[Node]) -> bool:
+    """Whether a graph asks for no gradient of a value in its midst, which a reader might drop."""
+    return not {*map(name_of, nodes)} & {"register_hook", "retain_grad", "grad"}
+
+
+def may_have_attention(nodes: Iterable[Node]) -> bool:
+    names = {*map(name_of, nodes)}
     has_call = any(word in name for name in names for word in _CALLS)
     has_softmax = bool(names & {"exp", "exp_"}) or any("softmax" in name for name in names)
-    is_written_out = has_softmax and any(word in name for name in names for word in _PRODUCTS)
-    return (has_call or is_written_out) and not names & {"register_hook", "retain_grad", "grad"}
+    return has_call or (has_softmax and any(word in name for name in names for word in _PRODUCTS))
 
 
 def symbols(number: Any) -> set[Any]:

@@ -31,17 +31,20 @@ def launch(
     config: Any,
     tensors: Mapping[str, ir.Node | Blank],
     epilogues: Sequence[OwnEpilogue] = (),
+    *,
+    repeats: bool = False,
 ) -> dict[str, ir.Node]:
     """Add a config's launches to the graph, and return all their tensors by name.
 
     `tensors` has a `Blank` for each output, and the inputs in memory. A template applies the
-    `epilogues` through Inductor's hook `modification`.
+    `epilogues` through Inductor's hook `modification`. One that `repeats` an earlier launch
+    is neither tuned nor checked again.
     """
     graph = _Graph(dict(tensors), task.runtime.device, epilogues)
     for each in task.launches(config):
         graph.add(each)
     selector.launched.append((task, config))
-    if is_checked_at_first_run(selector, task):
+    if not repeats and is_checked_at_first_run(selector, task):
         first_output.add_to_graph(task.problem, selector.tuner.key(task), config, graph.tensors)
     return graph.tensors
 

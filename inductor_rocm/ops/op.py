@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from torch.fx import GraphModule
@@ -42,6 +42,10 @@ class Op:
     ) -> contextlib.AbstractContextManager[object]:
         """Change Dynamo's graph or the options in place. Return a scope for the compile's rest."""
         return contextlib.nullcontext()
+
+    def wrapped(self, compiled: Any, module: GraphModule, backend: Callable[..., Any]) -> Any:
+        """Return what is called in place of the compiled graph. `backend` compiles further ones."""
+        return compiled
 
     def prepare(self, module: GraphModule, selector: Selector) -> None:
         """Change a forward or a backward graph in place, before Inductor's own passes."""

@@ -8,7 +8,8 @@ from inductor_rocm.ops.embedding.op import EmbeddingBag
 from inductor_rocm.ops.flex.op import FlexAttention
 from inductor_rocm.ops.gemm.op import Gemm
 from inductor_rocm.ops.group_norm.op import GroupNorm
+from inductor_rocm.ops.loss.op import Loss
 from inductor_rocm.ops.op import Op
 from inductor_rocm.ops.routing.op import Routing
 
-OPS: list[type[Op]] = [Gemm, Routing, EmbeddingBag, Attention, FlexAttention, Conv, GroupNorm]
+OPS: list[type[Op]] = [Gemm, Routing, EmbeddingBag, Loss, Attention, FlexAttention, Conv, GroupNorm]

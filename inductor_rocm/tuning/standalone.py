@@ -14,11 +14,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from inductor_rocm.codegen.template import template_source
-from inductor_rocm.compat import settings
+from inductor_rocm.compat import ir, settings
 from inductor_rocm.compat.triton_build import TritonSpec
 from inductor_rocm.heuristics.chips import Chip
 from inductor_rocm.runtime.base import Runtime
 from inductor_rocm.runtime.hip.build import HipSpec
+from inductor_rocm.support.quantities import power_of_two
 from inductor_rocm.templates import parsed
 from inductor_rocm.tuning.dtypes import STORAGE
 from inductor_rocm.tuning.launch import (
@@ -35,6 +36,7 @@ from inductor_rocm.tuning.tensors import INT32_MAX, Dim, Tensor, index_bits
 
 _DEFINITION = "<def_kernel>"
 _SUM_BLOCK, _SUM_WARPS = 512, 4
+_PLANES_AT_ONCE = 32  # where they are too many for a lane to add up alone
 
 Layouts = Mapping[str, Tensor]
 
@@ -168,19 +170,24 @@ def _triton_kernel(launch: TritonLaunch, writer: _Writer) -> StandaloneKernel:
 
 
 def _sum_kernel(launch: SumOfPlanes, writer: _Writer) -> StandaloneKernel:
-    """Like the elementwise kernel that Inductor generates for this in a graph."""
+    """Like the kernel that Inductor generates for this in a graph."""
     planes, *shape = (dim.value for dim in writer.tensors[launch.planes].shape)
     count, sums = math.prod(shape), writer.pointer(launch.planes)
     indices = [f"(i // {math.prod(shape[a + 1 :])} % {size})" for a, size in enumerate(shape)]
-    total = " + ".join(f"tl.load({sums} + {plane * count} + i, mask)" for plane in range(planes))
+    block = _SUM_BLOCK // (1 if planes <= ir.MOST_UNROLLED_PLANES else _PLANES_AT_ONCE)
+    lines = [f"i = tl.program_id(0) * {block} + tl.arange(0, {block})", f"mask = i < {count}"]
+    if block == _SUM_BLOCK:
+        loads = (f"tl.load({sums} + {plane * count} + i, mask)" for plane in range(planes))
+        lines += [f"total = {' + '.join(loads)}"]
+    else:
+        lines += [
+            f"plane = tl.arange(0, {power_of_two(planes)})[:, None]",
+            f"parts = tl.load({sums} + plane * {count} + i, mask & (plane < {planes}), other=0)",
+            "total = tl.sum(parts, 0)",
+        ]
     result = writer.finished("total", launch.finish, indices, "mask")
-    lines = [
-        f"i = tl.program_id(0) * {_SUM_BLOCK} + tl.arange(0, {_SUM_BLOCK})",
-        f"mask = i < {count}",
-        f"total = {total}",
-        f"tl.store({writer.pointer(launch.output)} + i, {result}, mask)",
-    ]
-    grid = (ceiling_quotient(count, _SUM_BLOCK), 1, 1)
+    lines += [f"tl.store({writer.pointer(launch.output)} + i, {result}, mask)"]
+    grid = (ceiling_quotient(count, block), 1, 1)
     return writer.kernel("\n".join(lines), grid, {"num_warps": _SUM_WARPS, "num_stages": 1})
 
 

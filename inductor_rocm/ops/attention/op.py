@@ -32,7 +32,9 @@ class Attention(Op):
         self.notes += open_fast_paths(module)
         router = Router(self, selector, module)
         with sdpa.overriding(router), contextlib.ExitStack() as scopes:
-            if tape.suits(graphs.all_nodes(module)):
+            if tape.may_have_attention(nodes := graphs.all_nodes(module)) and tape.may_record(
+                nodes
+            ):
                 scopes.enter_context(tape.recording(router.tape, router.written_out))
             yield
 

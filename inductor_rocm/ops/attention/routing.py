@@ -42,7 +42,7 @@ class Router:
         self._op, self._selector, self._options = op, selector, selector.options
         self._has_tangents = graphs.uses_forward_ad(module)
         self._has_writes = graphs.writes_in_place(module)
-        self.tape = tape.Tape()
+        self.tape = tape.current()
 
     def __call__(self, call: sdpa.SdpaCall) -> torch.Tensor:
         with tape.paused():

@@ -1,97 +1,102 @@
-"""A convolution's backward pass as forward convolutions and GEMMs, where MIOpen cannot serve."""
+"""Take a convolution's backward pass apart, so that each gradient has its own choice of kernel."""
 
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import GraphModule
 
 from inductor_rocm.compat import graphs, settings
+from inductor_rocm.compat.hooks import define
 from inductor_rocm.compat.substitution import substitute
-from inductor_rocm.ops.conv.reference import Axis
+from inductor_rocm.ops.conv.reference import Axis, geometry
 from inductor_rocm.tuning.dtypes import FLOATS, NAMES
 
-_OP = torch.ops.aten.convolution_backward.default
+BACKWARD = torch.ops.aten.convolution_backward.default
 
 
-def spare_the_library(
-    module: GraphModule, library_works: Callable[[str, torch.device], bool]
-) -> None:
-    """Rewrite each backward convolution for whose dtype and device `library_works` says no."""
-    if settings.leaves_ops_to_aten():
-        return
-    for body in graphs.graph_modules(module):
-        for node in body.graph.find_nodes(op="call_function", target=_OP):
+def _weight_gradient(
+    x: Tensor,
+    weight: Tensor,
+    upstream: Tensor,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+) -> Tensor:
+    given = stride, padding, dilation, transposed, output_padding, groups
+    gradient = BACKWARD(upstream, x, weight, [0], *given, [False, True, False])[1]
+    return torch.empty_like(weight).copy_(gradient)
+
+
+weight_gradient = define(
+    "conv_weight_gradient", _weight_gradient, lambda _, w, *__: torch.empty_like(w)
+)
+
+
+def take_apart(module: GraphModule, stays: Callable[[str, torch.device], bool]) -> None:
+    """Rewrite each backward convolution, unless its dtype and device say that it `stays`."""
+    for body in () if settings.leaves_ops_to_aten() else graphs.graph_modules(module):
+        nodes = body.graph.find_nodes(op="call_function", target=BACKWARD)
+        for node in nodes:
             operands = list(node.args[:3])
             _, x, weight = values = list(map(graphs.traced_value, operands))
-            stride, padding, dilation, transposed, _, groups, wanted = node.args[4:]
+            stride, padding, dilation, transposed, extra, groups, wanted = node.args[4:]
             sizes = [size for each in values for size in each.shape if isinstance(size, int)]
             dtype = NAMES.get(x.dtype)
-            if dtype not in FLOATS or 0 in sizes or library_works(dtype, x.device):
+            if dtype not in FLOATS or 0 in sizes or stays(dtype, x.device):
                 continue
             # One number may stand for every axis.
             numbers = [
-                [int(graphs.traced_value(number)) for number in each] * weight.dim()
-                for each in (stride, padding, dilation)
+                [int(graphs.traced_value(number)) for number in each or [0]] * weight.dim()
+                for each in (stride, padding, dilation, extra if transposed else None)
             ]
             axes = list(map(Axis, map(int, weight.shape[2:]), *numbers))
-            geometry = {"axes": axes, "transposed": transposed, "groups": groups, "wanted": wanted}
-            substitute(node, functools.partial(gradients, **geometry), operands)
+            named = {"axes": axes, "transposed": transposed, "wanted": wanted}
+            groups = int(graphs.traced_value(groups))
+            substitute(node, functools.partial(gradients, groups=groups, **named), operands)
+        if nodes:
             body.recompile()
 
 
 def gradients(
-    upstream: torch.Tensor,
-    x: torch.Tensor,
-    weight: torch.Tensor,
+    upstream: Tensor,
+    x: Tensor,
+    weight: Tensor,
     *,
     axes: Sequence[Axis],
     transposed: bool,
     groups: int,
     wanted: Sequence[bool],
-) -> list[torch.Tensor | None]:
+) -> list[Tensor | None]:
     """Those of the input, the weight and the bias, as `aten.convolution_backward` gives them."""
 
-    def of_input() -> torch.Tensor:
-        """The opposite convolution, padded enough for any size of image, and cut to this one."""
-        _, stride, padding, dilation, _ = zip(*axes, strict=True)
-        extra = [0 if transposed else step - 1 for step in stride]
-        geometry = stride, padding, dilation, not transposed, extra, groups
-        return _cut(torch.convolution(upstream, weight, None, *geometry), x.shape[2:])
+    def of_input() -> Tensor:
+        """The opposite convolution. For a dynamic image it is padded for any size, and then cut."""
+        sizes = zip(axes, x.shape[2:], strict=True)
+        opposite = [a._replace(output_padding=0 if transposed else _unread(a, n)) for a, n in sizes]
+        image = torch.convolution(
+            upstream, weight, None, *geometry(opposite, not transposed, groups)
+        )
+        for dim, length in enumerate(x.shape[2:], 2):
+            image = image.narrow(dim, 0, length)
+        return image
 
-    fine, coarse = (upstream, x) if transposed else (x, upstream)
+    given = geometry(axes, transposed, groups)
     return [
         of_input() if wanted[0] else None,
-        _of_weight(fine, coarse, axes, groups).reshape(weight.shape) if wanted[1] else None,
+        weight_gradient(x, weight, upstream, *given) if wanted[1] else None,
         upstream.sum([0, *range(2, upstream.dim())]) if wanted[2] else None,
     ]
 
 
-def _of_weight(
-    fine: torch.Tensor, coarse: torch.Tensor, axes: Sequence[Axis], groups: int
-) -> torch.Tensor:
-    """Each pixel of `coarse` meets a window of `fine`. One GEMM sums those of a row of taps."""
-    rank = len(axes)
-    windows = torch.constant_pad_nd(fine, [axis.padding for axis in axes[::-1] for _ in range(2)])
-    for dim, axis in enumerate(axes, 2):
-        span = axis.dilation * (axis.kernel - 1) + 1
-        windows = windows.unfold(dim, span, axis.stride)[..., :: axis.dilation]
-    windows = _cut(windows, coarse.shape[2:]).unflatten(1, (groups, -1))
-
-    pixels = range(3, 3 + rank)
-    left = coarse.unflatten(1, (groups, -1)).permute(1, 2, 0, *pixels).flatten(2)
-    rows = []
-    for taps in itertools.product(*(range(axis.kernel) for axis in axes[:-1])):
-        right = windows[(..., *taps, slice(None))].permute(1, 0, *pixels, 2, -1)
-        product = torch.bmm(left, right.flatten(-2).flatten(1, -2))
-        rows.append(product.unflatten(2, (-1, axes[-1].kernel)))
-    return torch.stack(rows, 3)
-
-
-def _cut(image: torch.Tensor, lengths: Sequence[int]) -> torch.Tensor:
-    for dim, length in enumerate(lengths, 2):
-        image = image.narrow(dim, 0, length)
-    return image
+def _unread(axis: Axis, size: Any) -> int:
+    """How many pixels may be left at the end of an input, because they make no whole stride."""
+    reach = axis.dilation * (axis.kernel - 1) + 1
+    return (size + 2 * axis.padding - reach) % axis.stride if type(size) is int else axis.stride - 1

@@ -31,6 +31,16 @@ def works(selector: Selector, dtype: str, device: torch.device, *, backward: boo
     return runtime is None or bool(selector.tuner.probed(ask, runtime).names)
 
 
+def keeps_backward(selector: Selector, dtype: str, device: torch.device) -> bool:
+    """Whether the library gets a whole backward pass, because no template of ours would compete."""
+    if (runtime := selector.runtime(device)) is None:
+        return True
+    is_trusted = runtime.has_libraries and not selector.is_timed(runtime)
+    is_chosen = selector.options.conv == "miopen" or not runtime.has_triton
+    is_chosen |= is_trusted and not why_ruled_out(selector.options)
+    return is_chosen and works(selector, dtype, device, backward=True)
+
+
 def conv_rivals(dtype: str, prober: Prober, *, backward: bool = False) -> Rivals:
     """PyTorch's own convolution if a probe has found it working, and otherwise nothing."""
     chip, route = prober.runtime.target.chip, CONV_BACKWARD if backward else CONV

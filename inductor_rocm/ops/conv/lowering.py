@@ -5,16 +5,20 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from inductor_rocm.compat import conv as compat
-from inductor_rocm.compat import ir
+from inductor_rocm.compat import hooks, ir
 from inductor_rocm.ops.conv import library
+from inductor_rocm.ops.conv.gradients import BACKWARD, weight_gradient
 from inductor_rocm.ops.conv.problem import ConvProblem
 from inductor_rocm.ops.conv.reader import Convolution
 from inductor_rocm.ops.conv.task import ConvTask
+from inductor_rocm.ops.conv.weights.problem import WeightsProblem
+from inductor_rocm.ops.conv.weights.task import WeightsTask
 from inductor_rocm.ops.epilogues import copying_seconds, epilogue_seconds
 from inductor_rocm.ops.launching import Blank, launch
 from inductor_rocm.runtime.base import Runtime
@@ -51,9 +55,39 @@ def lower(selector: Selector, stock: Callable[..., ir.Node], *args: Any) -> ir.N
     if call.bias is not None:
         shape = [problem.out_channels if axis == 1 else 1 for axis in range(len(call.size))]
         tensors["bias"] = ir.broadcast(ir.reshaped(ir.in_memory(call.bias), shape), call.size)
-    tensors["x"] = _input(call.x, problem)
+    tensors["x"] = _image(call.x, problem, "x")
     tensors["w"] = compat.laid_out(call.weight, problem.memory_orders()["w"])
     return launch(selector, task, choice, tensors)["out"]
+
+
+def lower_weight_gradient(selector: Selector, _: object, *args: Any) -> ir.Node:
+    node, (x, weight, upstream, *geometry) = ir.current_fx_node(), args
+    runtime = selector.runtime(x.get_device())
+    assert runtime is not None
+    problem = _weights_problem(node, runtime, args)
+    sizes = (problem.tensors()[name].dense_bytes for name in ("fine", "coarse") * problem.packs)
+    task, lost = (
+        WeightsTask(problem, runtime, selector.options),
+        copying_seconds(sizes, runtime.target),
+    )
+    choice = selector.select(task, library_surcharge=-lost, upcoming=_upcoming(node, runtime))
+    if isinstance(choice, LibraryChoice):
+        operands = [compat.laid_out(each, problem.library_order) for each in (upstream, x, weight)]
+        stock, wanted = hooks.stock_lowering(BACKWARD), [False, True, False]
+        return ir.library_call(lambda: stock(*operands, [0], *geometry, wanted)[1], choice.reason)
+    images = (upstream, x) if problem.transposed else (x, upstream)
+    tensors = {
+        name: _image(each, problem, name)
+        for name, each in zip(("fine", "coarse"), images, strict=True)
+    }
+    tensors["out"] = Blank(compat.fixed(weight.get_size()), x.get_dtype())
+    return launch(selector, task, choice, tensors)["out"]
+
+
+def _weights_problem(node: torch.fx.Node, runtime: Runtime, args: Any = None) -> WeightsProblem:
+    """The op has the output's gradient where a convolution has its bias."""
+    call = replace(Convolution.read(node, args), bias=None, traced=ir.as_traced(node.args[2]))  # type: ignore[arg-type]
+    return WeightsProblem.of(call.problem(runtime.target.chip))
 
 
 def _goes_to_gemm(problem: ConvProblem) -> bool:
@@ -64,6 +98,8 @@ def _goes_to_gemm(problem: ConvProblem) -> bool:
 def _upcoming(node: torch.fx.Node, runtime: Runtime) -> Iterator[ConvProblem]:
     """Predict the problems that the graph will ask for, so that they are tuned together."""
     for later in ir.later_fx_nodes(node):
+        if later.target is weight_gradient and runtime.serves(later.meta["val"].device):
+            yield _weights_problem(later, runtime)
         call = Convolution.read(later) if later.target in compat.OPS else None
         is_here = call is not None and runtime.serves(call.x.get_device())
         if call and is_here and not (call.beyond_template() or call.is_empty):
@@ -72,13 +108,15 @@ def _upcoming(node: torch.fx.Node, runtime: Runtime) -> Iterator[ConvProblem]:
                 yield problem
 
 
-def _input(x: ir.Node, problem: ConvProblem) -> ir.Node:
+def _image(x: ir.Node, problem: ConvProblem, name: str) -> ir.Node:
     """A view is read in place, unless its loads would be narrower than those that were tuned."""
-    order = problem.memory_orders()["x"]
+    order = problem.memory_orders()[name]
     x = compat.laid_out(x, order)
-    if problem.is_direct or order[-1] != 1:
+    if order[-1] != 1:
         return x
-    run = math.gcd(problem.group_in, ALIGNMENT_BYTES // x.get_dtype().itemsize)
+    run = math.gcd(
+        problem.tensors()[name].shape[1].value, ALIGNMENT_BYTES // x.get_dtype().itemsize
+    )
     strides = {
         axis: x.get_stride()[axis] for axis in order if not ir.same_size([x.get_size()[axis]], [1])
     }

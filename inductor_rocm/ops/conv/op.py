@@ -17,16 +17,16 @@ from inductor_rocm.compat.hooks import Lowering
 from inductor_rocm.errors import IgnoredOptionWarning
 from inductor_rocm.ops.check import Check
 from inductor_rocm.ops.conv import checks, library, lowering
-from inductor_rocm.ops.conv.gradients import spare_the_library
+from inductor_rocm.ops.conv.gradients import take_apart, weight_gradient
 from inductor_rocm.ops.op import Op
 from inductor_rocm.tuning.selection import Selector
 
-# ATen ops that may call MIOpen in a forward pass.
-_CALLS_MIOPEN = re.compile(r"aten\.(?!.*(backward|attention))_?(convolution|miopen_|cudnn_)")
+# ATen ops that may call MIOpen.
+_CALLS_MIOPEN = re.compile(r"aten\.(?!.*attention)_?(convolution|miopen_|cudnn_)")
 
 
 class Conv(Op):
-    left_to_aten = {"convolution_backward": "the convolution template has no backward pass"}  # noqa: RUF012
+    left_to_aten = {"convolution_backward": "no template competes for it here"}  # noqa: RUF012
 
     def inductor_options(self, inputs: Sequence[Any]) -> dict[str, Any]:
         """Where the template computes every convolution, keep images in the format it likes."""
@@ -45,10 +45,11 @@ class Conv(Op):
         return compat.never_folded() if is_ruled_out else contextlib.nullcontext()
 
     def prepare(self, module: GraphModule, selector: Selector) -> None:
-        spare_the_library(module, functools.partial(library.works, selector, backward=True))
+        take_apart(module, functools.partial(library.keeps_backward, selector))
 
     def lowerings(self, selector: Selector) -> Mapping[Any, Lowering]:
-        return dict.fromkeys(compat.OPS, functools.partial(lowering.lower, selector))
+        backward = {weight_gradient: functools.partial(lowering.lower_weight_gradient, selector)}
+        return dict.fromkeys(compat.OPS, functools.partial(lowering.lower, selector)) | backward
 
     def review(self, library_calls: Sequence[str]) -> None:
         remaining = sorted(set(filter(_CALLS_MIOPEN.match, library_calls)))

@@ -28,10 +28,7 @@ class ConvOperands(Operands[ConvProblem]):
 
     def library(self, name: str | None = None) -> Tensors:
         """Without the bias, which Inductor adds in a kernel of its own."""
-        problem, (x, weight) = self.problem, self._library_operands
-        _, stride, padding, dilation, output_padding = zip(*problem.axes, strict=True)
-        geometry = stride, padding, dilation, problem.transposed, output_padding
-        return {"out": torch.convolution(x, weight, None, *geometry, problem.groups)}
+        return {"out": torch.convolution(*self._library_operands, None, *self.problem.geometry)}
 
     def differs_from_library(self, name: str | None) -> str | None:
         """The library is never given a slice: MIOpen would search again for each new shape."""
@@ -45,8 +42,11 @@ class ConvOperands(Operands[ConvProblem]):
 
     @functools.cached_property
     def _library_operands(self) -> list[torch.Tensor]:
-        """Inductor gives the library both in the output's format."""
-        order = self.problem.memory_orders()["out"]
-        ordered = (self.tensors[name].permute(order).contiguous() for name in "xw")
-        # A view gives axes of length 1 their usual strides, from which PyTorch reads the format.
-        return [each.view(-1).view(each.shape).permute(inverse(order)) for each in ordered]
+        return [in_format(self.tensors[name], self.problem) for name in "xw"]
+
+
+def in_format(tensor: torch.Tensor, problem: ConvProblem) -> torch.Tensor:
+    """Inductor gives the library all its operands in one format."""
+    ordered = tensor.permute(problem.library_order).contiguous()
+    # A view gives axes of length 1 their usual strides, from which PyTorch reads the format.
+    return ordered.view(-1).view(ordered.shape).permute(inverse(problem.library_order))

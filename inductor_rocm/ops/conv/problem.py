@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from inductor_rocm.heuristics.config import ITEM_BYTES
-from inductor_rocm.heuristics.conv import ConvShape, is_direct
-from inductor_rocm.ops.conv.reference import Axis, reference
+from inductor_rocm.heuristics.conv import ConvShape, can_merge, is_direct
+from inductor_rocm.ops.conv.reference import Axis, geometry, reference
 from inductor_rocm.support.quantities import power_of_two
 from inductor_rocm.tuning import verify
 from inductor_rocm.tuning.problem import Expected, Problem, Tensors, Where
@@ -39,6 +40,16 @@ class ConvProblem(Problem):
     @property
     def group_out(self) -> int:
         return self.out_channels // self.groups
+
+    @property
+    def geometry(self) -> tuple[Any, ...]:
+        return geometry(self.axes, self.transposed, self.groups)
+
+    @property
+    def library_order(self) -> list[int]:
+        """The axes of the library's tensors, from the outermost in memory."""
+        first = list(range(len(self.axes) + 2))
+        return [0, *first[2:], 1] if self.channels_last else first
 
     @property
     def out_image(self) -> tuple[Dim, ...]:
@@ -102,7 +113,9 @@ class ConvProblem(Problem):
 
         A tap shifts a run of pixels off its alignment, so only a run of channels makes a wide load.
         """
-        if self.channels_last or self.is_direct or self.group_in < _LEAST_PACKED_CHANNELS:
+        merges = can_merge(self.groups, self.group_in, self.group_out)
+        is_narrow = self.group_in < _LEAST_PACKED_CHANNELS and not merges
+        if self.channels_last or self.is_direct or is_narrow:
             return False
         rows_align = self.image[-1].is_multiple_of(ALIGNMENT_BYTES // ITEM_BYTES[self.dtype])
         return not (self.is_pointwise and rows_align)
@@ -114,7 +127,7 @@ class ConvProblem(Problem):
         x = weight = last if self.channels_last or self.packs else first
         if self.is_direct and self.channels_last:  # a tile runs across the groups
             weight = [*first[1:], 0]
-        return {"x": x, "w": weight, "out": last if self.channels_last else first}
+        return {"x": x, "w": weight, "out": self.library_order}
 
     def tensors(self) -> dict[str, Tensor]:
         dtype, orders = "fp32" if self.dtype == "tf32" else self.dtype, self.memory_orders()
@@ -134,6 +147,7 @@ class ConvProblem(Problem):
     def shape(self) -> ConvShape:
         """What is ranked. Like the cache's key, it knows only the bucket of the image's size."""
         strides = math.prod(axis.stride for axis in self.axes)
+        has_strips = self.phases == 1 and (self.channels_last or len(self.axes) > 1)
         return ConvShape(
             dtype=self.dtype,
             rows=-(-self.bucket // self.phases),
@@ -146,6 +160,7 @@ class ConvProblem(Problem):
             channels_last=self.channels_last or self.packs,
             transposed=self.transposed,
             dynamic=self.dynamic,
+            first_kernel=self.axes[0].kernel * has_strips,
         )
 
     def name(self, bucket: int) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -40,6 +40,12 @@ class Axis(NamedTuple):
             places = pixels[:, None] - shifts
             places = (places // self.stride).where(places % self.stride == 0, -1)
         return places.where((places >= 0) & (places < size), -1)
+
+
+def geometry(axes: Sequence[Axis], transposed: bool, groups: int) -> tuple[Any, ...]:
+    """The last arguments of `torch.convolution`."""
+    _, stride, padding, dilation, output_padding = map(list, zip(*axes, strict=True))
+    return stride, padding, dilation, transposed, output_padding, groups
 
 
 def reference(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import ClassVar
 
 from inductor_rocm.compat import conv as compat
 from inductor_rocm.compat import triton_build
@@ -14,7 +15,7 @@ from inductor_rocm.ops.conv.operands import ConvOperands
 from inductor_rocm.ops.conv.problem import ConvProblem
 from inductor_rocm.tuning.launch import MAX_GRID_THREADS, Launch, as_inductor_builds
 from inductor_rocm.tuning.rivals import Rivals
-from inductor_rocm.tuning.task import Task
+from inductor_rocm.tuning.task import Task, serves
 from inductor_rocm.tuning.tensors import Dim
 from inductor_rocm.tuning.vendor.prober import Prober
 
@@ -24,9 +25,11 @@ _NEARBY_FACTOR = 4
 _SAMPLED_WINDOWS = 64  # of the input and of the weights, which the reference copies to the host
 
 
+@serves(ConvProblem)
 class ConvTask(Task[ConvProblem, ConvConfig]):
     operands_type = ConvOperands
     free_settings = ("block_m", "block_n", "block_k", "num_warps", "num_stages", "split_k")
+    is_backward: ClassVar[bool] = False  # the library's backward pass has a probe of its own
 
     def triton_configs(self) -> Sequence[ConvConfig]:
         ranked = rank_conv(self.target, self.problem.shape(), triton_build.version())
@@ -44,7 +47,8 @@ class ConvTask(Task[ConvProblem, ConvConfig]):
         return launches.conv_launches(self.problem, config, self.target.chip)
 
     def sources(self) -> list[str]:
-        return [launches.template().source]
+        kinds = (False, True)[: 1 + self.problem.is_direct]
+        return [launches.template(has_strips).source for has_strips in kinds]
 
     def arithmetic(self) -> str:
         return self.target.chip.arithmetic(self.problem.dtype)
@@ -52,7 +56,7 @@ class ConvTask(Task[ConvProblem, ConvConfig]):
     def rivals(self, prober: Prober) -> Rivals:
         if self.has_kernel and (why := library.why_ruled_out(self.options)):
             return Rivals(note=why)
-        return library.conv_rivals(self.problem.dtype, prober)
+        return library.conv_rivals(self.problem.dtype, prober, backward=self.is_backward)
 
     def switches(self) -> dict[str, str]:
         return compat.library_switches() if self.library_allowed else {"conv_library": "none"}

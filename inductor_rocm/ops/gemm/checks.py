@@ -87,6 +87,16 @@ def _gated(runtime: Runtime) -> Case:
     )
 
 
+def _adapted(runtime: Runtime) -> Case:
+    m, n, k = sized(runtime, _SQUARE, (72, 40, 136))
+    return Case(
+        lambda x, weight, low, up: F.linear(x, weight) + F.linear(low, up) * 3,
+        [randn(m, k), randn(n, k), randn(m, 16), randn(n, 16)],
+        tolerance("fp16", k),
+        {"adds a thin matmul": lambda config: config.get("thin_rank") == 16},
+    )
+
+
 def _projection(runtime: Runtime) -> Case:
     def rotated(x: torch.Tensor, angles: torch.Tensor, *weights: torch.Tensor) -> Any:
         normal = F.rms_norm(x, x.shape[-1:], eps=1e-6)
@@ -167,6 +177,12 @@ def _on_matrix_unit(runtime: Runtime, case: Callable[[Runtime], Case]) -> Case:
     return case(runtime)
 
 
+def _on_vector_unit(runtime: Runtime) -> Case:
+    if "fp32" in runtime.target.chip.matrix_dtypes:
+        raise Skip("the chip's matrix instructions take fp32")
+    return _dense(runtime, "fp32")
+
+
 CHECKS = {
     "gemm/fp16": in_triton(_dense, "gemm"),
     "gemm/bf16-ragged": in_triton(_ragged, "gemm"),
@@ -177,6 +193,7 @@ CHECKS = {
     "gemm/split-k": in_triton(_split, "gemm"),
     "gemm/siblings": in_triton(_siblings, "gemm"),
     "gemm/gated": in_triton(_gated, "gemm"),
+    "gemm/adapter": in_triton(_adapted, "gemm"),
     "gemm/int8": in_triton(_integers, "gemm"),
     "gemm/fp8": in_triton(_fp8, "gemm"),
     "gemm/fp8-blocks": in_triton(_fp8_blocks, "gemm"),
@@ -185,6 +202,7 @@ CHECKS = {
     "gemm/int4-weights": in_triton(_packed, "packed_gemm", weights="int4", rows=1),
     "hip-gemm/fp16": in_hip(_on_matrix_unit, *_TILED, case=_dense),
     "hip-gemm/bf16-batched": in_hip(_on_matrix_unit, *_TILED, case=_batched),
+    "hip-gemm/fp32": in_hip(_on_vector_unit, "gemm.hip.jinja", "gemm/vector.h"),
     "hip-gemm/few-rows": in_hip(_few_rows, "gemm.hip.jinja", "gemm/few_rows.h", rows=4),
     "hip-gemm/projection": in_hip(_projection, "gemm/packed/projection.h"),
     **{f"hip-gemm/{name}-weights": _packed_in_hip(name) for name in PACKED_ROWS},

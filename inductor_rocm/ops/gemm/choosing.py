@@ -18,6 +18,7 @@ from inductor_rocm.ops.gemm.problem import GemmProblem
 from inductor_rocm.ops.gemm.projection.lowering import find_projection
 from inductor_rocm.ops.gemm.siblings import Group, find_group
 from inductor_rocm.ops.gemm.task import GemmTask
+from inductor_rocm.ops.gemm.thin import lowering as thin
 from inductor_rocm.runtime.base import Runtime
 from inductor_rocm.tuning.problem import Problem
 from inductor_rocm.tuning.selection import LibraryChoice, Selector, whole_seconds
@@ -111,6 +112,8 @@ class Chooser:
                 yield from (widening.problem for widening in self.task(problem).widenings)
             if padding := self.padding(node, problem):
                 yield padding.padded
-            if node not in grouped and (group := self.group(node, matmul)):
+            if added := thin.added_to(node):
+                yield thin.with_thin(problem, added)
+            elif node not in grouped and (group := self.group(node, matmul)):
                 grouped.update(group.nodes)
                 yield from self.problems(group)

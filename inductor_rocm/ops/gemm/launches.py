@@ -77,6 +77,7 @@ def triton_launches(
     for (number, part), output in zip([*problem.named_parts().items()][1:], further, strict=True):
         finish = [] if sums else part.finish(number).operands
         arguments += [*part.weight_names(number), *finish, output]
+    arguments += ["thin_a", "thin_b"] * bool(problem.thin)
     matmul = TritonLaunch(
         template=template,
         config=config,
@@ -129,6 +130,8 @@ def constants(problem: GemmProblem, config: GemmConfig, chip: Chip) -> dict[str,
         "SIBLING_TILES_N": sum(-(-part.n.value // config.block_n) for part in problem.siblings),
         "SIBLING_BIASES": finishes_siblings and problem.bias is not None,
         "WITH_EPILOGUE": problem.siblings_with_epilogue,
+        "THIN_RANK": problem.thin.k.value if problem.thin else 0,
+        "THIN_FACTOR": float(problem.thin.alpha) if problem.thin else 1.0,
         "UNMARKED": repr(" ".join(_unmarked_operands(problem))),
         "ACC_TYPE": "tl.int32" if problem.dtype == "int8" else "tl.float32",
         "WIDEN_FP8": problem.dtype == "fp8" and dtype != "fp8",

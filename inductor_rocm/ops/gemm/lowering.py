@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 
+from inductor_rocm.cache.entry import Entry
 from inductor_rocm.compat import blas, hooks, ir
 from inductor_rocm.errors import KernelDoesNotFit, NoWorkingKernel
 from inductor_rocm.ops.epilogues import epilogue_seconds
-from inductor_rocm.ops.gemm import no_blas
+from inductor_rocm.ops.gemm import accumulating, no_blas
 from inductor_rocm.ops.gemm.choosing import Chooser
 from inductor_rocm.ops.gemm.group_launches import launch_group
 from inductor_rocm.ops.gemm.libraries import keeping_subnormals
@@ -26,6 +27,9 @@ from inductor_rocm.ops.gemm.projection.lowering import find_projection, has_few_
 from inductor_rocm.ops.gemm.projection.surroundings import residual_sum
 from inductor_rocm.ops.gemm.readers import READERS
 from inductor_rocm.ops.gemm.siblings import Group
+from inductor_rocm.ops.gemm.task import GemmTask
+from inductor_rocm.ops.gemm.thin import lowering as thin
+from inductor_rocm.ops.gemm.thin.rewrite import add_thin
 from inductor_rocm.ops.launching import Blank, launch
 from inductor_rocm.runtime.base import Runtime
 from inductor_rocm.tuning.selection import LibraryChoice, Selector
@@ -39,14 +43,15 @@ def gemm_lowerings(selector: Selector) -> dict[Any, hooks.Lowering]:
     on_device = functools.cache(functools.partial(_GemmLowering, selector))
 
     def lower(op: Any, stock: Callable[..., ir.Node], *args: Any, **kwargs: Any) -> ir.Node:
-        runtime = selector.runtime(args[0].get_device())
+        runtime = selector.runtime(next(filter(None, args)).get_device())
         return on_device(runtime)(op, stock, args, kwargs) if runtime else stock(*args, **kwargs)
 
     table: dict[Any, hooks.Lowering] = {op: functools.partial(lower, op) for op in READERS}
     # Inductor's own lowerings, such as that of a 1x1 convolution, name no overload.
     table |= {op: table[op.default] for op in (aten.mm, aten.addmm)}
+    addmm = functools.partial(table[aten.addmm], hooks.stock_lowering(aten.addmm.default))
+    table[add_thin] = lambda _, total, a, b, alpha: addmm(total, a, b, alpha=alpha)
     if selector.options.blas == "none":
-        addmm = functools.partial(table[aten.addmm], hooks.stock_lowering(aten.addmm.default))
         table[aten.addbmm.default] = lambda _, *args, **kw: no_blas.addbmm(addmm, *args, **kw)
     return table
 
@@ -75,6 +80,10 @@ class _GemmLowering:
         if written.multiplies_nothing:
             return written.bias_term()
 
+        if op is accumulating.add_product:
+            task = self._chooser.task((matmul := written.in_memory()).problem())
+            choice = self._chooser.select(task, 0)
+            return accumulating.lower(self._selector, task, choice, matmul, args[0])
         if self._options.kernels == "auto" and written.is_outer_product:
             return written.outer_product()
         is_own_node = node.target is op  # and not, say, a convolution that is lowered as a matmul
@@ -84,7 +93,7 @@ class _GemmLowering:
         problem = matmul.problem()
         if is_own_node and has_few_rows(matmul) and (residual := residual_sum(node)):
             ir.store_result(residual)  # as this matmul's epilogue
-        if is_own_node and (output := self._together(node, matmul)) is not None:
+        if is_own_node and (output := self._with_thin(matmul) or self._together(node, matmul)):
             return output
         surcharge = epilogue_seconds(node, problem, target) + self._chooser.widening_seconds(
             self._chooser.task(problem)
@@ -132,6 +141,17 @@ class _GemmLowering:
         bias = dense.bias_term() if matmul.bias is None else matmul.bias
         addmm = hooks.stock_lowering(aten.addmm.default)
         return replace(dense, bias=bias), functools.partial(addmm, bias, matmul.a, b, **factors)
+
+    def _with_thin(self, matmul: Matmul) -> ir.Node | None:
+        chooser = self._chooser
+        task = chooser.task(matmul.problem())
+        if not thin.added_to(ir.current_fx_node()) or keeping_subnormals(task, self._selector):
+            return None
+
+        def timing(each: GemmTask) -> Entry | None:
+            return self._selector.timing(each, chooser.upcoming([task.problem]))
+
+        return thin.together(self._selector, task, matmul, timing, chooser.widening_seconds(task))
 
     def _together(self, node: torch.fx.Node, matmul: Matmul) -> ir.Node | None:
         """Launch `node` with its siblings or its norm, if it has any and that is faster."""

@@ -18,6 +18,7 @@ from inductor_rocm.ops.gemm.experts.lowering import ExpertsLowering
 from inductor_rocm.ops.gemm.experts.rewrite import ExpertsRewrite
 from inductor_rocm.ops.gemm.lowering import gemm_lowerings
 from inductor_rocm.ops.gemm.packed.rewrite import Rewrite
+from inductor_rocm.ops.gemm.thin.rewrite import pair_thin_matmuls
 from inductor_rocm.ops.op import Op
 from inductor_rocm.tuning.selection import Selector
 
@@ -42,6 +43,9 @@ class Gemm(Op):
 
         inductor_options |= joint_graph.running(rewrite, circumstances, inductor_options)
         return contextlib.nullcontext()
+
+    def prepare(self, module: GraphModule, selector: Selector) -> None:
+        pair_thin_matmuls(module, selector.runtime)
 
     def lowerings(self, selector: Selector) -> Mapping[Any, Lowering]:
         return gemm_lowerings(selector) | {experts_mm: ExpertsLowering(selector)}

@@ -29,6 +29,7 @@ class GemmOperands(Operands[GemmProblem]):
         """The outputs get about unit variance."""
         unit, small = math.sqrt(3), math.sqrt(3 / self.problem.k.value)
         bounds = {"a": (-unit, unit), "b": (-small, small), "bias": (-1, 1)}
+        bounds |= {"thin_a": (-1, 1), "thin_b": (-0.5, 0.5)}
         bounds |= dict.fromkeys(["scale_a", "scale_b"], (0.25, 0.75))
         if (role := name.rstrip(digits)) in bounds:
             randomise(memory, *bounds[role], generator)

@@ -46,6 +46,7 @@ class GemmProblem(Problem):
     fast_sums: bool = False  # fp8 products may be summed in fewer bits than fp32 has
     siblings: tuple[GemmProblem, ...] = ()  # more matmuls of the same `a`, for the same launch
     gated: bool = False  # whether the one output is made of this matmul and its one sibling
+    thin: GemmProblem | None = None  # a matmul with a small K, whose result is added
     # These hardly change the time, so tuning leaves them out.
     alpha: float = 1
     beta: float = 1
@@ -63,6 +64,11 @@ class GemmProblem(Problem):
     def routable(self) -> bool:
         """Whether PyTorch lets us choose the library that computes it."""
         return self.out_dtype is None
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a library could compute each output in one call."""
+        return not (self.gated or self.thin)
 
     @property
     def layout(self) -> str:
@@ -101,6 +107,10 @@ class GemmProblem(Problem):
     def matmul_reference(self, tensors: Tensors, number: str, where: Where) -> Expected:
         a = self.sampled_rows(tensors, where)
         b = self.named_parts()[number].sampled_weights(tensors, number, where)
+        if thin := self.thin:
+            own = {name: tensors[f"thin_{name}"] for name in "ab"}
+            a = torch.cat([a, thin.sampled_rows(own, where) * thin.alpha], 1)
+            b = torch.cat([b, thin.sampled_weights(own, "", where)])
         finish = self.finish(number)
         small = [verify.gather(tensors[name], where) for name in finish.operands]
         if finish.bias:
@@ -158,6 +168,8 @@ class GemmProblem(Problem):
     def tensors(self) -> dict[str, Tensor]:
         """The siblings' own tensors are numbered from 1."""
         tensors = self.own_tensors()
+        if self.thin:
+            tensors |= {f"thin_{name}": self.thin.own_tensors()[name] for name in "ab"}
         for number, sibling in enumerate(self.siblings, start=1):
             shared = ("a", "out") if self.gated else ("a",)
             own = sibling.own_tensors().items()
@@ -198,6 +210,8 @@ class GemmProblem(Problem):
         # An output that was traced small may grow, and its partial sums would be many times larger.
         if config.split_k > 1 and any(d and d.dynamic for d in (self.batch, self.m, self.n)):
             return False
+        if self.thin and (config.split_k > 1 or config.block_m == 1):
+            return False
         least_n = 2 if config.block_m == 1 else 2 * MATRIX_SIDE  # each matmul gets half a tile
         if self.gated and (config.split_k > 1 or config.block_n < least_n):
             return False
@@ -218,6 +232,8 @@ class GemmProblem(Problem):
         for sibling in self.siblings:
             own = (f"{name}={each}" for name, each in sibling._inputs().items() if name != "a")
             words += ["gates" if self.gated else "|", str(sibling.n), *own]
+        if self.thin:
+            words += ["plus", str(self.thin.k), f"a={self.thin.a}", f"b={self.thin.b}"]
         return " ".join(words)
 
 

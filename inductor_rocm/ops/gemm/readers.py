@@ -9,9 +9,12 @@ from typing import Any
 import torch
 
 from inductor_rocm.compat import ir
+from inductor_rocm.ops.gemm import accumulating
 from inductor_rocm.ops.gemm.block_scaled import BLOCK, with_block_scales
 from inductor_rocm.ops.gemm.matmul import Matmul
 from inductor_rocm.ops.gemm.packed import custom_op
+from inductor_rocm.ops.gemm.thin import lowering as thin
+from inductor_rocm.ops.gemm.thin.rewrite import add_thin
 
 aten = torch.ops.aten
 
@@ -106,4 +109,6 @@ READERS: Mapping[Any, Callable[..., Matmul | str]] = {
     aten._scaled_mm.default: _scaled_mm,
     aten._scaled_mm_v2.default: _scaled_mm_v2,
     custom_op.packed_mm: custom_op.read,
+    accumulating.add_product: accumulating.read,
+    add_thin: thin.read,
 }

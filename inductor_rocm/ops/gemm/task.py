@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from inductor_rocm.compat import settings
 from inductor_rocm.heuristics import GemmConfig
+from inductor_rocm.heuristics.gemm.cost import Size
 from inductor_rocm.heuristics.gemm.hip import HipGemmConfig, rank_hip_gemm
+from inductor_rocm.heuristics.gemm.vector import rank_vector
 from inductor_rocm.heuristics.targets import MIB
 from inductor_rocm.ops.gemm import hip_launches, launches, libraries
 from inductor_rocm.ops.gemm.operands import GemmOperands
@@ -36,16 +39,13 @@ class GemmTask(Task[GemmProblem, GemmConfig]):
         problem = self.problem
         if not hip_launches.takes(problem) or not settings.can_launch_hip():
             return ()
-        ranked = rank_hip_gemm(
-            self.target,
-            m=problem.m.value,
-            n=problem.n.value,
-            k=problem.k.value,
-            dtype=problem.dtype,
-            batch=problem.batch_count,
-            layout=problem.layout,
-            fixed_m=not problem.m.dynamic,
-        )
+        size = Size(problem.batch_count, problem.m.value, problem.n.value, problem.k.value)
+        fixed_m = not problem.m.dynamic
+        if problem.dtype == "fp32":
+            ranked = rank_vector(self.target, size, fixed_m)
+        else:
+            described: Any = {"dtype": problem.dtype, "layout": problem.layout, **size._asdict()}
+            ranked = rank_hip_gemm(self.target, fixed_m=fixed_m, **described)
         return [config for config in ranked if problem.can_launch(config, self.target.chip)]
 
     def launches(self, config: GemmConfig) -> Sequence[Launch]:
@@ -62,7 +62,7 @@ class GemmTask(Task[GemmProblem, GemmConfig]):
     @property
     def takes_siblings(self) -> bool:
         """Whether a kernel in a language that may be used computes several such matmuls."""
-        is_hip = self.options.kernels == "hip" and hip_launches.takes(self.problem.parts()[0])
+        is_hip = self.options.kernels == "hip" and self.about(self.problem.parts()[0]).hip_configs()
         return self.runtime.has_triton and not is_hip
 
     @property
@@ -79,7 +79,7 @@ class GemmTask(Task[GemmProblem, GemmConfig]):
         return self.problem.arithmetic(self.target.chip)
 
     def rivals(self, prober: Prober) -> Rivals:
-        return Rivals() if self.problem.gated else libraries.gemm_rivals(self.problem, prober)
+        return libraries.gemm_rivals(self.problem, prober) if self.problem.is_plain else Rivals()
 
     @property
     def library_allowed(self) -> bool:
@@ -95,9 +95,9 @@ class GemmTask(Task[GemmProblem, GemmConfig]):
         return switches
 
     def stand_ins(self) -> Iterator[GemmProblem]:
-        """A gated pair's first output could not be checked, as the model's ops change it."""
+        """Where a fused launch does not fit, its matmuls are tuned and launched apart."""
         smaller = ever_smaller(self.problem, self.target, self._operand_bytes)
-        return itertools.islice(smaller, 1 if self.problem.gated else None)
+        return itertools.islice(smaller, None if self.problem.is_plain else 1)
 
     def _operand_bytes(self, problem: GemmProblem) -> int:
         task = self.about(problem)

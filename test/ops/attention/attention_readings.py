@@ -60,7 +60,7 @@ class _InPlainPyTorch(Router):
 def backend(readings, module, inputs):
     readings.clear()  # Dynamo may start again
     router = _InPlainPyTorch(module, readings)
-    assert tape.suits(graphs.all_nodes(module))
+    assert tape.may_have_attention(graphs.all_nodes(module))
     with sdpa.overriding(router), tape.recording(router.tape, router.written_out):
         return aot_autograd(fw_compiler=boxed_nop, partition_fn=default_partition)(module, inputs)
 

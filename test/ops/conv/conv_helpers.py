@@ -14,7 +14,7 @@ from inductor_rocm.tuning.tensors import Dim
 CHIPS = ("gfx1101", "gfx1201", "gfx942", "gfx950")
 # The groups, and each one's input and output channels.
 DENSE = [(1, 3, 20), (1, 32, 40), (1, 16, 3), (1, 24, 16), (1, 1, 1), (1, 64, 16)]
-GROUPED = [(2, 16, 8), (3, 5, 7), (16, 1, 1), (5, 1, 3), (6, 2, 2)]
+GROUPED = [(2, 16, 8), (3, 5, 7), (16, 1, 1), (5, 1, 3), (6, 2, 2), (8, 4, 4)]
 
 
 def convs(launches):

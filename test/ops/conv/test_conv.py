@@ -162,17 +162,6 @@ def test_autocast(arch, launches):
     assert set(convs(launches)[0].dtypes[-3:]) == {torch.bfloat16}
 
 
-@on(sweep=["gfx1201"])
-def test_training_leaves_only_the_backward_pass_to_the_library(arch, launches):
-    model = nn.Sequential(
-        layer(nn.Conv2d, 8, 16, 3), nn.GELU(), layer(nn.Conv2d, 16, 8, 3, stride=2)
-    )
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", IgnoredOptionWarning)
-        assert_trains_like_eager(templates(model, arch), model, randn(2, 8, 9, 9))
-    assert len(convs(launches)) == 2
-
-
 @on("gfx1101")
 def test_the_options_that_force_one_side(arch, launches):
     conv, x = layer(nn.Conv1d, 4, 4, 3), randn(1, 4, 9)

@@ -44,6 +44,28 @@ def test_any_config_in_every_layout(arch, seed):
         run(task, rng.choice(task.hip_configs()))
 
 
+@pytest.mark.parametrize("arch", [None] if ON_GPU else ["gfx1030"])
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(s, marks=pytest.mark.sweep) for s in range(1, 6))]
+)
+def test_any_fp32_config_in_every_layout(arch, seed):
+    rng = random.Random(seed)
+    for layout in LAYOUTS:
+        shape = rng.choice([17, 72, 130]), rng.choice([18, 72, 133]), rng.choice([1, 42, 136, 259])
+        task = GemmTask(dense_problem(shape, "fp32", layout, rng.random() < 0.5), runtime_of(arch))
+        run(task, rng.choice(task.hip_configs()))
+
+
+@emulated
+@pytest.mark.sweep
+@pytest.mark.parametrize("arch", ["gfx1030", "gfx1100", "gfx1201"])
+@pytest.mark.parametrize("layout", ["rc", "cr"])
+def test_no_fp32_config_spills(arch, layout):
+    task = GemmTask(dense_problem((4096, 4096, 4096), "fp32", layout, True), runtime_of(arch))
+    for config in task.hip_configs()[:8]:
+        assert misfit(task.candidate(config).spec.resources(), task.target.chip) is None, config
+
+
 def phases(lanes, *, is_write, banks):
     """The lanes whose 16-byte accesses LDS serves together, as AMD describes them for CDNA.
 

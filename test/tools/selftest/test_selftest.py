@@ -23,10 +23,19 @@ from inductor_rocm.runtime.gpu import GpuRuntime
 from inductor_rocm.tools.selftest.checks import CHECKS
 
 TEMPLATES = Path(templates.__file__).parent
+# The templates that the report shows under another's name.
+OTHER_FORMS = {
+    "conv/depthwise": "conv/strips",
+    "conv/depthwise-backward": "conv/weight_strips",
+    "experts/routing": "routing/sort",
+}
 # What these checks put in the slots of the GEMM's templates, or run beside them.
 SLOTS = {
     "gemm/fp16": ["tiles/dense", "rows/plain", "weights/dense", "finish/one"],
     "gemm/siblings": ["tiles/siblings", "finish/siblings"],
+    "gemm/gated": ["tiles/gated", "finish/gated"],
+    "experts/grouped": ["tiles/experts", "rows/gathered", "finish/experts"],
+    "hip-gemm/projection": ["packed/projection.hip.jinja"],
     "gemm/fp8-blocks": ["weights/block_scaled"],
     "gemm/int8-weights": ["weights/packed", "packed/widen"],
     "hip-gemm/int4-weights": ["packed/decoder.hip.jinja", "packed/widen.hip.jinja"],
@@ -90,7 +99,9 @@ def test_each_planted_fault_is_named_and_the_rest_go_on(arch, package, tmp_path,
         package / "templates/gemm/weights/dense.py.jinja",
         package / "templates/gemm/few_rows.h",
     )
-    plant(loop, '{{accumulate("a_tail", "b_tail")}}', "acc")  # the end of K is dropped
+    plant(
+        loop, '{{accumulate("a_tail", "b_tail" ~ half, "acc" ~ half)}}', "acc"
+    )  # the end of K is dropped
     plant(rows, '#include "reduce.h"', '#include "reduce.h"\n#include "check.h"')
     plant(
         rows, "  Block<A, ROWS> left;", '  check(thread_id(), "planted");\n  Block<A, ROWS> left;'
@@ -144,6 +155,7 @@ def test_everything_passes(arch, tmp_path, capsys):
     absent = {
         "flex/": not ON_GPU,
         "gemm/tf32": chip and "tf32" not in chip.matrix_dtypes,
+        "hip-gemm/fp32": chip and "fp32" in chip.matrix_dtypes,
         ("hip-gemm/fp16", "hip-gemm/bf16"): not (chip and chip.matrix_unit),
     }
     for name, check in checks.items():
@@ -165,6 +177,7 @@ def unchecked(folder):
         return next(filter(files.__contains__, [*places, f"{part}/{op}/{part}.{suffix}"]), None)
 
     named = [source for check in CHECKS.values() for source in check.sources]
+    named += [name for check, name in OTHER_FORMS.items() if CHECKS[check]]
     named += [f"gemm/{part}" for check, parts in SLOTS.items() if CHECKS[check] for part in parts]
     reached = [name for name in map(path, named) if name]
     for name in reached:

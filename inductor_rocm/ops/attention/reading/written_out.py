@@ -43,7 +43,7 @@ def replaced(node: Node, result: torch.Tensor, tape: Tape, attend: Attend) -> to
     for side in range(len(arguments(product, "bmm", "mm"))):
         try:
             attention = _Attention(product, side)
-            if tape.is_used_elsewhere(attention.steps(), node):
+            if tape.other_users(attention.steps(), node):
                 continue
             out = attend(attention.reading())
         except Unreadable:

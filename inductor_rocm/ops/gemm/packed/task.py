@@ -98,7 +98,7 @@ class PackedTask(GemmTask):
 
     def hip_configs(self) -> Sequence[GemmConfig]:
         problem, chip = self.problem, self.target.chip
-        if problem.gated or not settings.can_launch_hip():
+        if not problem.is_plain or not settings.can_launch_hip():
             return ()
         m, n, k, dtype = problem.m.value, problem.columns, problem.k.value, problem.arithmetic(chip)
         streamed, tiled = list[Any](), list[Any]()
@@ -137,7 +137,7 @@ class PackedTask(GemmTask):
     @functools.cached_property
     def widenings(self) -> list[WideningTask]:
         """What writes each matmul's weights out for a library. With a few rows none competes."""
-        competes = self.problem.m.value > _FEW_ROWS and not self.problem.gated
+        competes = self.problem.m.value > _FEW_ROWS and self.problem.is_plain
         parts: Any = self.problem.parts() if competes else ()
         tasks = [WideningTask(WideningProblem(part), self.runtime, self.options) for part in parts]
         return tasks if all(task.has_kernel for task in tasks) else []

@@ -1,0 +1,1 @@
+"""A model's head and its cross entropy, computed a few rows at a time without the logits."""
