@@ -13,6 +13,7 @@ import torch.nn.functional as F
 import transformers
 from models_experts import IMPLEMENTATIONS, gpt_oss, qwen3_moe
 from models_quantised import quantised
+from models_training import with_adapters
 from torch import nn
 
 T = TypeVar("T", nn.Module, torch.Tensor)
@@ -88,11 +89,17 @@ def _decoding(model: nn.Module, pick: Callable[[Any], torch.Tensor], **for_promp
             layer.cumulative_length.fill_(prompt.size(1))
 
     step = _inference(model, token, past_key_values=cache, pick=pick)
+
+    def run(each: Callable[..., Any]) -> list[torch.Tensor]:
+        for layer in cache.layers:  # a sliding one counts on the host too, and would recompile
+            layer.cumulative_length_int = prompt.size(1)
+        return step.run(each)
+
     looked_up = model.get_input_embeddings().weight
     stored = {*model.parameters()} - {looked_up}
     stored |= {head.weight} if (head := model.get_output_embeddings()) else set()
     filled = [x[:, :, : prompt.size(1)] for each in cache.layers for x in (each.keys, each.values)]
-    return Workload(model, step.run, rewind, sum(x.nbytes for x in (*stored, *filled)))
+    return Workload(model, run, rewind, sum(x.nbytes for x in (*stored, *filled)))
 
 
 def llama8b_decode(setup: Setup, weights: str | None = None) -> Workload:
@@ -182,6 +189,35 @@ def gpt2_train(setup: Setup) -> Workload:
     return Workload(model, run)
 
 
+def _training(setup: Setup, model: nn.Module, **inputs: Any) -> Workload:
+    """Forward under autocast and backward, with no optimizer. The model computes its own loss."""
+    learning = [each for each in model.parameters() if each.requires_grad]
+
+    def run(each: Callable[..., Any]) -> list[torch.Tensor]:
+        mixed = {"enabled": not setup.is_reference, "cache_enabled": False}
+        with torch.autocast(learning[0].device.type, setup.dtype, **mixed):
+            loss = each(**inputs).loss
+        return [*torch.autograd.grad(loss, learning)]
+
+    return Workload(model, run)
+
+
+def lora_train(setup: Setup) -> Workload:
+    """Llama 3.2 1B with adapters of rank 16 and gradient checkpointing, on 4 texts of 2,048."""
+    tokens = torch.randint(128256, (4, 2048))
+    inputs = {"input_ids": tokens, "labels": tokens, "use_cache": False}
+    return _training(setup, with_adapters(_llama(setup)), **inputs)
+
+
+def resnet_train(setup: Setup) -> Workload:
+    """ResNet-50 on 64 images of 224x224, in channels-last."""
+    model = transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000))
+    model, images = (
+        each.to(memory_format=torch.channels_last) for each in (model, torch.randn(64, 3, 224, 224))
+    )
+    return _training(setup, model.train(), pixel_values=images, labels=torch.randint(1000, (64,)))
+
+
 class _Residual(nn.Module):
     def __init__(self, before: int, after: int) -> None:
         super().__init__()
@@ -260,6 +296,8 @@ SUITE: dict[str, Callable[[Setup], Workload]] = {
         bert,
         vit,
         gpt2_train,
+        lora_train,
+        resnet_train,
         vae_decoder,
         dlrm,
         llama8b_decode,

@@ -46,6 +46,8 @@ class Chip:
     max_step_bytes: int = 1024  # of one row along K; a deeper step runs out of registers
     backend: str = "hip"  # Triton's name for the vendor
     pair_dtypes: tuple[str, ...] = ("fp16",)  # in which a lane can take a dot product of two pairs
+    # In which PyTorch's grouped matmul is one kernel that does not wait for the host.
+    grouped_library_dtypes: tuple[str, ...] = ()
     converts_fp4: bool = False  # one instruction turns two 4-bit floats into wider ones
     merges_atomics: bool = False  # Triton joins the atomics of a wave's lanes on one address
     dpp_lacks_constants: bool = False  # an instruction that reads another lane takes no constant

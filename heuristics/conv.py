@@ -21,7 +21,7 @@ _DIRECT_SUMS = (16, 8, 4)  # per lane: on an H200, best first where loads are ve
 _DIRECT_WARPS = (4, 8)
 _DIRECT_RUN_BYTES = (128, 64, 256, 32, 16)  # of channels, best first: a cache line
 LONGEST_STRIP_KERNEL = 15  # a strip's kernel has code for each of these taps
-# A lane's pixels in a strip and its channels, best first. A long kernel gains more from a long strip.
+# A lane's pixels in a strip and its channels, best first, by whether the kernel is long.
 _STRIPS = {
     False: ((4, 8), (8, 4), (2, 8), (4, 4), (8, 2)),
     True: ((8, 4), (8, 2), (4, 4), (16, 2), (4, 8)),
@@ -39,9 +39,7 @@ _UNEVEN_PENALTY = 1.15  # a step that straddles taps finds each lane's tap with 
 class ConvConfig(GemmConfig):
     """A tile is pixels by output channels. With `block_k` 1, each lane sums its own products."""
 
-    strip: int = (
-        0  # if not 0, each lane has so many pixels along the first axis, and reuses its loads
-    )
+    strip: int = 0  # if not 0, the pixels along the first axis that share their loads
     merged: int = 1  # the small groups that share a tile
 
 

@@ -49,6 +49,7 @@ def nvidia_device_target(
         matrix_dtypes=matrix_dtypes,
         fp8_family="ocp" if "fp8" in matrix_dtypes else "",
         pair_dtypes=("fp16", "bf16") if "bf16" in matrix_dtypes else (),
+        grouped_library_dtypes=("bf16",) if capability[0] in (9, 10) else (),
         tuned_stages=5,
         direct_loads_from=(0, 0),
         waves_per_matrix_op=4 if capability[0] in (9, 10) else 1,

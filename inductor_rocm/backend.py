@@ -29,7 +29,6 @@ with private_api.named():
     )
     from inductor_rocm.compat import compile as inductor
     from inductor_rocm.compat.compiled import CompiledGraph, describe, library_calls
-    from inductor_rocm.compat.inductor_fixes import size_division
     from inductor_rocm.errors import (
         ArchMismatch,
         CannotPackage,
@@ -76,7 +75,7 @@ def _emulates(backend: str | None, options: Mapping[str, Any]) -> bool:
 
 
 compile_graph = _Backend()
-size_division.claim(lambda backend: backend == compile_graph.__name__)
+inductor_fixes.claim(lambda backend: backend == compile_graph.__name__)
 with private_api.named():
     virtual_tracing.claim(_emulates)
 

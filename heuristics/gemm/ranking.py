@@ -9,6 +9,7 @@ from typing import Any
 from inductor_rocm.errors import InvalidValue, suggest
 from inductor_rocm.heuristics.config import ITEM_BYTES, LAYOUTS, WEIGHT_BITS, GemmConfig
 from inductor_rocm.heuristics.gemm.cost import Size
+from inductor_rocm.heuristics.gemm.experts import ExpertsRanking
 from inductor_rocm.heuristics.gemm.footprint import WIDEST_LOAD, Inputs, Loads
 from inductor_rocm.heuristics.gemm.tiles import Ranking
 from inductor_rocm.heuristics.stages import triton_release
@@ -23,6 +24,7 @@ def rank_gemm(
     k: int,
     dtype: str = "fp16",
     batch: int = 1,
+    experts: int | None = None,
     layout: str = "rc",
     weights: str | float | None = None,
     triton: str | None = None,
@@ -34,6 +36,7 @@ def rank_gemm(
     storage of A and then B, "r" for row-major and "c" for column-major; a linear layer's is "rc".
     With `weights="int8"`, B is stored as int8 and widened to `dtype` in the kernel. `triton` is the
     version that will build the kernel, such as "3.6.0"; the default is the newest that we know.
+    With `experts`, it is a grouped matmul: that many matrices B share the m rows unevenly.
     """
     target = arch if isinstance(arch, Target) else find_target(arch)
     ranked = ranking(
@@ -43,6 +46,7 @@ def rank_gemm(
         k=k,
         dtype=dtype,
         batch=batch,
+        experts=experts,
         layout=layout,
         weights=weights,
         triton=triton,
@@ -64,19 +68,24 @@ def ranking(
     k: int,
     dtype: str = "fp16",
     batch: int = 1,
+    experts: int | None = None,
     layout: str = "rc",
     weights: str | float | None = None,
     triton: str | None = None,
 ) -> Ranking:
     """`rank_gemm`'s list, with what the model expects of each config."""
+    if experts is not None and batch != 1:
+        raise InvalidValue("a grouped matmul has no batch. Give the rows of all its experts as m.")
     size = Size(
-        checked_size("batch", batch),
+        checked_size("batch", batch) if experts is None else checked_size("experts", experts),
         checked_size("m", m),
         checked_size("n", n),
         checked_size("k", k),
     )
     inputs = describe_inputs(target, size, dtype, layout, weights)
-    return Ranking(target, inputs, size, triton_release(triton))
+    return (Ranking if experts is None else ExpertsRanking)(
+        target, inputs, size, triton_release(triton)
+    )
 
 
 def describe_inputs(

@@ -46,6 +46,7 @@ def register(commands: Any) -> None:
     parser.add_argument(
         "--layout", type=word, choices=LAYOUTS, help="as for `tune`; default: rc, nn.Linear's"
     )
+    parser.add_argument("--experts", type=int, metavar="COUNT", help="they share the M rows")
     parser.add_argument("--top", type=int, default=8, help="how many; 0 for all; default: 8")
     compiler = parser.add_mutually_exclusive_group()
     compiler.add_argument("--triton", metavar="VERSION", help="default: the newest that we know")

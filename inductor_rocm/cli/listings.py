@@ -39,12 +39,21 @@ def gemm_listing(target: Target, args: argparse.Namespace, triton: str) -> Listi
     layout = args.layout or "rc"
     problem: dict[str, Any] = {"batch": batch[0] if batch else 1, "m": m, "n": n, "k": k}
     problem |= {"dtype": args.dtype, "weights": args.weights, "layout": layout}
+    if args.experts is not None:
+        if args.experts < 1:
+            raise InvalidValue(f"--experts must be a positive count, not {args.experts}")
+        problem["experts"] = args.experts
 
     def task(runtime: Any) -> Any:
+        from inductor_rocm.ops.gemm.experts.task import ExpertsTask
         from inductor_rocm.ops.gemm.packed.task import PackedTask
-        from inductor_rocm.ops.gemm.shapes import dense_problem, packed_problem
+        from inductor_rocm.ops.gemm.shapes import dense_problem, grouped_problem, packed_problem
         from inductor_rocm.ops.gemm.task import GemmTask
 
+        if args.experts:
+            return ExpertsTask(
+                grouped_problem(sizes, args.dtype, layout, args.experts, args.weights), runtime
+            )
         if args.weights:
             return PackedTask(packed_problem(sizes, args.dtype, args.weights), runtime)
         dense = dense_problem(sizes, args.dtype, layout, False, target.chip.fp8_family)
@@ -52,6 +61,7 @@ def gemm_listing(target: Target, args: argparse.Namespace, triton: str) -> Listi
 
     ranked = ranking(target, **problem, triton=triton)
     weights = f", {args.weights} weights" if args.weights else ""
+    weights += f", among {args.experts} experts" if args.experts else ""
     return Listing(
         f"{'x'.join(map(str, sizes))} in {args.dtype}{weights}, layout {layout}",
         problem,
@@ -62,7 +72,9 @@ def gemm_listing(target: Target, args: argparse.Namespace, triton: str) -> Listi
 
 
 def attention_listing(target: Target, args: argparse.Namespace, triton: str) -> Listing:
-    _refuse(args, ("weights", "layout"), "is for matmuls. Leave it out with --attention.")
+    _refuse(
+        args, ("weights", "layout", "experts"), "is for matmuls. Leave it out with --attention."
+    )
     sizes = _sizes(args.shape, (4, 5), "1x32x4096x128 for the batch, heads, length and head size")
     batch, heads, *lengths, width = sizes
     kernel, kv_heads = args.kernel or "forward", heads if args.kv_heads is None else args.kv_heads

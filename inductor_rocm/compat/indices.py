@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch._inductor import ir as inductor_ir
+from torch._inductor import lowering
 from torch._inductor.virtualized import ops
 from torch.utils._sympy.functions import Max
 
@@ -35,6 +36,25 @@ def rising(ends: Node, size: Expr, message: str) -> Node:
         return end, ops.logical_and(ops.ge(end, start), ops.le(end, limit))
 
     return _checked(ends, size, message, check)
+
+
+def rows(matrix: Node, indices: Node) -> Node:
+    """`matrix[indices]`, once they have been checked."""
+    return lowering.index_impl(matrix, [indices], check=False)
+
+
+def zeros_from(matrix: Node, ends: Node) -> Node:
+    """With zeros in the rows from the last of `ends` on."""
+    load, load_end, (count,) = matrix.make_loader(), ends.make_loader(), ends.get_size()
+    device, dtype = matrix.get_device(), matrix.get_dtype()
+
+    def element(index: Sequence[Expr]) -> Any:
+        is_inside = ops.lt(ops.index_expr(index[0], torch.int32), load_end([count - 1]))
+        return ops.where(is_inside, load(index), ops.constant(0, dtype))
+
+    return inductor_ir.Pointwise.create(
+        device=device, dtype=dtype, inner_fn=element, ranges=matrix.get_size()
+    )
 
 
 def _checked(indices: Node, size: Expr, message: str, check: Callable[..., Any]) -> Node:

@@ -315,6 +315,11 @@ def store_result(node: torch.fx.Node) -> None:
     node.meta["inductor_realize_to_strides"] = True
 
 
+def by_aten(op: Any, *args: Any) -> Node:
+    """Add a call of an op with one result, whatever lowering Inductor has for it."""
+    return ir.TensorBox.create(ir.FallbackKernel.create(op, *args))
+
+
 def call_in_place(op: Any, *args: Any) -> None:
     """Add a call of a custom op that returns nothing, and writes to some of its arguments."""
     ir.FallbackKernel.create(op, *args)

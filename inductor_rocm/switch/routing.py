@@ -14,9 +14,8 @@ import torch
 
 from inductor_rocm.backend import compile_with, gpu_runtimes
 from inductor_rocm.compat import compile as inductor
-from inductor_rocm.compat import settings, virtual_tracing
+from inductor_rocm.compat import inductor_fixes, settings, virtual_tracing
 from inductor_rocm.compat.diversion import CompileCall
-from inductor_rocm.compat.inductor_fixes import size_division
 from inductor_rocm.errors import CannotPackage, InductorRocmError, NotPackagedWarning
 from inductor_rocm.options import MODES, Options, parse_options
 from inductor_rocm.switch.setting import Setting
@@ -38,7 +37,7 @@ def claim_tracing(current: Callable[[], Setting]) -> None:
             return is_ours(backend) and parse_options(current()).arch is not None
         return True
 
-    size_division.claim(is_ours)
+    inductor_fixes.claim(is_ours)
     virtual_tracing.claim(emulates)
 
 

@@ -78,6 +78,16 @@ template <class Operand, int ROWS, int BLOCK_K, int THREADS> class Panel {
   }
 };
 
+// Keep AMD's compiler from reading all of a step's operands before it multiplies any. They would spill.
+template <int DOWN, int ACROSS> DEVICE void settle(Quad (&sums)[DOWN][ACROSS]) {
+#ifdef __AMDGCN__
+#pragma unroll
+  for (int i = 0; i < DOWN * ACROSS * QUAD; ++i)
+    asm volatile("" : "+v"(sums[i / QUAD / ACROSS][i / QUAD % ACROSS][i % QUAD]));
+  __builtin_amdgcn_sched_barrier(0);
+#endif
+}
+
 // Call `finish(m, n, sums)` with each WIDTH neighbours of this workgroup's tile of `a @ b.T`.
 //
 // `Config` has BLOCK_M, BLOCK_N, BLOCK_K, WAVES_M, WAVES_N and TileMap. A thread has DOWN x ACROSS
@@ -127,6 +137,7 @@ DEVICE void vector_matmul(const A& a, const B& b, const Finish& finish) {
           sum = fma(left[i / QUAD][i % QUAD], right[j / QUAD][j % QUAD], sum);
         }
       }
+      if (k % 2) settle(sums);
     }
   };
   const auto close_run = [&]() INLINED {

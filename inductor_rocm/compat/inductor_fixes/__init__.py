@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from inductor_rocm.compat import hooks
 from inductor_rocm.compat.inductor_fixes import (  # noqa: F401  # importing registers the fixes
     arg_reductions,
     code_pages,
+    grouped_shapes,
     hidden_matmuls,
     index_folding,
     integer_bounds,
@@ -27,9 +28,17 @@ from inductor_rocm.compat.inductor_fixes import (  # noqa: F401  # importing reg
     reductions,
     shared_values,
     signed_division,
+    size_division,
     unique,
 )
-from inductor_rocm.compat.inductor_fixes.scope import FIXES, corrected, in_force
+from inductor_rocm.compat.inductor_fixes.scope import CLAIMS, FIXES, corrected, in_force
+
+
+def claim(is_ours: Callable[[str | None], bool]) -> None:
+    """Put in the fixes that Dynamo needs before it calls a backend. `is_ours` gets its name."""
+    size_division.install()
+    grouped_shapes.install()
+    CLAIMS.append(is_ours)
 
 
 @contextlib.contextmanager

@@ -7,10 +7,20 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
+from torch._dynamo import symbolic_convert
+
 Fix = TypeVar("Fix", bound=Callable[..., Any])
 
 in_force: ContextVar[bool] = ContextVar("inductor_fixes", default=False)
 FIXES: list[tuple[Any, str, type | None, Callable[..., Any]]] = []
+CLAIMS: list[Callable[[str | None], bool]] = []  # each says whether a backend's name means us
+
+
+def is_ours() -> bool:
+    """Whether this is one of our compiles, or Dynamo is tracing a function for one."""
+    tracer = getattr(symbolic_convert.tls, "current_tx", None)
+    backend = tracer and getattr(tracer.output.compiler_fn, "_compiler_name", None)
+    return in_force.get() or any(claim(backend) for claim in CLAIMS)
 
 
 def corrected(stock: Callable[..., Any], fix: Callable[..., Any]) -> Callable[..., Any]:

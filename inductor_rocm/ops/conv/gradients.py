@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from inductor_rocm.compat import graphs, settings
 from inductor_rocm.compat.hooks import define
@@ -85,7 +86,9 @@ def gradients(
             upstream, weight, None, *geometry(opposite, not transposed, groups)
         )
         for dim, length in enumerate(x.shape[2:], 2):
-            image = image.narrow(dim, 0, length)
+            if not statically_known_true(image.size(dim) == length):  # a slice would add a guard
+                kept = torch.arange(length, device=x.device)
+                image = torch.ops.aten._unsafe_index(image, [*[None] * dim, kept])
         return image
 
     given = geometry(axes, transposed, groups)

@@ -50,7 +50,7 @@ def gemm_lowerings(selector: Selector) -> dict[Any, hooks.Lowering]:
     # Inductor's own lowerings, such as that of a 1x1 convolution, name no overload.
     table |= {op: table[op.default] for op in (aten.mm, aten.addmm)}
     addmm = functools.partial(table[aten.addmm], hooks.stock_lowering(aten.addmm.default))
-    table[add_thin] = lambda _, total, a, b, alpha: addmm(total, a, b, alpha=alpha)
+    table[add_thin] = lambda _, a, b, alpha, total: addmm(total, a, b, alpha=alpha)
     if selector.options.blas == "none":
         table[aten.addbmm.default] = lambda _, *args, **kw: no_blas.addbmm(addmm, *args, **kw)
     return table

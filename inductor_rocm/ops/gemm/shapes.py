@@ -6,6 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from inductor_rocm.errors import InvalidValue
+from inductor_rocm.ops.gemm.experts.custom_op import Form, Kind
+from inductor_rocm.ops.gemm.experts.packing import Packing
+from inductor_rocm.ops.gemm.experts.problem import ExpertsProblem
 from inductor_rocm.ops.gemm.packed.formats import FORMATS
 from inductor_rocm.ops.gemm.packed.problem import PackedProblem, widened
 from inductor_rocm.ops.gemm.problem import GemmProblem
@@ -62,3 +65,26 @@ def packed_problem(
     dense, (_, n, k) = dense_problem(shape, dtype, "rc", bias), shape
     recipe = FORMATS[weights].read(n, k, STORAGE["fp32" if dtype == "tf32" else dtype].torch).recipe
     return PackedProblem.of(replace(dense, b=widened(recipe)), recipe, [True] * len(recipe.tensors))
+
+
+def grouped_problem(
+    shape: Sequence[int], dtype: str, layout: str, experts: int, weights: str | None
+) -> ExpertsProblem:
+    """The problem of a grouped matmul, in which so many experts share the `m` rows of `m, n, k`."""
+    if dtype == "int8":
+        raise InvalidValue("PyTorch has no grouped matmul in int8. Give --weights int8 instead.")
+    one = (
+        packed_problem(shape, dtype, weights)
+        if weights
+        else dense_problem(shape, dtype, layout, False)
+    )
+    form = Form(Kind.ROWS, experts, STORAGE[one.tensors()["out"].dtype].torch)
+    problem = ExpertsProblem(form=form, dtype=dtype, m=one.m, n=one.n, k=one.k, a=one.a)
+    if isinstance(one, PackedProblem):
+        steps = tuple(0 if each.table else each.length for each in one.recipe.tensors)
+        return replace(
+            problem, form=form._replace(packing=Packing(one.recipe, steps)), aligned=one.aligned
+        )
+    strides = Dim(one.n.value * one.k.value), *one.b.strides
+    scales = (one.scale_a, one.scale_b) if one.scale_a and one.scale_b else ()
+    return replace(problem, b=replace(one.b, strides=strides), scales=scales)

@@ -74,7 +74,7 @@ def trace(
     import torch
 
     from inductor_rocm.backend import compile_with
-    from inductor_rocm.compat import tracing, virtual_tracing
+    from inductor_rocm.compat import inductor_fixes, tracing, virtual_tracing
     from inductor_rocm.compat.fakes import Fakes
     from inductor_rocm.runtime.emulated import EmulatedRuntime
     from inductor_rocm.tools.explain.copying import copy_call
@@ -102,6 +102,7 @@ def trace(
         with (
             tracing.leaving_no_trace(),
             virtual_tracing.claiming(),
+            inductor_fixes.while_tracing(),
             _on_cpu(),
             fakes.running(),
             torch.set_grad_enabled(backward),

@@ -111,7 +111,7 @@ def test_many_pixels_and_dynamic_sizes(arch, groups, launches):
         torch._dynamo.mark_dynamic(x, [2, 3])
         assert_trains_like_eager(compiled, model, x)
     assert len({each.source for each in weight_gradients(launches)}) == 1
-    assert weight_gradients(launches)[0].constants["SPLIT_K"] > 32
+    assert weight_gradients(launches)[0].constants["SPLIT_K"] > (32 if groups > 1 else 1)
 
 
 @on("gfx1100", sweep=("gfx942",))

@@ -107,6 +107,11 @@ NEAR_MISSES = {
 }
 
 
+def templates_of(launched):
+    names = [each.template for each in (*launched.triton, *(x.source for x in launched.hip))]
+    return [*filter(None, names)]
+
+
 def some(names, count):
     return [pytest.param(x, marks=[sweep] * (at >= count)) for at, x in enumerate(names)]
 
@@ -207,29 +212,28 @@ def test_a_packed_head_is_read_as_it_is_stored(arch, dtype, launched):
         return entropy(F.linear(x, weight(*stored).to(x.dtype)), labels)
 
     assert_steps_match(ours(loss, arch), loss, (x, labels))
-    assert [each.template for each in launched if each.template] == ["packed_gemm"] * 6
+    assert templates_of(launched) == ["packed_gemm"] * 6
 
 
 @on(sweep=("gfx1100",))
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_with_hip_kernels(arch, dtype, launched):
     assert_steps_match(ours(plain, arch, kernels="hip"), plain, head_inputs(dtype))
-    assert sum(each.template == "gemm" for each in launched) == 9
+    assert templates_of(launched) == ["gemm"] * 9
 
 
 @pytest.mark.skipif(not hasattr(F, "linear_cross_entropy"), reason="it came with torch 2.14")
-@pytest.mark.filterwarnings("ignore:linear_cross_entropy")
 @on(sweep=("gfx1100",))
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 @pytest.mark.parametrize("has_options", [False, True])
 def test_linear_cross_entropy(arch, reduction, has_options, launches):
-    options = torch.nn.LinearCrossEntropyOptions() if has_options else None
+    options = torch.nn.LinearCrossEntropyOptions(allow_retain_graph=True) if has_options else None
 
     def loss(x, w, b, labels, options=None):
         named = {"linear_bias": b, "reduction": reduction, "options": options}
         return F.linear_cross_entropy(x.view(-1, HIDDEN), w, labels.flatten(), **named)
 
-    compiled = ours(lambda *args: loss(*args, options), arch, fullgraph=False)
+    compiled = ours(lambda *args: loss(*args, options), arch)
     assert_steps_match(compiled, loss, head_inputs())
     assert was_chunked(launches)
 

@@ -59,7 +59,7 @@ def test_lora_on_a_real_model_follows_eagers_losses(arch, launches):
 
     def losses(model, wrap):
         learning = [each for each in model.parameters() if each.requires_grad]
-        optimizer, forward, found = torch.optim.SGD(learning, lr=2.0), wrap(model), []
+        optimizer, forward, found = torch.optim.AdamW(learning, lr=0.02), wrap(model), []
         for _ in range(3):
             loss = forward(tokens, labels=tokens, use_cache=False).loss
             loss.backward()

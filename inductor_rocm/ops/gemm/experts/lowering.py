@@ -11,6 +11,7 @@ import torch
 from torch.fx import Node
 
 from inductor_rocm.compat import indices, ir, settings
+from inductor_rocm.ops.gemm.experts import library
 from inductor_rocm.ops.gemm.experts.custom_op import (
     Kind,
     Operands,
@@ -23,7 +24,7 @@ from inductor_rocm.ops.gemm.experts.task import ExpertsTask
 from inductor_rocm.ops.gemm.halves import read_halves
 from inductor_rocm.ops.launching import Blank, launch
 from inductor_rocm.tuning.dtypes import NAMES, STORAGE
-from inductor_rocm.tuning.selection import Selector
+from inductor_rocm.tuning.selection import LibraryChoice, Selector
 from inductor_rocm.tuning.tensors import ALIGNMENT_BYTES, dim_of, operand_of
 
 
@@ -48,6 +49,11 @@ class ExpertsLowering:
         halves, followers = _gate(node, task.problem) or ((), None)
         gated = task.about(replace(task.problem, halves=halves))
         entry = self._selector.timing(gated, upcoming())
+        if entry and entry.library:
+            lost = library.surcharge(gated.problem, runtime.target)
+            choice = self._selector.select(gated, library_surcharge=lost)
+            if isinstance(choice, LibraryChoice):
+                return ir.library_call(lambda: library.lower(task.problem, tensors), choice.reason)
         size_of_gated = [size[0], gated.problem.columns.value]
         is_usable = gated.configs and (entry is None or entry.best)
         if followers and is_usable and (epilogue := followers.lowered(size_of_gated)):

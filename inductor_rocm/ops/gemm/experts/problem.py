@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 import torch.nn.functional as F
 
+from inductor_rocm.heuristics.gemm.experts import busy_experts
 from inductor_rocm.ops.gemm.experts.custom_op import Form, Kind
 from inductor_rocm.ops.gemm.packed.problem import PackedProblem, stored_names, weights_name, widened
 from inductor_rocm.ops.gemm.problem import GemmProblem
@@ -60,7 +61,7 @@ class ExpertsProblem(Problem):
         if form.kind is Kind.PICKED:
             return self.m.value // form.rows_each
         shared = self.k if form.kind is Kind.DEPTH else self.m
-        return max(round(form.experts * (1 - (1 - 1 / form.experts) ** shared.value)), 1)
+        return busy_experts(form.experts, shared.value)
 
     def typical(self, share: float = 1) -> GemmProblem:
         """A batch of matmuls that is like it, if each expert had that `share` of the average."""

@@ -21,6 +21,11 @@ aten = torch.ops.aten
 _FALLBACK, _ITS_BACKWARD = (
     f"transformers.grouped_mm_fallback{x}.default" for x in ("", "_backward")
 )
+_GROUPED = (
+    _FALLBACK,
+    *(f"aten.{x}.default" for x in ("_grouped_mm", "_scaled_grouped_mm", "_scaled_grouped_mm_v2")),
+)
+_ROW_WISE = 1  # of `F.ScalingType`
 _INDICES = (torch.int32, torch.int64)
 _MOST_EXPERTS = 1024  # a workgroup reads all the offsets at once
 
@@ -56,13 +61,18 @@ def find(node: Node) -> Iterator[Found]:
                 else (turned(node, x), gradient)
             )
             yield from _grouped(user, pair[0], pair[1], ends)
-    elif node.target in (aten._grouped_mm.default, aten._scaled_grouped_mm.default) or (
-        str(node.target) == _FALLBACK
-    ):
+    elif str(node.target) in _GROUPED:
         names = [each.name for each in node.target._schema.arguments]  # type: ignore[union-attr]
         named = dict(zip(names, args, strict=False)) | node.kwargs
         scales = [named[name] for name in ("scale_a", "scale_b") if name in named]
         is_plain = named.get("bias") is None and named.get("scale_result") is None
+        if "recipe_a" in named:  # then there are lists of scales
+            recipes = [*named["recipe_a"], *named["recipe_b"]]
+            others = (x for name in ("swizzle_a", "swizzle_b") for x in named[name])
+            is_plain &= recipes == [_ROW_WISE] * 2 and not any(
+                [*others, named.get("contraction_dim")]
+            )
+            scales = [each[0] for each in scales]
         if is_plain and all(traced(each).dtype == torch.float32 for each in scales):
             fast = bool(named.get("use_fast_accum"))
             yield from _grouped(node, args[0], args[1], named.get("offs"), scales, fast)

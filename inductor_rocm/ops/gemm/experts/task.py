@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 
 from inductor_rocm.heuristics import GemmConfig
+from inductor_rocm.heuristics.gemm.experts import SHARES, in_turns
 from inductor_rocm.heuristics.gemm.footprint import MATRIX_SIDE
 from inductor_rocm.ops.gemm import launches
+from inductor_rocm.ops.gemm.experts import library
 from inductor_rocm.ops.gemm.experts.custom_op import Kind
 from inductor_rocm.ops.gemm.experts.problem import ExpertsProblem
 from inductor_rocm.ops.gemm.packed import launches as packed
@@ -23,7 +24,10 @@ from inductor_rocm.templates import triton_source
 from inductor_rocm.tuning.launch import Arithmetic, Launch, TritonLaunch, TritonTemplate
 from inductor_rocm.tuning.operands import Operands, randomise
 from inductor_rocm.tuning.plan import Plan
+from inductor_rocm.tuning.problem import Tensors
+from inductor_rocm.tuning.rivals import Rivals
 from inductor_rocm.tuning.task import Task, serves
+from inductor_rocm.tuning.vendor.prober import Prober
 
 NAME = "experts_gemm"
 _UNEVENNESS = 0.6  # the deviation of the logarithm of an expert's load
@@ -32,6 +36,8 @@ _SAMPLED_COLUMNS = 4
 
 
 class ExpertsOperands(Operands[ExpertsProblem]):
+    checks_library = False  # it computes only the matmul
+
     def __init__(self, plan: Plan[ExpertsProblem], device: torch.device) -> None:
         super().__init__(plan, device)
         problem = self.problem
@@ -66,6 +72,14 @@ class ExpertsOperands(Operands[ExpertsProblem]):
             bounds = {"b": (-small, small), "scale_a": (0.25, 0.75), "scale_b": (0.25, 0.75)}
             randomise(memory, *bounds.get(name, (-1, 1)), generator)
 
+    def library(self, name: str | None = None) -> Tensors:
+        return {"out": torch._grouped_mm(self._rows, self.tensors["b"], self.tensors["groups"])}
+
+    @functools.cached_property
+    def _rows(self) -> torch.Tensor:
+        a = self.tensors["a"]
+        return a[self.tensors["a_rows"]] if self.problem.gathered else a
+
 
 @serves(ExpertsProblem)
 class ExpertsTask(Task[ExpertsProblem, GemmConfig]):
@@ -73,15 +87,24 @@ class ExpertsTask(Task[ExpertsProblem, GemmConfig]):
     free_settings = GemmTask.free_settings
 
     def triton_configs(self) -> Sequence[GemmConfig]:
-        """Tiles for the average expert take turns with shorter ones, which waste fewer rows."""
         problem, is_grouped = self.problem, self.problem.form.kind is Kind.ROWS
-        rankings = (problem.typical(x).ranked(self.target) for x in (1, 0.5)[: 1 + is_grouped])
-        turns = filter(None, itertools.chain(*itertools.zip_longest(*rankings)))
-        # A tile of one row would be very slow if the rows grew, and the grid's idle end must not
-        # all go to one die.
+        ranked = in_turns(problem.typical(x).ranked(self.target) for x in SHARES[: 1 + is_grouped])
+        # A tile of one row would be very slow if the rows grew.
         least = MATRIX_SIDE if is_grouped and problem.m.dynamic else 1
-        usable = (replace(c, xcds=1) for c in turns if c.split_k == 1 and c.block_m >= least)
-        return [*dict.fromkeys(usable)]
+        return [config for config in ranked if config.block_m >= least]
+
+    def rivals(self, prober: Prober) -> Rivals:
+        return Rivals.own(library.TITLE) if self.library_allowed else Rivals()
+
+    @property
+    def library_allowed(self) -> bool:
+        return self.options.library_allowed and library.takes(self.problem, self.target)
+
+    def switches(self) -> dict[str, str]:
+        return {"grouped_library": "own"} if self.library_allowed else {}
+
+    def temporary_bytes(self) -> int:
+        return sum(library.whole_bytes(self.problem)) * self.library_allowed
 
     def arithmetic(self) -> str:
         return self.problem.typical().arithmetic(self.target.chip)

@@ -19,17 +19,17 @@ from inductor_rocm.ops.launching import launch
 from inductor_rocm.tuning.selection import Selector, whole_seconds
 
 
-def read(total: ir.Node, a: ir.Node, b: ir.Node, alpha: float) -> Matmul:
+def read(a: ir.Node, b: ir.Node, alpha: float, total: ir.Node) -> Matmul:
     return Matmul(a, b, a.get_dtype(), bias=total, alpha=alpha)
 
 
 def added_to(node: torch.fx.Node, value: Callable[..., Any] = ir.as_traced) -> Matmul | None:
     """The thin matmul that is added to this one, with `value` for each operand."""
     user, *others = node.users or [node]
-    if others or user.target is not add_thin or user.args[0] is not node:
+    if others or user.target is not add_thin or user.args[3] is not node:
         return None
-    a, b = map(value, user.args[1:3])
-    return a and b and Matmul(a, b, a.get_dtype(), alpha=user.args[3])
+    a, b = map(value, user.args[:2])
+    return a and b and Matmul(a, b, a.get_dtype(), alpha=user.args[2])
 
 
 def with_thin(problem: GemmProblem, thin: Matmul) -> GemmProblem:

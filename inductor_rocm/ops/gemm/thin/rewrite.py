@@ -24,12 +24,12 @@ _FEWEST_ROWS = 64  # with fewer, reading the weights takes all the time
 _DEEP = {aten.mm.default: 0, aten.addmm.default: 1, packed_mm: 0}  # with the place of the input
 
 
-def _add_thin(total: Tensor, a: Tensor, b: Tensor, alpha: float) -> Tensor:
-    """Inductor would take an `addmm` apart again."""
+def _add_thin(a: Tensor, b: Tensor, alpha: float, total: Tensor) -> Tensor:
+    """Inductor would take an `addmm` apart again. It lowers the operands in this order."""
     return torch.addmm(total, a, b, alpha=alpha)
 
 
-add_thin = define("add_thin", _add_thin, lambda total, *_: total.new_empty(total.shape))
+add_thin = define("add_thin", _add_thin, lambda *args: args[-1].new_empty(args[-1].shape))
 
 
 class _Term(NamedTuple):
@@ -141,16 +141,16 @@ def _pairs(root: Node) -> Iterator[tuple[_Term, _Term]]:
 def _join(deep: _Term, thin: _Term) -> None:
     """The later term becomes the sum of both, and the earlier one leaves its sum."""
     earlier, later = sorted([deep, thin], key=lambda term: term.matmul)
+    (needless,) = earlier.top.users
     if later is thin:
         thin.matmul.prepend(deep.matmul)
     before = later.matmul.next
-    joined = joint_graph.call(before, add_thin, deep.matmul, *thin.matmul.args, thin.factor)
+    joined = joint_graph.call(before, add_thin, *thin.matmul.args, thin.factor, deep.matmul)
     joined.meta = deep.matmul.meta | {"val": _traced(joined)}
     for node in later.between():
         if node.target is aten.mul.Tensor:
             node.replace_all_uses_with(node.all_input_nodes[0])
     later.matmul.replace_all_uses_with(joined, lambda user: user is not joined)
-    (needless,) = earlier.top.users
     needless.replace_all_uses_with(
         next(x for x in needless.all_input_nodes if x is not earlier.top)
     )

@@ -1,18 +1,26 @@
 """The tuner times experts with uneven loads, and on fewer of them where memory is short."""
 
+import json
+
 import pytest
 import torch
-from harness import operands_of
-from test_grouped import assert_grouped, ends_of, experts_launches, matrix
+import torch.nn.functional as F
+from harness import DEVICE, assert_accurate, in_float64, operands_of, runtime_of
+from test_grouped import assert_grouped, ends_of, experts_launches, in_a_loop, matrix
 
 from inductor_rocm.cache.entry import Status
 from inductor_rocm.cache.store import Store
+from inductor_rocm.cli import main
+from inductor_rocm.heuristics import rank_gemm
+from inductor_rocm.ops.gemm.experts import library
 from inductor_rocm.ops.gemm.experts.task import ExpertsTask
+from inductor_rocm.ops.gemm.shapes import grouped_problem
 
 
 @pytest.mark.parametrize("is_short", [False, True])
 def test_a_grouped_matmul_is_tuned(rig, launches, monkeypatch, is_short):
     monkeypatch.setattr("inductor_rocm.tuning.job._COUNTS", {"quick": (1, 0)})
+    monkeypatch.setattr(library, "takes", lambda *_: False)
     if is_short:
         stand_ins = ExpertsTask.stand_ins
         monkeypatch.setattr(ExpertsTask, "stand_ins", lambda task: iter([*stand_ins(task)][1:]))
@@ -25,3 +33,41 @@ def test_a_grouped_matmul_is_tuned(rig, launches, monkeypatch, is_short):
     assert experts_launches(launches)[-1].constants["BLOCK_N"] == entry.best.config.block_n
     loads = operands_of(rig.task).tensors["groups"].diff()
     assert loads.max() > 2 * loads.min() >= 0
+
+
+@pytest.mark.parametrize("library_wins", [pytest.param(False, marks=pytest.mark.sweep), True])
+def test_pytorchs_kernel_competes_where_it_is_one(rig, launches, monkeypatch, library_wins):
+    def block(multiply, x, up, down, bias, keys, ends):
+        experts, order = keys.sort()
+        gate, other = (multiply(x[order // 2], up, ends) + bias[experts]).chunk(2, -1)
+        result = multiply(F.silu(gate) * other, down, ends)
+        return torch.empty_like(result).index_put([order], result)
+
+    monkeypatch.setattr("inductor_rocm.tuning.job._COUNTS", {"quick": (1, 0)})
+    monkeypatch.setattr(library, "takes", lambda *_: True)
+    rig.claimed_by_problem = lambda _, is_library: 1e-3 if is_library == library_wins else 2e-3
+    keys = torch.arange(48, device=DEVICE) % 3
+    args = (
+        matrix(24, 16),
+        matrix(3, 16, 32),
+        matrix(3, 16, 8),
+        matrix(3, 32),
+        keys,
+        ends_of(16, 16, 16),
+    )
+    with torch._inductor.config.patch(fx_graph_cache=False):
+        result = rig.compile(block)(torch._grouped_mm, *args)
+    assert_accurate(result, block(in_a_loop, *args), block(in_a_loop, *in_float64(args)))
+    assert len(experts_launches(launches)) == (0 if library_wins else 2)
+
+
+def test_the_ranking_is_the_tuners(capsys):
+    problem = grouped_problem((16384, 1536, 2048), "bf16", "rc", 128, None)
+    ranked = rank_gemm("gfx1201", m=16384, n=1536, k=2048, dtype="bf16", experts=128)
+    assert ranked[:8] == ExpertsTask(problem, runtime_of("gfx1201")).configs[:8]
+    assert not library.takes(problem, runtime_of("gfx942").target)
+    command = (
+        "configs 8x2880x2880 --experts 32 --weights mxfp4 --arch gfx1201 --top 1 --build --json"
+    )
+    assert main(command.split()) == 0
+    assert json.loads(capsys.readouterr().out)["configs"][0]["built"]["spills"] == 0

@@ -108,16 +108,44 @@ def test_transformers_fallback_with_odd_sizes(arch, dtype, launches):
     assert len(experts_launches(launches)) == 3
 
 
+@on("gfx1100")
+@pytest.mark.parametrize("dtype", [torch.half, pytest.param(torch.float32, marks=sweep)], ids=str)
+def test_pytorchs_op_in_any_dtype_and_alignment(arch, dtype, launches):
+    def step(multiply, a, b, ends):
+        a, b = a.detach().requires_grad_(), b.detach().requires_grad_()
+        result = multiply(a, b, ends)
+        return [result, *torch.autograd.grad(result.sin().sum(), [a, b])]
+
+    compiled = ours(lambda a, b, ends: F.grouped_mm(a, b, offs=ends), arch)
+    operands = randn(23, 19, dtype=dtype) / 4, randn(3, 19, 13, dtype=dtype), ends_of(4, 0, 19)
+    wide = step(in_a_loop, *in_float64(operands))
+    assert_accurate(step(compiled, *operands), step(in_a_loop, *operands), wide)
+    assert len(experts_launches(launches)) == 3
+    with pytest.raises(RuntimeError, match="int32"):
+        compiled(*operands[:2], operands[2].long())
+
+
+def by_recipe(a, b, scale_a, scale_b, ends):
+    rows = F.ScalingType.RowWise
+    return F.scaled_grouped_mm(a, b, scale_a, rows, scale_b, rows, offs=ends)
+
+
 @on("gfx1201", sweep=("gfx1100", "gfx950"))
-@pytest.mark.parametrize("form", ["rows", pytest.param("depth", marks=sweep)])
+@pytest.mark.parametrize(
+    "form", ["rows", *(pytest.param(x, marks=sweep) for x in ("depth", "recipe"))]
+)
 def test_fp8_with_a_scale_for_each_row(arch, form, launches):
     if runtime_of(arch).target.chip.fp8_family == "fnuz":
         pytest.skip("its fp8 types are the other family")
-    ends, is_rows = ends_of(16, 0, 32), form == "rows"
+    if form == "recipe" and torch.__version__ < "2.14":
+        pytest.skip("this torch cannot trace F.scaled_grouped_mm")
+    ends, is_rows = ends_of(16, 0, 32), form != "depth"
     a, b = (randn(48, 32), randn(3, 16, 32)) if is_rows else (randn(32, 48), randn(16, 48))
     a, b = a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn).mT
     scales = [torch.rand(size, device=DEVICE) for size in ([48, (3, 16)] if is_rows else [96, 48])]
-    result = ours(torch._scaled_grouped_mm, arch)(a, b, *scales, ends)
+    result = ours(by_recipe if form == "recipe" else torch._scaled_grouped_mm, arch)(
+        a, b, *scales, ends
+    )
     if is_rows:
         exact = in_a_loop(a.double() * scales[0][:, None], b.double() * scales[1][:, None], ends)
     else:
