@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from inductor_rocm.compat import hooks
 from inductor_rocm.compat.inductor_fixes import (  # noqa: F401  # importing registers the fixes
     arg_reductions,
+    asserts,
     code_pages,
     grouped_shapes,
     hidden_matmuls,

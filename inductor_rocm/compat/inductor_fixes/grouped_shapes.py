@@ -25,7 +25,8 @@ def install() -> None:
         is_plain = a.dtype == b.dtype and named.get("out_dtype") in (None, a.dtype)
         if not (is_plain and a.dtype in _FLOATS and min(a.dim(), b.dim()) > 1 and is_ours()):
             return stock(a, b, *args, **named)
-        stock(_acceptable(a), _acceptable(b), *args, **named | {"out_dtype": None})  # which checks
+        named["out_dtype"] = None
+        stock(_acceptable(a), _acceptable(b), *args, **named)  # for its checks
         return rules._create_grouped_mm_output_tensor(a, b, named.get("offs"), a.dtype)
 
     rules._meta_grouped_mm_common = shape_of  # type: ignore[assignment]

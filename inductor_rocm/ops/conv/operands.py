@@ -28,7 +28,8 @@ class ConvOperands(Operands[ConvProblem]):
 
     def library(self, name: str | None = None) -> Tensors:
         """Without the bias, which Inductor adds in a kernel of its own."""
-        return {"out": torch.convolution(*self._library_operands, None, *self.problem.geometry)}
+        x, weight = self._library_operands
+        return {"out": torch.convolution(x, weight, None, *self.problem.geometry)}
 
     def differs_from_library(self, name: str | None) -> str | None:
         """The library is never given a slice: MIOpen would search again for each new shape."""

@@ -32,7 +32,7 @@ add_product = define("add_product", _add_product, _empty)
 @torch.library.custom_op("inductor_rocm::addmm_", mutates_args=["total"])
 def _by_library(total: Tensor, a: Tensor, b: Tensor, beta: float, library: str | None) -> None:
     if a.dtype != total.dtype:
-        torch.addmm(total, a, b, total.dtype, beta=beta, out=total)  # type: ignore[call-overload]
+        torch.addmm(total, a, b, total.dtype, beta=beta, out=total)
     elif library is None:
         total.addmm_(a, b, beta=beta)
     else:

@@ -32,7 +32,7 @@ class Returned(NamedTuple):
 
 
 def find(module: GraphModule, losses: Sequence[Node]) -> Returned | None:
-    outputs = module.graph.output_node().args[0]
+    outputs: Any = module.graph.output_node().args[0]
     if not graphs.may_add_outputs(module) or not isinstance(outputs, tuple | list):
         return None
     behind_a_loss = _ancestors(losses, lambda _: True)
@@ -90,7 +90,7 @@ def detached(module: GraphModule, returned: Returned) -> Iterator[None]:
     try:
         yield
     finally:
-        outputs = [*output.args[0][: len(outputs)]]  # type: ignore[index]
+        outputs = [*output.args[0][: len(outputs)]]
         outputs[returned.place] = outputs[returned.place].args[0]
         output.args = (tuple(outputs),)
         module.recompile()

@@ -126,5 +126,5 @@ def _taken(tensor: Tensor, rows: Tensor) -> Tensor:
     return torch.ops.aten._unsafe_index(tensor, [rows])
 
 
-def _added(total: Tensor | None, part: Tensor | None) -> Tensor | None:
+def _added(total: Tensor | None, part: Any) -> Tensor | None:
     return part if total is None else total + part

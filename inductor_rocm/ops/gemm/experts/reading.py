@@ -63,8 +63,8 @@ def find(node: Node) -> Iterator[Found]:
             yield from _grouped(user, pair[0], pair[1], ends)
     elif str(node.target) in _GROUPED:
         names = [each.name for each in node.target._schema.arguments]  # type: ignore[union-attr]
-        named = dict(zip(names, args, strict=False)) | node.kwargs
-        scales = [named[name] for name in ("scale_a", "scale_b") if name in named]
+        named: Any = dict(zip(names, args, strict=False)) | node.kwargs
+        scales: Any = [named[name] for name in ("scale_a", "scale_b") if name in named]
         is_plain = named.get("bias") is None and named.get("scale_result") is None
         if "recipe_a" in named:  # then there are lists of scales
             recipes = [*named["recipe_a"], *named["recipe_b"]]

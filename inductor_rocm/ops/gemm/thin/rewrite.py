@@ -21,7 +21,8 @@ aten = torch.ops.aten
 _HIGHEST_RANK = 128
 _LEAST_DEPTH = 8  # of the other matmul, in multiples of the rank
 _FEWEST_ROWS = 64  # with fewer, reading the weights takes all the time
-_DEEP = {aten.mm.default: 0, aten.addmm.default: 1, packed_mm: 0}  # with the place of the input
+# The place of the input among each op's arguments.
+_DEEP: dict[object, int] = {aten.mm.default: 0, aten.addmm.default: 1, packed_mm: 0}
 
 
 def _add_thin(a: Tensor, b: Tensor, alpha: float, total: Tensor) -> Tensor:
@@ -74,7 +75,7 @@ def _may_change(node: Node) -> bool:
 
 
 def _is_like(one: Any, other: Node) -> bool:
-    if not (isinstance(one, Node) and graphs.is_plain_tensor(value := one.meta.get("val"))):
+    if not (isinstance(one, Node) and graphs.is_plain_tensor(value := graphs.traced_value(one))):
         return False
     alike = (value.dtype, str(value.shape)) == (_traced(other).dtype, str(_traced(other).shape))
     return alike and joint_graph.is_contiguous(value) and ir.placement(one) == ir.placement(other)

@@ -6,11 +6,11 @@ from harness import (
     DEVICE,
     ON_GPU,
     assert_accurate,
-    assert_trains_like_eager,
     in_float64,
     on,
     ours,
     randn,
+    training_step,
 )
 from test_grouped import experts_launches
 
@@ -97,7 +97,15 @@ def test_a_block_matches_eager(arch, family, implementation, dtype, launches):
 @pytest.mark.parametrize("family", ["Qwen3Moe", "GptOss"])
 def test_gradients(arch, family, launches):
     block = Block(family, "grouped_mm", torch.half)
-    assert_trains_like_eager(ours(block, arch), block, randn(1, 9, 32))
+    x, upstream = randn(1, 9, 32).requires_grad_(), randn(1, 9, 32)
+    wide = in_float64_by_a_loop(block)
+    assert_accurate(
+        *(
+            training_step(each, block.parameters(), x, upstream)
+            for each in (ours(block, arch), block)
+        ),
+        training_step(wide, wide.parameters(), in_float64(x), upstream),
+    )
     assert len(experts_launches(launches)) == 2 * 3
 
 

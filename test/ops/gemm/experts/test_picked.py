@@ -50,6 +50,16 @@ def test_spellings(arch, name, launches):
 
 
 @on("gfx1100")
+def test_lanes_past_the_last_index_are_not_checked(arch, launches):
+    def layer(w, x, ids):
+        return w[ids[:, 0] - 9] @ x[..., None]
+
+    w, x, ids = inputs()
+    assert_matches_eager(ours(layer, arch), layer, w, x, ids + 9)
+    assert experts_launches(launches)
+
+
+@on("gfx1100")
 @pytest.mark.parametrize("name", some(NEAR_MISSES))
 def test_near_misses(arch, name, launches):
     assert_matches_eager(ours(NEAR_MISSES[name], arch), NEAR_MISSES[name], *inputs())
