@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from inductor_rocm import emulator
 from inductor_rocm.backend import compile_graph
 from inductor_rocm.compat.compiled import template_name
+from inductor_rocm.compat.inductor_fixes.asserts import have_messages
 from inductor_rocm.heuristics import GemmConfig
 from inductor_rocm.heuristics.targets import find_target
 from inductor_rocm.ops.gemm.problem import GemmProblem
@@ -198,6 +199,11 @@ def assert_trains_like_eager(compiled, model, x):
         training_step(model, model.parameters(), x, gradient),
         training_step(wide, wide.parameters(), in_float64(x), gradient),
     )
+
+
+def trapping(message):
+    """Expect an emulated kernel's assertion to fail. Before Triton 3.7 it has no message."""
+    return pytest.raises(emulator.errors.KernelTrap, match=message if have_messages() else None)
 
 
 def python(*args, env=None, check=True, **kwargs):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, ON_GPU, assert_accurate, in_float64, on, ours, randn
+from harness import DEVICE, ON_GPU, assert_accurate, in_float64, on, ours, randn, trapping
 from loss_helpers import (
     CLASSES,
     HIDDEN,
@@ -15,8 +15,6 @@ from loss_helpers import (
     widened,
 )
 from packed_helpers import sampled
-
-from inductor_rocm.emulator.errors import KernelTrap
 
 sweep = pytest.mark.sweep
 
@@ -198,7 +196,7 @@ def test_labels_at_the_edges(arch, launches):
     assert not gradient.any()
     for label in () if ON_GPU else (CLASSES, -1, 2**32):  # which would end the use of a GPU
         labels[1, -1] = label
-        with pytest.raises(KernelTrap):
+        with trapping("neither a class nor ignore_index"):
             compiled(*tensors, labels)
 
 

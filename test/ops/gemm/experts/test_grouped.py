@@ -6,9 +6,17 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, ON_GPU, assert_accurate, in_float64, on, ours, randn, runtime_of
-
-from inductor_rocm.emulator.errors import KernelTrap
+from harness import (
+    DEVICE,
+    ON_GPU,
+    assert_accurate,
+    in_float64,
+    on,
+    ours,
+    randn,
+    runtime_of,
+    trapping,
+)
 
 sweep = pytest.mark.sweep
 BF16 = torch.bfloat16
@@ -160,5 +168,5 @@ def test_fp8_with_a_scale_for_each_row(arch, form, launches):
 def test_bad_offsets_give_an_error(arch):
     compiled, a, b = ours(torch._grouped_mm, arch), matrix(16, 8), matrix(3, 8, 8)
     for ends in ([8, 4, 16], [4, 8, 17], [-1, 4, 8]):
-        with pytest.raises(KernelTrap, match="offsets of a grouped matmul must not fall"):
+        with trapping("offsets of a grouped matmul must not fall"):
             compiled(a, b, torch.tensor(ends, dtype=torch.int32))

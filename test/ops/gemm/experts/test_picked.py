@@ -3,11 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, ON_GPU, assert_accurate, assert_matches_eager, on, ours, randn
+from harness import DEVICE, ON_GPU, assert_accurate, assert_matches_eager, on, ours, randn, trapping
 from packed_helpers import sampled
 from test_grouped import ends_of, experts_launches
 
-from inductor_rocm.emulator.errors import KernelTrap
 from inductor_rocm.ops.gemm.packed.formats import FORMATS
 
 sweep = pytest.mark.sweep
@@ -84,7 +83,7 @@ def test_a_bias_that_is_added_after_a_later_matmul(arch, launches):
 def test_an_expert_out_of_range_gives_an_error(arch, bad):
     w, x, ids = inputs()
     ids[1, 0] = bad
-    with pytest.raises(KernelTrap, match="expert's index is out of range"):
+    with trapping("expert's index is out of range"):
         ours(SPELLINGS["on the left"], arch)(w, x, ids)
 
 
