@@ -2,6 +2,7 @@
 
 It needs no GPU: give it the models.json of an earlier run. `explain` leaves out the workspaces of
 the BLAS libraries, which differ between the vendors, so the measured ones are added to its figure.
+It is asked twice: as if our templates won every race, and as if the libraries did.
 """
 
 from __future__ import annotations
@@ -26,12 +27,14 @@ class _Estimated(Exception):
     """It ends the step, whose remainder needs real tensors."""
 
 
-def estimate(name: str, setup: Setup, arch: str) -> int:
+def estimate(name: str, setup: Setup, arch: str, tune: str) -> int:
     work = build(name, setup, "cpu" if "train" in name else "meta")  # `meta` has no autocast
 
     def explain(*args: Any, **kwargs: Any) -> None:
         trains = torch.is_grad_enabled()
-        report = inductor_rocm.explain(work.model, args, kwargs, backward=trains, arch=arch)
+        report = inductor_rocm.explain(
+            work.model, args, kwargs, backward=trains, arch=arch, tune=tune
+        )
         # `explain` knows of no optimizer. AdamW keeps two numbers for each weight.
         moments = 2 * sum(each.nbytes for each in work.model.parameters()) * (name == "gpt2-train")
         raise _Estimated(report.peak_bytes + moments)
@@ -55,11 +58,14 @@ def main() -> int:
     for name in args.models or document["results"]:
         if "peak_bytes" in (run := document["results"][name].get("ours", {})):
             measured, workspaces = run["peak_bytes"], run["workspace_bytes"]
-            estimated = estimate(name, setup, args.arch)
-            worst = max(worst, abs(off := (estimated + workspaces) / measured - 1))
-            rows.append([name, measured >> 20, workspaces >> 20, estimated >> 20, f"{off:+.1%}"])
+            both = [
+                estimate(name, setup, args.arch, tune) + workspaces for tune in ("quick", "off")
+            ]
+            worst = max(worst, min(abs(each / measured - 1) for each in both))
+            cells = (f"{each >> 20} ({each / measured - 1:+.1%})" for each in both)
+            rows.append([name, measured >> 20, workspaces >> 20, *cells])
             print(*rows[-1], file=sys.stderr, flush=True)
-    header = "model", "measured, MiB", "of that, workspaces", "explain", "difference"
+    header = "model", "measured, MiB", "of that, workspaces", "explain", "with the libraries"
     print(format_table(header, rows))
     return not rows or worst > _ALLOWED
 

@@ -21,13 +21,13 @@ _DIRECT_SUMS = (16, 8, 4)  # per lane: on an H200, best first where loads are ve
 _DIRECT_WARPS = (4, 8)
 _DIRECT_RUN_BYTES = (128, 64, 256, 32, 16)  # of channels, best first: a cache line
 LONGEST_STRIP_KERNEL = 15  # a strip's kernel has code for each of these taps
-# A lane's pixels in a strip and its channels, best first, by whether the kernel is long.
+# A lane's pixels in a strip and its channels, by whether the kernel is long. Best first on an H200.
 _STRIPS = {
-    False: ((4, 8), (8, 4), (2, 8), (4, 4), (8, 2)),
-    True: ((8, 4), (8, 2), (4, 4), (16, 2), (4, 8)),
+    False: ((8, 2), (4, 8), (8, 4), (4, 4), (2, 8)),
+    True: ((8, 2), (16, 2), (8, 4), (4, 8), (4, 4)),
 }
 _STRIP_WIDTHS = (64, 32, 16, 8)  # in channels, best first
-_MERGED_WIDTHS = (32, 16, 64)  # likewise. A matrix instruction wastes more on a wider one.
+_MERGED_WIDTHS = (32, 64, 16)  # likewise. A wider one reads longer runs, and multiplies more zeros.
 _MERGED_TILES = ((128, 2), (64, 2), (128, 1))  # pixels and stages
 _UNPIPELINED_ROWS = 128  # few enough for other workgroups to hide the latency
 _VGPRS_PER_LOAD = 3  # beyond a GEMM's: the pixel's place on two axes, and its masked offset

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from inductor_rocm.heuristics.conv import (
     merges,
     strip_configs,
 )
-from inductor_rocm.heuristics.gemm.cost import SUM_BYTES, Size
+from inductor_rocm.heuristics.gemm.cost import SUM_BYTES, Estimate, Size, Step
 from inductor_rocm.heuristics.gemm.footprint import MATRIX_SIDE, WIDEST_LOAD, Inputs, Loads
 from inductor_rocm.heuristics.gemm.space import vgpr_limit
 from inductor_rocm.heuristics.gemm.tiles import RankedConfig, Ranking
@@ -27,6 +28,7 @@ _MOST_SPLITS = 512
 _MOST_PARTIAL_BYTES = 32 * MIB
 _STRIP_WORKGROUPS = 4  # per CU
 _LEAST_STEPS = 2  # of a workgroup, which then adds up its lanes' sums
+_LOAD_COST = 2.5  # times a GEMM's, since each finds its pixel first; fitted on an H200
 _VGPRS_PER_LOAD = 4  # beyond a GEMM's: the pixel's place, the tap's, and the masked offset
 
 
@@ -61,8 +63,6 @@ def rank_weights(
 
 
 class _Ranking(Ranking):
-    splits = tuple(2**power for power in range(1, _MOST_SPLITS.bit_length()))
-
     def __init__(
         self, target: Target, shape: WeightsShape, merged: int, triton: tuple[int, int]
     ) -> None:
@@ -80,6 +80,16 @@ class _Ranking(Ranking):
         rows = max(shape.coarse * merged, MATRIX_SIDE)
         size = Size(shape.groups // merged, rows, shape.fine * merged * taps, shape.pixels)
         super().__init__(target, inputs, size, triton)
+
+    def splits(self, tiles: int, step: Step) -> Sequence[int]:
+        """Those that just fill each processor, with one workgroup or with as many as fit."""
+        rooms = (self._target.processors * count for count in {1, min(step.resident, 4)})
+        found = {min(room // tiles, self.most_splits(step), _MOST_SPLITS) for room in rooms}
+        return sorted(split for split in found if split > 1)
+
+    def estimate(self, candidate: RankedConfig) -> Estimate:
+        loads = {name: getattr(candidate.step, name) * _LOAD_COST for name in ("load_a", "load_b")}
+        return super().estimate(candidate._replace(step=candidate.step._replace(**loads)))
 
     def may_spill(self, candidate: RankedConfig) -> bool:
         tile, chip = candidate.shape.tile, self._chip

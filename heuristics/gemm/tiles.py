@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from inductor_rocm.heuristics.calibration import calibration
@@ -13,6 +14,7 @@ from inductor_rocm.heuristics.gemm.cost import SUM_BYTES, Estimate, Model, Size,
 from inductor_rocm.heuristics.gemm.footprint import Inputs
 from inductor_rocm.heuristics.targets import MIB, Target
 
+_SPLITS = (2, 4, 8, 16, 32)
 _SPLITS_PER_TILE = 3  # the largest that are allowed
 _MAX_PARTIAL_BYTES = 64 * MIB
 _FILLING_WORKGROUPS = 2  # per CU
@@ -29,8 +31,6 @@ class RankedConfig(NamedTuple):
 class Ranking:
     """The candidates for one problem, best first."""
 
-    splits: tuple[int, ...] = (2, 4, 8, 16, 32)
-
     def __init__(self, target: Target, inputs: Inputs, size: Size, triton: tuple[int, int]) -> None:
         self._target, self._size = target, size
         self._model = Model(target, inputs, size)
@@ -41,25 +41,27 @@ class Ranking:
                 if each.step.m > tallest or each.step.n > widest:
                     oversized.append(each)
                 else:
-                    useful += [each, *self._splits(each)]
+                    useful += [each, *self._with_splits(each)]
         self.candidates = self._in_order(useful) + oversized[::-1]
 
     def estimate(self, candidate: RankedConfig) -> Estimate:
         return self._model.estimate(candidate.step, candidate.config.split_k)
 
-    def _splits(self, candidate: RankedConfig) -> list[RankedConfig]:
+    def splits(self, tiles: int, step: Step) -> Sequence[int]:
         """K is split only to fill a chip that the tiles leave idle."""
-        (batch, m, n, k), step, target = self._size, candidate.step, self._target
-        tiles = batch * -(-m // step.m) * -(-n // step.n)
+        target = self._target
         room = min(target.processors * step.resident, _FILLING_WORKGROUPS * target.cus)
-        most = min(
-            (2 * room - 1) // tiles, k // step.k, _MAX_PARTIAL_BYTES // (batch * m * n * SUM_BYTES)
-        )
-        allowed = self.splits[: max(most.bit_length() - 1, 0)]
-        return [
-            RankedConfig(_split(candidate.config, split), candidate.shape, step)
-            for split in allowed[-_SPLITS_PER_TILE:]
-        ]
+        most = min((2 * room - 1) // tiles, self.most_splits(step))
+        return _SPLITS[: max(most.bit_length() - 1, 0)][-_SPLITS_PER_TILE:]
+
+    def most_splits(self, step: Step) -> int:
+        batch, m, n, k = self._size
+        return min(k // step.k, _MAX_PARTIAL_BYTES // (batch * m * n * SUM_BYTES))
+
+    def _with_splits(self, candidate: RankedConfig) -> list[RankedConfig]:
+        (batch, m, n, _), step = self._size, candidate.step
+        splits = self.splits(batch * -(-m // step.m) * -(-n // step.n), step)
+        return [RankedConfig(_split(candidate.config, x), candidate.shape, step) for x in splits]
 
     def _in_order(self, candidates: list[RankedConfig]) -> list[RankedConfig]:
         """Sort by time, but mark each config down for the better ones that are like it.

@@ -21,6 +21,7 @@ _MOST_LOADS = 4  # of a lane in each step, with 64 sums. More would spill.
 _LDS_ELEMENT_OPS = 1.5  # the multiplications that a lane could do while LDS gives it an element
 _STAGING_OPS = 12  # to load a quad and store it in LDS
 _BARRIER_OPS = 40
+_LONE_WAIT = 0.6  # of its work, that a workgroup waits if no other fills in; from an H200
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,5 +60,7 @@ def _clocks(target: Target, size: Size, config: VectorConfig, sums: int, loads: 
         vgprs=vgprs, lds_bytes=lds_bytes, num_warps=config.num_warps
     )
     rate = chip.flops_per_clock["fp32"] / 2 * chip.cus_per_processor
-    busy = share * config.num_warps * chip.wave_size * ops / rate
+    busy = (
+        share * config.num_warps * chip.wave_size * ops / rate * (1 + _LONE_WAIT / min(resident, 4))
+    )
     return steps * max(busy, -(-share // resident) * max(ops, calibration(chip).latency))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from inductor_rocm.compat import settings
 from inductor_rocm.heuristics import GemmConfig
 from inductor_rocm.heuristics.gemm.cost import Size
 from inductor_rocm.heuristics.gemm.hip import HipGemmConfig, rank_hip_gemm
-from inductor_rocm.heuristics.gemm.vector import rank_vector
+from inductor_rocm.heuristics.gemm.vector import VectorConfig, rank_vector
 from inductor_rocm.heuristics.targets import MIB
 from inductor_rocm.ops.gemm import hip_launches, launches, libraries
 from inductor_rocm.ops.gemm.operands import GemmOperands
@@ -19,12 +20,13 @@ from inductor_rocm.ops.gemm.smaller import ever_smaller
 from inductor_rocm.tuning.launch import Launch
 from inductor_rocm.tuning.plan import padded, total_bytes
 from inductor_rocm.tuning.rivals import Rivals
-from inductor_rocm.tuning.task import AnyTask, Task, serves
+from inductor_rocm.tuning.task import AnyTask, Shortlist, Task, serves
 from inductor_rocm.tuning.tensors import Tensor
 from inductor_rocm.tuning.vendor import call, support
 from inductor_rocm.tuning.vendor.prober import Prober
 
 _LEAST_SLICE_BYTES = MIB
+_LARGE_FLOPS = 2**28  # below this, splitting K matters more, and only Triton's kernel does
 
 
 @serves(GemmProblem)
@@ -47,6 +49,13 @@ class GemmTask(Task[GemmProblem, GemmConfig]):
             described: Any = {"dtype": problem.dtype, "layout": problem.layout, **size._asdict()}
             ranked = rank_hip_gemm(self.target, fixed_m=fixed_m, **described)
         return [config for config in ranked if problem.can_launch(config, self.target.chip)]
+
+    @functools.cached_property
+    def shortlist(self) -> Shortlist:
+        """Without a matrix unit, HIP's kernel is several times as fast on a large matmul."""
+        triton, hip = found = super().shortlist
+        is_first = hip and isinstance(hip[0], VectorConfig) and self.problem.flops >= _LARGE_FLOPS
+        return Shortlist(hip, triton) if is_first else found
 
     def launches(self, config: GemmConfig) -> Sequence[Launch]:
         if isinstance(config, HipGemmConfig):

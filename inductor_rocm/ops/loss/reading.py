@@ -190,6 +190,7 @@ def _step(value: Value, axis: int) -> tuple[Value, Step]:
         source, other = other, source
     _require(_is_like(source, value) and len(call.args) == 2)
     operand = _operand(other, value, axis)
+    _require(call.name != "div" or torch.is_tensor(operand) or operand != 0)
     return source, Step("add", -operand) if call.name == "sub" else Step(call.name, operand)
 
 
@@ -205,7 +206,8 @@ def _operand(operand: Any, value: Value, axis: int) -> Any:
         return number
     sizes = enumerate(operand.shape, len(value.shape) - len(operand.shape))
     _require(operand.is_current and all(at == axis or _same(size, 1) for at, size in sizes))
-    return operand.tensor.to(value.tensor.device).reshape(-1).clone()
+    dtype = operand.dtype if operand.dtype.is_floating_point else torch.float32
+    return operand.tensor.to(value.tensor.device, dtype, copy=True).reshape(-1)
 
 
 def _matmul(value: Value, axis: int) -> tuple[Tensor, Tensor, Step | None]:

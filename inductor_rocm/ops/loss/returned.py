@@ -103,25 +103,51 @@ def reattaching(
     inputs = {node: at for at, node in enumerate(module.graph.find_nodes(op="placeholder"))}
     places = [inputs.get(each) for each in returned.sources]
     place, count = returned.place, len(module.graph.output_node().args[0])  # type: ignore[arg-type]
-    gradients = torch.compile(returned.gradients, backend=backend)
+    _, *given = returned.gradients.graph.find_nodes(op="placeholder")
+    gradients = _Gradients(
+        torch.compile(returned.gradients, backend=backend), [*map(_is_read, given)]
+    )
 
     def run(*args: Any) -> list[Any]:
         outputs = [*compiled(*args)]
         added = iter(outputs[count:])
         sources = (next(added) if at is None else args[at] for at in places)
-        outputs[place] = _Reattach.apply(gradients, outputs[place].detach, *sources)
+        with torch.enable_grad():  # the graph may have switched it on, or off at its end
+            outputs[place] = _Reattach.apply(gradients, outputs[place].detach, *sources)
         return outputs[:count]
 
     return functools.wraps(compiled, updated=())(run)
+
+
+def _is_read(source: Node) -> bool:
+    return any(
+        _is_read(user) if joint_graph.is_view(user) else "sym_" not in str(user.target)
+        for user in source.users
+    )
+
+
+class _Gradients(NamedTuple):
+    compute: Callable[..., Any]
+    reads: Sequence[bool]  # for each source, whether its elements matter
 
 
 class _Reattach(torch.autograd.Function):
     """It gets the logits from a function, since an input could not later be changed in place."""
 
     @staticmethod
-    def forward(ctx: Any, gradients: Any, logits: Callable[[], Tensor], *sources: Any) -> Tensor:
-        ctx.gradients, ctx.numbers = gradients, [None if torch.is_tensor(x) else x for x in sources]
-        ctx.save_for_backward(*(x if torch.is_tensor(x) else None for x in sources))
+    def forward(
+        ctx: Any, gradients: _Gradients, logits: Callable[[], Tensor], *sources: Any
+    ) -> Tensor:
+        pairs = [*zip(sources, gradients.reads, strict=True)]
+        ctx.save_for_backward(
+            *(x if torch.is_tensor(x) and is_read else None for x, is_read in pairs)
+        )
+        # The others may change in the meantime, as they may in eager PyTorch.
+        ctx.others = [
+            x if not torch.is_tensor(x) else None if is_read else torch.empty_like(x, device="meta")
+            for x, is_read in pairs
+        ]
+        ctx.compute = gradients.compute
         ctx.set_materialize_grads(False)
         return logits()
 
@@ -130,7 +156,11 @@ class _Reattach(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor | None) -> tuple[Tensor | None, ...]:
         if upstream is None:
             return (None,) * len(ctx.needs_input_grad)
-        pairs = zip(ctx.saved_tensors, ctx.numbers, strict=True)
-        sources = (number if tensor is None else tensor.detach() for tensor, number in pairs)
+        others = (
+            torch.empty_like(x, device=upstream.device) if torch.is_tensor(x) else x
+            for x in ctx.others
+        )
+        pairs = zip(ctx.saved_tensors, others, strict=True)
+        sources = (other if saved is None else saved.detach() for saved, other in pairs)
         with torch.autocast(upstream.device.type, enabled=False):
-            return None, None, *ctx.gradients(upstream.contiguous(), *sources)
+            return None, None, *ctx.compute(upstream.contiguous(), *sources)

@@ -115,7 +115,7 @@ class Sweep:
     def _unit(self, upstream: Tensor | None) -> Tensor:
         """The loss's scale is not known yet. So fill fp16's range, as far as nothing overflows."""
         mass = self.own.abs().amax() + (0 if self.spread is None else self.spread.abs().sum())
-        mass = mass if upstream is None else mass * upstream.abs().amax()
+        mass = mass if upstream is None else mass * upstream.nan_to_num(0, 0, 0).abs().amax()
         largest = self.weight.abs().amax().float().clamp(min=1)
         bound = mass * largest * steps.steepest(self.steps) / _FP16_ROOM
         return bound.clamp(min=torch.finfo(bound.dtype).tiny)

@@ -36,8 +36,8 @@ def thin(launches):
 @on("gfx1100", sweep=("gfx942", "gfx1030"))
 @pytest.mark.parametrize("rank", [8, pytest.param(40, marks=sweep)])
 def test_both_passes(arch, rank, launches):
-    model = Two(rank).to(DEVICE).half()
-    assert_trains_like_eager(ours(model, arch), model, randn(2, 35, 8 * rank + 8))
+    model = Two(rank).to(DEVICE).bfloat16()
+    assert_trains_like_eager(ours(model, arch), model, randn(2, 35, 8 * rank + 8).bfloat16())
     assert thin(launches) == [rank] * 4
 
 
@@ -46,7 +46,7 @@ def operands(rows=70):
 
 
 SUMS = {
-    "thin first": lambda x, w, t, u, c: (t @ u * -2 + c) + x @ w,
+    "thin first": lambda x, w, t, u, c: (t @ u * -2 + x @ w) + c,
     "far apart": lambda x, w, t, u, c: (x @ w + c) + (t.sin() @ u + c * c),
     "two thin ones": lambda x, w, t, u, c: x @ w + t @ u * 2 + t.cos() @ u * 3,
 }
@@ -66,7 +66,8 @@ NEAR_MISSES = {
 @pytest.mark.parametrize("name", [*SUMS, *NEAR_MISSES])
 def test_sums_and_near_misses(arch, name, launches):
     function = (SUMS | NEAR_MISSES)[name]
-    assert_matches_eager(ours(function, arch), function, *operands())
+    args = [each.bfloat16() for each in operands()]
+    assert_matches_eager(ours(function, arch), function, *args)
     assert len(thin(launches)) == (name in SUMS)
 
 
@@ -110,3 +111,9 @@ def test_it_is_fused_only_where_that_was_faster(fused_seconds, rig, launches):
     rig.claimed_by_problem = lambda problem, _: fused_seconds if problem.thin else 1e-3
     assert_matches_eager(rig.compile(SUMS["thin first"]), SUMS["thin first"], *operands())
     assert bool(thin(launches)) == (fused_seconds < 2e-3)
+
+
+@on(sweep=("gfx1100",))
+def test_a_sum_in_fp16_keeps_its_order(arch, launches):
+    assert_matches_eager(ours(SUMS["far apart"], arch), SUMS["far apart"], *operands())
+    assert not thin(launches)

@@ -1,5 +1,7 @@
 """A head and its cross entropy are computed in chunks, however they are spelt."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -15,6 +17,7 @@ from loss_helpers import (
     widened,
 )
 from packed_helpers import sampled
+from torch.utils.checkpoint import checkpoint
 
 sweep = pytest.mark.sweep
 
@@ -80,6 +83,7 @@ SPELLINGS = {
         + torch.zeros_like(b).masked_fill(torch.arange(CLASSES, device=DEVICE) > 60, -torch.inf),
         y.clamp(max=60),
     ),
+    "an integer offset": lambda x, w, b, y: entropy(x @ w.T - (b > 0).to(torch.uint8), y),
     "tied": lambda x, w, b, y: entropy(F.linear(x + F.embedding(y.clamp(min=0), w), w), y),
 }
 NEAR_MISSES = {
@@ -161,9 +165,9 @@ def test_large_weights_and_factors_do_not_overflow_fp16(arch, size, factor, laun
 
 @on("gfx1100")
 def test_dynamic_lengths_under_autocast(arch, launches):
-    def loss(*args):
-        with torch.autocast(DEVICE, torch.bfloat16, enabled=args[0].dtype != torch.float64):
-            return capped_and_shifted(*args)
+    def loss(x, w, b, labels):
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=x.dtype != torch.float64):
+            return entropy(F.linear(x, w)[:, :-1], labels[:, 1:], reduction="none")
 
     compiled, counter = ours(loss, arch), torch._dynamo.utils.counters["stats"]
     before = counter["unique_graphs"]
@@ -216,7 +220,7 @@ def test_a_packed_head_is_read_as_it_is_stored(arch, dtype, launched):
 @on(sweep=("gfx1100",))
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_with_hip_kernels(arch, dtype, launched):
-    assert_steps_match(ours(plain, arch, kernels="hip"), plain, head_inputs(dtype))
+    assert_steps_match(ours(plain, arch, kernels="hip", blas="none"), plain, head_inputs(dtype))
     assert templates_of(launched) == ["gemm"] * 9
 
 
@@ -275,3 +279,66 @@ def test_logits_that_are_returned(arch, model, dynamic, launches):
         return torch.autograd.grad(loss + widened(logits).sin().mean(), args[:2])
 
     assert_accurate(*map(distilled, (compiled, model, model), (args, args, in_float64(args))))
+
+
+def frozen_view(x, w, b, labels):
+    with torch.no_grad():
+        turned = w.T
+    return entropy(logits := x.sin() @ turned + b, labels), logits
+
+
+def normalised(x, w, b, labels):
+    logits = F.linear(x.flatten(0, 1), w)
+    logits = F.batch_norm(logits, b.detach(), torch.ones_like(b), training=True)
+    return F.cross_entropy(logits, labels.flatten()), logits
+
+
+def averaged(x, w, b, labels):
+    loss = entropy(logits := F.linear(x.sin(), w.detach() * 2), labels)
+    w.data.mul_(0.5)
+    return loss, logits
+
+
+def under_no_grad(function, x, *rest):
+    with torch.no_grad():
+        return function(x, *rest)
+
+
+def with_anomaly_detection(function, *args):
+    with torch.autograd.set_detect_anomaly(True):
+        return function(*args)
+
+
+def then_overwritten(function, x, w, *rest):
+    outputs = function(hidden := x * 2, w.detach(), *rest)
+    hidden += 1
+    return outputs
+
+
+def called(function, *args):
+    return function(*args)
+
+
+@on(sweep=("gfx1100",))
+@pytest.mark.parametrize(
+    ("model", "call"),
+    [
+        (frozen_view, called),
+        (normalised, called),
+        (averaged, called),
+        (torch.enable_grad()(with_logits), under_no_grad),
+        (with_logits, with_anomaly_detection),
+        (with_logits, functools.partial(checkpoint, use_reentrant=False)),
+        (with_capped_logits, called),
+        (lambda x, w, b, y: (entropy(z := F.linear(x, w), y), z), then_overwritten),
+    ],
+)
+def test_returned_logits_get_their_gradient_in_any_setting(arch, model, call, launches):
+    def results(function):
+        torch.manual_seed(0)
+        args = head_inputs(torch.float32, learn="xw")
+        loss, logits = call(function, *args)
+        total = loss + logits.sin().sum()
+        return *torch.autograd.grad(total, args[:2], materialize_grads=True), *args[:3]
+
+    torch.testing.assert_close(results(ours(model, arch)), results(model), atol=1e-4, rtol=1e-4)

@@ -13,6 +13,7 @@ from inductor_rocm.compat.joint_graph import Circumstances
 from inductor_rocm.ops.gemm.experts import packing
 from inductor_rocm.ops.gemm.experts.custom_op import Kind, experts_mm
 from inductor_rocm.ops.gemm.experts.reading import Found, are_equal, find, picking, traced
+from inductor_rocm.ops.gemm.experts.sentinels import drop_empty_masks
 from inductor_rocm.ops.gemm.packed import labels
 from inductor_rocm.ops.gemm.packed.reading.closed_forms import WIDE_FLOATS
 from inductor_rocm.ops.gemm.packed.reading.reader import Reader, Reading
@@ -34,6 +35,7 @@ class ExpertsRewrite:
 
     def __call__(self, graph: Graph) -> None:
         count, self._trains = len(graph.nodes), any(map(joint_graph.is_backward, graph.nodes))
+        drop_empty_masks(graph)
         for node in [] if settings.leaves_ops_to_aten() else [*graph.nodes]:
             first = next(iter(node.all_input_nodes), node).meta.get("val")
             runtime = graphs.is_plain_tensor(first) and self._runtime(first.device)

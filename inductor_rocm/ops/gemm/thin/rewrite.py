@@ -120,6 +120,7 @@ def _term(top: Node) -> _Term | None:
 def _pairs(root: Node) -> Iterator[tuple[_Term, _Term]]:
     """Each thin matmul takes the nearest deep one, so that no operand lives much longer."""
     terms = sorted(_terms(root), key=lambda term: term.matmul)
+    may_regroup = _traced(root).dtype != torch.half  # where a part of the sum could overflow
     free = {at: term for at, term in enumerate(terms) if type(term.depth) is int}
     for at, thin in [*free.items()]:
         is_thin = thin.matmul.target is aten.mm.default and 1 < thin.depth <= _HIGHEST_RANK
@@ -134,6 +135,7 @@ def _pairs(root: Node) -> Iterator[tuple[_Term, _Term]]:
                 if deep.factor == 1
                 and deep.depth >= _LEAST_DEPTH * thin.depth
                 and _is_like(deep.matmul, thin.matmul)
+                and (may_regroup or deep.top.users.keys() == thin.top.users.keys())
             )
             if (place := min(fits, key=lambda place: abs(place - at), default=None)) is not None:
                 yield free.pop(place), free.pop(at)

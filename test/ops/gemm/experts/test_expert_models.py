@@ -96,8 +96,8 @@ def test_a_block_matches_eager(arch, family, implementation, dtype, launches):
 @on(sweep=("gfx1100", "gfx942"))
 @pytest.mark.parametrize("family", ["Qwen3Moe", "GptOss"])
 def test_gradients(arch, family, launches):
-    block = Block(family, "grouped_mm", torch.half)
-    x, upstream = randn(1, 9, 32).requires_grad_(), randn(1, 9, 32)
+    block = Block(family, "grouped_mm", torch.bfloat16)
+    x, upstream = randn(1, 9, 32).bfloat16().requires_grad_(), randn(1, 9, 32).bfloat16()
     wide = in_float64_by_a_loop(block)
     assert_accurate(
         *(

@@ -170,3 +170,20 @@ def test_bad_offsets_give_an_error(arch):
     for ends in ([8, 4, 16], [4, 8, 17], [-1, 4, 8]):
         with trapping("offsets of a grouped matmul must not fall"):
             compiled(a, b, torch.tensor(ends, dtype=torch.int32))
+
+
+@on("gfx1100")
+@pytest.mark.parametrize("scores", [3, 4])
+def test_a_mask_for_experts_that_the_router_cannot_name(arch, scores, launches):
+    def block(multiply, x, w, logits):
+        ids = logits.topk(2).indices.flatten().sort(stable=True).values
+        ends = (ids < torch.arange(1, 4, device=DEVICE)[:, None]).sum(1).int()
+        y = multiply(x, w, ends)
+        y = y if len(y) == len(x) else F.pad(y, (0, 0, 0, len(x) - len(y)))
+        gate, up = y.masked_fill((ids >= 3)[:, None], 1).chunk(2, -1)
+        return gate * up
+
+    args = matrix(16, 8), matrix(3, 8, 16), torch.randn(8, scores, device=DEVICE)
+    result = ours(block, arch)(torch._grouped_mm, *args)
+    assert_accurate(result, block(in_a_loop, *args), block(in_a_loop, *in_float64(args)))
+    assert experts_launches(launches)[0].constants["GATED"] == (scores == 3)
