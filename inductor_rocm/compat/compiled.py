@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch._inductor import ir
+from torch._inductor.codegen.wrapper import ReuseLine
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._inductor.scheduler import ExternKernelSchedulerNode, NopKernelSchedulerNode
 from torch._inductor.utils import should_fallback_by_default
@@ -179,14 +180,29 @@ def _lifetimes(graph: Any) -> list[Lifetime]:
         for name in set(node.get_buffer_names()) - graph.removed_buffers:
             for owner in owners[name] & scheduler.name_to_buf.keys():
                 first_use.setdefault(owner, step)
-    return [
-        Lifetime(_bytes(scheduler.name_to_buf[name].node), step, max(last_use.get(name, 0), step))
-        for name, step in first_use.items()
-    ] + [
-        Lifetime(hint(storage.nbytes()), 0, last_use.get(name, 0), StorageWeakRef(storage))
-        for storage, name in saved.items()
-        if not name.startswith("primals")
+    # Inductor holds on to a buffer that it has finished with, if a later one can take its memory.
+    reuses = (line for line in graph.wrapper_code.lines if isinstance(line, ReuseLine))
+    idle = [
+        Lifetime(_bytes(line.node), last_use[old] + 1, first_use[new] - 1)
+        for line in reuses
+        if (new := line.reused_as.get_name()) in first_use
+        for old in owners.get(line.node.get_name(), ())
+        if last_use.get(old, len(steps)) + 1 < first_use[new]
     ]
+    return (
+        idle
+        + [
+            Lifetime(
+                _bytes(scheduler.name_to_buf[name].node), step, max(last_use.get(name, 0), step)
+            )
+            for name, step in first_use.items()
+        ]
+        + [
+            Lifetime(hint(storage.nbytes()), 0, last_use.get(name, 0), StorageWeakRef(storage))
+            for storage, name in saved.items()
+            if not name.startswith("primals")
+        ]
+    )
 
 
 def _bytes(buffer: Any) -> int:
