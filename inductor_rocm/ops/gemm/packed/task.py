@@ -161,6 +161,10 @@ class PackedTask(GemmTask):
     def rivals(self, prober: Prober) -> Rivals:
         return super().rivals(prober) if self.widenings else Rivals()
 
+    @property
+    def library_allowed(self) -> bool:
+        return super().library_allowed and bool(self.widenings)
+
     def arena_tensors(self) -> dict[str, Tensor]:
         """With the weights again as a library needs them."""
         tensors = self.problem.tensors()

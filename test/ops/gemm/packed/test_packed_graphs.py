@@ -452,3 +452,14 @@ def test_a_matmul_of_two_dtypes_raises_as_in_eager(arch):
     )
     with pytest.raises(RuntimeError, match="same dtype"):
         ours(torch.mm, arch)(x, integers)
+
+
+def test_explain_without_tuning_keeps_our_kernel_for_a_few_rows():
+    weight, stored = sampled("int4", 64, 256)
+    report = inductor_rocm.explain(
+        lambda x, *stored: F.linear(x, weight(*stored)),
+        (randn(1, 256), *stored),
+        arch="gfx1100",
+        tune="off",
+    )
+    assert [kernel.template for kernel in report.kernels] == ["packed_gemm"]
