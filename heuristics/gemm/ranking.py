@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from typing import Any
@@ -54,6 +55,7 @@ def rank_gemm(
     return [each.config for each in ranked.candidates]
 
 
+@functools.lru_cache(1024)  # a model's layers repeat
 def best_seconds(target: Target, **problem: Any) -> float:
     """The model's time for its best config, launches included. The arguments are `rank_gemm`'s."""
     ranked = ranking(target, **problem)

@@ -10,7 +10,7 @@ import torch
 from inductor_rocm.cache.entry import Key
 from inductor_rocm.compat import triton_build
 from inductor_rocm.support.dependencies import distribution_version
-from inductor_rocm.support.fingerprint import codegen_environment, digest
+from inductor_rocm.support.fingerprint import codegen_environment
 from inductor_rocm.tuning.task import Task
 
 
@@ -24,7 +24,7 @@ def cache_key(task: Task[Any, Any]) -> Key:
         runtime=f"rocm {torch.version.hip}" if is_amd else f"cuda {torch.version.cuda}",
         torch=_torch_version(),
         triton=triton_build.version(),
-        template=digest(*task.sources()),
+        template=task.template_digest,
         settings=tuple(sorted((codegen_environment() | task.switches()).items())),
     )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import math
 import warnings
@@ -20,7 +21,7 @@ from inductor_rocm.options import Options
 from inductor_rocm.runtime.base import Runtime, RuntimeOf
 from inductor_rocm.tuning.problem import Problem
 from inductor_rocm.tuning.rivals import Rivals
-from inductor_rocm.tuning.task import AnyTask
+from inductor_rocm.tuning.task import AnyTask, task_for
 from inductor_rocm.tuning.tuner import Tuner
 from inductor_rocm.tuning.untimed import first_that_fits, instead_of_hip
 
@@ -43,7 +44,13 @@ class Selector:
         self.options, self.runtime = options, runtime
         self.tuner = Tuner(options, store)
         self.launched: list[tuple[AnyTask, Config]] = []  # what the graph has been given
-        self._by_rank: dict[object, Config] = {}  # a model's layers repeat
+        # A model's layers repeat.
+        self._by_rank: dict[object, Config] = {}
+        self._tasks = functools.cache(functools.partial(task_for, options=options))
+
+    def task(self, problem: Problem, runtime: Runtime) -> Any:
+        """Equal problems share a task, which ranks its configs once."""
+        return self._tasks(problem, runtime)
 
     def target(self, device: torch.device) -> Target | None:
         """The target for tensors on `device`, or None if we do not compile for it."""

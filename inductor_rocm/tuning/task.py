@@ -13,6 +13,7 @@ from inductor_rocm.heuristics.targets import Target
 from inductor_rocm.options import Options
 from inductor_rocm.runtime import memory
 from inductor_rocm.runtime.base import Runtime
+from inductor_rocm.support.fingerprint import digest
 from inductor_rocm.tuning import standalone
 from inductor_rocm.tuning.launch import Launch, TritonLaunch
 from inductor_rocm.tuning.operands import Operands
@@ -89,6 +90,10 @@ class Task(ABC, Generic[P, C]):
         """The text of its templates. When that changes, the problem is tuned again."""
         launches = self.launches(self.triton_configs()[0])
         return [each.template.source for each in launches if isinstance(each, TritonLaunch)]
+
+    @functools.cached_property
+    def template_digest(self) -> str:
+        return digest(*self.sources())
 
     @functools.cached_property
     def shortlist(self) -> Shortlist:

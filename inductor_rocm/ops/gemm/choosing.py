@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -16,13 +17,12 @@ from inductor_rocm.ops.gemm.matmul import Matmul
 from inductor_rocm.ops.gemm.padding import Padding, find_padding
 from inductor_rocm.ops.gemm.problem import GemmProblem
 from inductor_rocm.ops.gemm.projection.lowering import find_projection
-from inductor_rocm.ops.gemm.siblings import Group, find_group
+from inductor_rocm.ops.gemm.siblings import Group, find_group, readers_of
 from inductor_rocm.ops.gemm.task import GemmTask
 from inductor_rocm.ops.gemm.thin import lowering as thin
 from inductor_rocm.runtime.base import Runtime
 from inductor_rocm.tuning.problem import Problem
 from inductor_rocm.tuning.selection import LibraryChoice, Selector, whole_seconds
-from inductor_rocm.tuning.task import task_for
 
 
 class Chooser:
@@ -32,9 +32,10 @@ class Chooser:
         self._selector, self._options = selector, selector.options
         self._runtime, self._target = runtime, runtime.target
         self.considered: set[torch.fx.Node] = set()  # as members of a group
+        self._readers = functools.cache(readers_of)
 
     def task(self, problem: GemmProblem) -> GemmTask:
-        return task_for(problem, self._runtime, self._options)
+        return self._selector.task(problem, self._runtime)
 
     def timing(self, problem: GemmProblem) -> Entry | None:
         return self._selector.timing(self.task(problem))
@@ -67,7 +68,9 @@ class Chooser:
         return padding.was_faster(self.timing, self._options.library_allowed)
 
     def group(self, node: torch.fx.Node, matmul: Matmul) -> Group | None:
-        return find_group(node, matmul, self._target, lambda each: self.task(each).takes_gates)
+        return find_group(
+            node, matmul, self._target, lambda each: self.task(each).takes_gates, self._readers
+        )
 
     def or_its_halves(self, group: Group) -> Group:
         is_alone = len(group.nodes) == 1 and self.task(group.problem).takes_gates

@@ -5,6 +5,7 @@ Each keeps its own weights and its own output. The kernel picks between their ad
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -27,6 +28,7 @@ from inductor_rocm.tuning.selection import whole_seconds
 aten = torch.ops.aten
 
 _MAX_MATMULS = 4  # each output lives from the launch on, however late it is needed
+_MAX_CANDIDATES = 16  # so that an input with many readers is searched in linear time
 # The position of the input among the op's arguments.
 _PROJECTIONS: dict[object, int] = {
     aten.mm.default: 0,
@@ -36,6 +38,7 @@ _PROJECTIONS: dict[object, int] = {
 
 
 Timing = Callable[[GemmProblem], Entry | None]
+Readers = Callable[[torch.fx.Node], Sequence[torch.fx.Node]]  # `readers_of`, or a memo of it
 
 
 @dataclass(frozen=True)
@@ -94,16 +97,22 @@ def gating_seconds(problem: GemmProblem, target: Target) -> float:
 
 
 def find_group(
-    node: torch.fx.Node, matmul: Matmul, target: Target, takes_gates: Callable[[GemmProblem], bool]
+    node: torch.fx.Node,
+    matmul: Matmul,
+    target: Target,
+    takes_gates: Callable[[GemmProblem], bool],
+    readers: Readers,
 ) -> Group | None:
     """Return `node` with the later projections of its input that one launch could compute."""
     if node.target not in _PROJECTIONS or (kind := _kind(matmul)) is None:
         return None
     members = {node: matmul}
-    for other in _later_projections(node):
+    for other in _later_projections(node, readers(_source(node))):
         sibling = _read_early(other, matmul.a, target, ir.as_traced)
-        if sibling and _kind(sibling) == kind and len(members) < _MAX_MATMULS:
+        if sibling and _kind(sibling) == kind:
             members[other] = sibling
+        if len(members) == _MAX_MATMULS:
+            break
     first, *rest = problems = [each.problem() for each in members.values()]
     nodes, matmuls = [*members], [*members.values()]
     if not rest:
@@ -123,17 +132,18 @@ def find_group(
     return Group(nodes, matmuls, problem, followers, max(unfused, default=0))
 
 
-def _later_projections(node: torch.fx.Node) -> Iterator[torch.fx.Node]:
+def _later_projections(
+    node: torch.fx.Node, readers: Sequence[torch.fx.Node]
+) -> Iterator[torch.fx.Node]:
     """Those of the same input, whose operands no op changes in the meantime."""
-    candidates = {
-        other
-        for other in _readers(_source(node))
-        if other > node and ir.placement(other) == ir.placement(node) and _is_alike(node, other)
-    }
+    start = bisect.bisect_right(readers, node)
+    candidates = {*readers[start : start + _MAX_CANDIDATES]}
     written: set[torch.fx.Node | None] = set()
     for other in itertools.takewhile(lambda _: candidates, ir.later_fx_nodes(node)):
         if other in candidates:
             candidates.remove(other)
+            if ir.placement(other) != ir.placement(node) or not _is_alike(node, other):
+                continue
             casts = filter(None, map(inputs.cast_behind, other.all_input_nodes))
             operands = [_source(other), *other.all_input_nodes, *(each.args[0] for each in casts)]
             if written.isdisjoint(map(inputs.base_of, operands)):
@@ -171,13 +181,13 @@ def _before_reshapes(node: Any) -> Any:
     return node
 
 
-def _readers(source: torch.fx.Node) -> Iterator[torch.fx.Node]:
-    """The projections that have this `_source`."""
+def readers_of(source: torch.fx.Node) -> list[torch.fx.Node]:
+    """The projections that have this `_source`, in the graph's order."""
     reached = [source]
     for node in reached:
         reached += [user for user in node.users if user.target in (*RESHAPES, *CASTS)]
     users = (user for node in reached for user in node.users if user.target in _PROJECTIONS)
-    return (user for user in users if _source(user) is source)
+    return sorted({user for user in users if _source(user) is source})
 
 
 def _is_alike(one: torch.fx.Node, other: torch.fx.Node) -> bool:

@@ -1,6 +1,7 @@
 """Projections of one input share a launch."""
 
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from harness import (
 from test_gemm_quantized import int8
 
 import inductor_rocm
+from inductor_rocm.ops.gemm import lookahead
 
 LINEAR = torch.nn.functional.linear
 
@@ -171,3 +173,11 @@ def test_products_that_each_fill_the_chip_stay_apart():
         return [kernel.config["siblings"] for kernel in report.kernels if kernel.template]
 
     assert set(templates(16384)) == {0}
+
+
+def test_many_readers_of_one_input_are_each_read_a_few_times(launches):
+    x, weights = randn(16, 64), [randn(32, 64) for _ in range(42)]
+    with mock.patch.object(lookahead, "read", wraps=lookahead.read) as read, forced(grouped=True):
+        assert_matches_eager(ours(projections, "gfx1100"), projections, x, weights, [None] * 42)
+    assert siblings(launches) == [3] * 10 + [1]
+    assert read.call_count <= 2 * len(weights)

@@ -100,7 +100,7 @@ def find_projection(group: Group, selector: Selector, runtime: Runtime) -> Proje
     if surroundings.is_normalised(input_of(first), plain.m.value) and _is_contiguous(plain):
         choices.insert(0, (replace(plain, normalises=True), saved + _SMALL_KERNEL_SECONDS))
     for each, seconds in choices:
-        if (task := ProjectionTask(each, runtime, selector.options)).has_kernel:
+        if (task := selector.task(each, runtime)).has_kernel:
             return Projection(matmuls, task, sequel, seconds)
     return None
 
