@@ -27,13 +27,15 @@ _CHECKED: Mapping[str, str] = {
     "torch._dynamo.pgo": "_CODE_STATE",
     "torch._dynamo.source:TensorPropertySource": "reconstruct",
     "torch._dynamo.variables.builder:VariableBuilder": "_wrap",
+    "torch._functorch._aot_autograd.runtime_wrappers": "make_output_handler",
+    "torch._meta_registrations": "_meta_grouped_mm_common",
     "torch._inductor.bounds:ValueRangeAnalysis": "_default truncdiv",
     "torch._inductor.choices:InductorChoices": (
         "can_fuse can_fuse_vertical get_flex_attention_bwd_configs get_flex_attention_fwd_configs "
         "get_config_heuristics get_flex_decode_configs"
     ),
     "torch._inductor.codecache": "write",
-    "torch._inductor.codegen.triton:TritonKernel": "gen_common_triton_imports reduction",
+    "torch._inductor.codegen.triton:TritonKernel": "device_assert_async gen_common_triton_imports reduction",
     "torch._inductor.codegen.triton:TritonOverrides": "floordiv mod neg truncdiv",
     "torch._inductor.codegen.triton:TritonScheduling": (
         "can_fuse_horizontal can_fuse_vertical codegen_combo_kernel codegen_mix_order_reduction "

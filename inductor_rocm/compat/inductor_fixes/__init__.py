@@ -27,6 +27,8 @@ from inductor_rocm.compat.inductor_fixes import (  # noqa: F401  # importing reg
     patterns,
     pooling,
     reductions,
+    returned_views,
+    saved_outputs,
     shared_values,
     signed_division,
     size_division,

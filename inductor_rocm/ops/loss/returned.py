@@ -37,7 +37,7 @@ def find(module: GraphModule, losses: Sequence[Node]) -> Returned | None:
         return None
     behind_a_loss = _ancestors(losses, lambda _: True)
     for place, node in enumerate(outputs):
-        if outputs.count(node) == 1 and _is_large(node) and (head := _head(node, behind_a_loss)):
+        if _is_large(node) and _is_alone(node, outputs) and (head := _head(node, behind_a_loss)):
             inputs = (source for each in head for source in each.all_input_nodes)
             sources = [each for each in dict.fromkeys(inputs) if each not in head]
             if gradients := replay.gradients(head, sources):
@@ -50,6 +50,13 @@ def _is_large(node: Any) -> bool:
     if not (graphs.is_plain_tensor(value) and value.requires_grad and value.dim() > 1):
         return False
     return math.prod(map(joint_graph.example, value.shape)) * value.itemsize >= plan.LEAST_SAVING
+
+
+def _is_alone(logits: Node, outputs: Sequence[Any]) -> bool:
+    """Whether no other output has their memory and a gradient, which a write would change."""
+    memory = traced_value(logits).untyped_storage()
+    values = filter(graphs.is_plain_tensor, map(traced_value, outputs))
+    return sum(x.requires_grad and x.untyped_storage() is memory for x in values) == 1
 
 
 def _ancestors(nodes: Sequence[Node], is_wanted: Callable[[Node], bool]) -> set[Node]:

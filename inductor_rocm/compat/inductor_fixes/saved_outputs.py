@@ -1,0 +1,66 @@
+"""The backward pass may recompute a value from an output, which the caller is free to change.
+
+So `loss, logits = model(x); logits /= 2; loss.backward()` gives the gradient of other logits.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._inductor import compile_fx
+from torch.fx import GraphModule, Node
+
+from inductor_rocm.compat import joint_graph
+from inductor_rocm.compat.inductor_fixes.scope import corrects
+
+
+@corrects(compile_fx, "min_cut_rematerialization_partition")
+def _partition(
+    stock: Callable[..., Any], joint: GraphModule, *args: Any, num_fwd_outputs: int, **kwargs: Any
+) -> Any:
+    """Save a copy of such an output. What eager saves too, nobody may change."""
+    saved_by_eager = {
+        _base(each).name
+        for node in filter(_reads_saved_tensors, joint.graph.nodes)
+        for each in filter(_is_tensor, node.all_input_nodes)
+    }
+    forward, backward = stock(joint, *args, num_fwd_outputs=num_fwd_outputs, **kwargs)
+    output = forward.graph.output_node()
+    returned, saved = output.args[0][:num_fwd_outputs], output.args[0][num_fwd_outputs:]
+    bases = map(_base, filter(_is_tensor, returned))
+    exposed = {x for x in bases if x.op != "placeholder" and x.name not in saved_by_eager}
+    if copied := [each for each in saved if _is_tensor(each) and _base(each) in exposed]:
+        with forward.graph.inserting_before(output):
+            copies = {each: _copy(each) for each in copied}
+        output.args = (type(output.args[0])([*returned, *(copies.get(x, x) for x in saved)]),)
+        forward.recompile()
+    return forward, backward
+
+
+def _reads_saved_tensors(node: Node) -> bool:
+    is_checkpointed = "ac_graph_id" in node.meta
+    return (joint_graph.is_backward(node) or is_checkpointed) and "sym_" not in str(node.target)
+
+
+def _is_tensor(node: object) -> bool:
+    return isinstance(node, Node) and isinstance(node.meta.get("val"), torch.Tensor)
+
+
+def _base(node: Node) -> Node:
+    while joint_graph.is_view(node):
+        source = node.all_input_nodes[0]
+        if not (
+            _is_tensor(source) or joint_graph.is_view(source)
+        ):  # one of an op's several results
+            break
+        node = source
+    return node
+
+
+def _copy(node: Node) -> Node:
+    copy = node.graph.call_function(torch.ops.aten.clone.default, (node,))
+    with (value := node.meta["val"]).fake_mode:
+        copy.meta["val"] = value.clone()
+    return copy
