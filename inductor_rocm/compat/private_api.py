@@ -35,7 +35,9 @@ _CHECKED: Mapping[str, str] = {
         "get_config_heuristics get_flex_decode_configs"
     ),
     "torch._inductor.codecache": "write",
-    "torch._inductor.codegen.triton:TritonKernel": "device_assert_async gen_common_triton_imports reduction",
+    "torch._inductor.codegen.triton:TritonKernel": (
+        "device_assert_async gen_common_triton_imports reduction"
+    ),
     "torch._inductor.codegen.triton:TritonOverrides": "floordiv mod neg truncdiv",
     "torch._inductor.codegen.triton:TritonScheduling": (
         "can_fuse_horizontal can_fuse_vertical codegen_combo_kernel codegen_mix_order_reduction "

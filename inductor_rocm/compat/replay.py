@@ -68,7 +68,7 @@ def _hides_nothing(node: Node) -> bool:
 def _takes_data(node: Node) -> bool:
     """A write to `tensor.data` does not count up the tensor's version."""
     name = getattr(node.target, "__name__", "")
-    return name == "_get_data_attr" or (name == "getattr" and node.args[1] == "data")
+    return name == "_get_data_attr" or (name == "getattr" and "data" in node.args[1:2])
 
 
 def _run(nodes: Sequence[Node], known: dict[Node, Any]) -> torch.Tensor:

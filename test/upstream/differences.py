@@ -17,7 +17,7 @@ class Difference(NamedTuple):
 
 _CPP = Difference(Kind.INSPECTS, "it looks for C++ in the generated code")
 _COUNT = Difference(Kind.INSPECTS, "it counts the kernels that the CPU would get")
-_SUM = Difference(Kind.ROUNDS, "our GEMM sums in another order than the CPU's library")
+_SUM = Difference(Kind.ROUNDS, "our kernel sums in another order than the CPU's library")
 _ONE_KERNEL = Difference(Kind.ONLY_INSPECTS, "it expects no kernel of ours for a matmul")
 
 KNOWN = {
@@ -26,6 +26,7 @@ KNOWN = {
     "test_check_stack_no_cycles": Difference(
         Kind.ONLY_INSPECTS, "it inspects Python's stack, which has the pytest plugin twice"
     ),
+    "test_conv2d_backward_channels_last": _SUM,
     "test_deterministic_codegen_with_suffix": _ONE_KERNEL,
     "test_dont_constant_fold": _CPP,
     "test_dropout3": _COUNT,

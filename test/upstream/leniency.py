@@ -6,6 +6,7 @@ import functools
 from unittest import mock
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from inductor_rocm.switch import routing
@@ -58,12 +59,23 @@ def _judged(compile_graph):
     return compile_and_judge
 
 
-def _judge(compiled, eager, *inputs):
-    def widened(tensor):
-        return tensor.double() if tensor.is_floating_point() else tensor.clone()
+class _InFloat64(TorchDispatchMode):
+    """Operands are widened where they are computed with, so a view sees the bits it was given."""
 
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        def widened(tensor):
+            return tensor.double() if tensor.is_floating_point() else tensor
+
+        if not op.is_view and not op._schema.is_mutable:
+            args = tree_map_only(torch.Tensor, widened, args)
+        return op(*args, **kwargs or {})
+
+
+def _judge(compiled, eager, *inputs):
     expected = eager(*tree_map_only(torch.Tensor, torch.clone, inputs))
-    exact = eager(*tree_map_only(torch.Tensor, widened, inputs))
+    copies = tree_map_only(torch.Tensor, torch.clone, inputs)
+    with _InFloat64():
+        exact = eager(*copies)
     results = compiled(*inputs)
     for ours, *references in zip(*map(tree_leaves, (results, expected, exact)), strict=True):
         if not ours.is_floating_point():

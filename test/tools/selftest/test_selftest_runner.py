@@ -108,7 +108,8 @@ def report():
 def test_a_group_of_checks_on_the_second_gpu(machine, capsys):
     assert main(["selftest", "conv", "gemm/fp8", "--gpu", "1", "--json"]) == 0
     assert json.loads(capsys.readouterr().out) == report()
-    names = ["gemm/fp8", "conv/dense", "conv/depthwise", "conv/transposed"]
+    convolutions = "dense depthwise small-groups transposed backward depthwise-backward"
+    names = ["gemm/fp8", *(f"conv/{each}" for each in convolutions.split())]
     assert [check["check"] for check in report()["checks"]] == names
     assert [report()[key] for key in ("ok", "emulated", "gpu", "arch")] == [
         True,
@@ -183,9 +184,9 @@ def test_a_disk_that_fills_up_costs_neither_the_results_nor_the_file(machine, mo
     monkeypatch.setattr(os, "fsync", sync)
     assert main(["selftest", "conv", "--jobs=1"]) == 1
     printed = capsys.readouterr()
-    assert "3 passed" in printed.out
+    assert "6 passed" in printed.out
     assert printed.err.count("No space left") == 1
-    assert [check["status"] for check in report()["checks"]] == ["passed", "not run", "not run"]
+    assert [check["status"] for check in report()["checks"]] == ["passed", *["not run"] * 5]
 
 
 def test_a_link_is_followed_and_the_null_device_is_left_alone(machine, monkeypatch):
