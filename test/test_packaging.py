@@ -28,7 +28,9 @@ def call(*command, cwd):
 def wheel(tmp_path_factory):
     """`build` makes the sdist, and then the wheel from that."""
     folder = tmp_path_factory.mktemp("dist")
-    ignored = shutil.ignore_patterns(".git", ".venv", ".*cache", "__pycache__", "*.egg-info", "build", "dist")
+    ignored = shutil.ignore_patterns(
+        ".git", ".venv", ".*cache", "__pycache__", "*.egg-info", "build", "dist"
+    )
     shutil.copytree(ROOT, folder / "source", ignore=ignored)
     python("-m", "build", "--outdir", folder, folder / "source")
     (wheel,) = folder.glob("*.whl")

@@ -44,7 +44,9 @@ _CHECKED: Mapping[str, str] = {
         "codegen_node codegen_template get_backend_features"
     ),
     "torch._inductor.codegen.wrapper:PythonWrapperCodegen": "codegen_input_size_asserts create",
-    "torch._inductor.compile_fx": "get_input_idxs_to_check min_cut_rematerialization_partition",
+    "torch._inductor.compile_fx": (
+        "get_input_idxs_to_check min_cut_rematerialization_partition partition_fn"
+    ),
     "torch._inductor.decomposition": "decompositions fast_random_decomps",
     "torch._inductor.fx_passes.joint_graph": "remove_no_ops",
     "torch._inductor.fx_passes.post_grad": "remove_noop_ops",

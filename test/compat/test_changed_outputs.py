@@ -57,6 +57,27 @@ def test_a_loss_keeps_its_gradient(arch, function):
     assert_same_gradients(function, arch, lambda output: output.detach().mul_(2))
 
 
+COPIES = {
+    "clone": torch.clone,
+    "cast": lambda y: y.to(y.dtype, copy=True),
+    "pad": lambda y: F.pad(y, (0, 0)),
+    "cat": lambda y: torch.cat([y]),
+    "written": lambda y: y.clone().sin_(),
+}
+
+
+@on("gfx1100")
+@pytest.mark.parametrize("name", COPIES)
+@pytest.mark.parametrize("returns_the_copy", [False, True])
+def test_a_needless_copy_parts_what_is_saved_from_what_is_returned(arch, name, returns_the_copy):
+    def layer(x, weight, bias, labels):
+        pair = (y := F.linear(x, weight, bias)), COPIES[name](y)
+        returned, kept = pair[::-1] if returns_the_copy else pair
+        return kept.square().mean(), returned
+
+    assert_same_gradients(layer, arch, lambda output: output.mul_(2))
+
+
 @on("gfx1100")
 @pytest.mark.parametrize("chunks", [contextlib.nullcontext, in_small_chunks])
 def test_a_view_follows_the_change(arch, chunks):
