@@ -36,6 +36,7 @@ with private_api.named():
         InductorRocmError,
     )
     from inductor_rocm.heuristics.targets import Target
+    from inductor_rocm.ops import foresight
     from inductor_rocm.ops.epilogues import epilogue_judge
     from inductor_rocm.ops.registry import OPS
     from inductor_rocm.options import Options, parse_options
@@ -126,7 +127,7 @@ class _Compile:
         self._selectors = [self._new_selector()]
 
     def run(self, module: GraphModule, inputs: Sequence[Any], passed_on: Mapping[str, Any]) -> Any:
-        options = settings.our_mode(self._options.mode)
+        selector, options = self._selectors[0], settings.our_mode(self._options.mode)
         if self._options.kernels == "hip":
             options |= settings.hip_fuser()
         for more in (
@@ -138,11 +139,15 @@ class _Compile:
             options.update(more)
         with contextlib.ExitStack() as scopes:
             scopes.enter_context(naming_dropped_chips(self._targets))
+            scopes.enter_context(selector.tuner.looking_ahead())
+            foresight.start_probe(module, self._ops, selector)
             scopes.enter_context(inductor_fixes.while_tracing())
             for runtime in self._runtimes:
                 scopes.enter_context(runtime.tracing())
             for op in self._ops:
-                scopes.enter_context(op.tracing(module, inputs, self._selectors[0], options))
+                scopes.enter_context(op.tracing(module, inputs, selector, options))
+            if any(map(selector.is_timed, self._runtimes)):
+                options |= foresight.starting_builds(self._ops, selector, self._runtimes, options)
             compiled = inductor.compile_extended(
                 module,
                 inputs,

@@ -52,7 +52,7 @@ class Circumstances(NamedTuple):
 
 
 def running(
-    ours: Callable[[Graph], None], key: Circumstances, options: Mapping[str, Any]
+    ours: Callable[[Graph], None], key: Sequence[object], options: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Return the option that has Inductor run our pass, after any that the user gave it."""
     theirs = options.get(_OPTION, getattr(config, _OPTION))

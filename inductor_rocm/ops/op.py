@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from inductor_rocm.compat.hooks import Lowering
 from inductor_rocm.ops.check import Check
 from inductor_rocm.options import Options
+from inductor_rocm.runtime.base import Runtime
+from inductor_rocm.tuning.problem import Problem
 from inductor_rocm.tuning.selection import Selector
+from inductor_rocm.tuning.vendor.prober import Need
 
 
 class Op:
@@ -42,6 +45,14 @@ class Op:
     ) -> contextlib.AbstractContextManager[object]:
         """Change Dynamo's graph or the options in place. Return a scope for the compile's rest."""
         return contextlib.nullcontext()
+
+    def library_need(self, node: Node, runtime: Runtime) -> Need | None:
+        """What the probe will be asked for a call in Dynamo's graph, which gives a float tensor."""
+        return None
+
+    def upcoming(self, selector: Selector, runtime: Runtime) -> Iterable[Problem]:
+        """The problems that the rest of the graph being lowered is likely to have tuned."""
+        return ()
 
     def wrapped(self, compiled: Any, module: GraphModule, backend: Callable[..., Any]) -> Any:
         """Return what is called in place of the compiled graph. `backend` compiles further ones."""

@@ -18,7 +18,7 @@ from inductor_rocm.runtime.devices import device_target
 from inductor_rocm.support.dependencies import parse_version
 from inductor_rocm.support.tables import format_bytes
 from inductor_rocm.tuning.vendor import support
-from inductor_rocm.tuning.vendor.health import health
+from inductor_rocm.tuning.vendor.health import Inquiry
 
 
 @dataclass(frozen=True)
@@ -65,15 +65,8 @@ class Machine:
             return obstacle
         if self.gpu is None:
             return "the emulator has no vendor libraries"
-        probed = health(
-            self.gpu,
-            self.target,
-            "fp16",
-            ["hipblaslt"],
-            store=Store(),
-            deadline=math.inf,
-            excuse=lambda: None,
-        )
+        inquiry = Inquiry(self.gpu, self.target, "fp16", ["hipblaslt"], store=Store())
+        probed = inquiry.health(math.inf)
         if probed.unknown:
             return f"it could not be probed, as {probed.unknown}"
         fault = probed.faults["hipblaslt"]

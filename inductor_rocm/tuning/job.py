@@ -16,11 +16,11 @@ from inductor_rocm.compat.triton_build import Resources
 from inductor_rocm.runtime import memory
 from inductor_rocm.runtime.build_pool import BuildFailure
 from inductor_rocm.support.tables import format_bytes
-from inductor_rocm.tuning.builder import Builder
+from inductor_rocm.tuning.builder import Build, Submit
 from inductor_rocm.tuning.operands import Operands
 from inductor_rocm.tuning.plan import Plan
 from inductor_rocm.tuning.problem import Problem
-from inductor_rocm.tuning.race import race
+from inductor_rocm.tuning.race import contenders, race
 from inductor_rocm.tuning.standalone import Candidate
 from inductor_rocm.tuning.task import Task
 from inductor_rocm.tuning.untimed import misfit
@@ -39,14 +39,23 @@ class Job:
     """Builds are started by one call and awaited by the next, so that many jobs' builds overlap."""
 
     def __init__(
-        self, task: Task[Any, Any], faults: Iterable[Trial], builder: Builder, deadline: float
+        self,
+        task: Task[Any, Any],
+        faults: Iterable[Trial],
+        build: Submit,
+        deadline: float,
+        relative: Entry | None,
+        rendered: dict[tuple[Config, Problem], Candidate],
     ) -> None:
-        """`deadline` is on the monotonic clock."""
+        """`deadline` is on the monotonic clock. A `relative` is of the problem's family.
+
+        `rendered` keeps the candidates for the next job of this task.
+        """
         self.problem, self._task, self._runtime = task.problem, task, task.runtime
-        self._builder, self._deadline = builder, deadline
+        self._build, self._deadline, self._relative = build, deadline, relative
         self._trials: dict[Entrant, Trial] = {t.config: t for t in faults if t.config}
-        self._candidates: dict[Config, Candidate] = {}
-        self._builds: dict[Config, concurrent.futures.Future[Resources | BuildFailure]] = {}
+        self._rendered, self._candidates = rendered, dict[Config, Candidate]()
+        self._builds: dict[Config, Build] = {}
         self._best: Config | None = None
         self._libraries: Sequence[str | None] = ()
         self._plan: Plan[Any] | None = None
@@ -75,9 +84,18 @@ class Job:
             # Times of different problems do not compare, so start afresh.
             self._trials = {key: trial for key, trial in self._trials.items() if trial.is_fault}
             self._builds, self._best, self._timed = {}, None, self.problem
-            counts = _COUNTS[self._task.options.tune]
-            for configs, count in zip(self._task.shortlist, counts, strict=True):
-                self._submit(configs, count * self._task.breadth(configs))
+            self._submit_first()
+
+    def _submit_first(self) -> None:
+        """What clearly lost at a nearby length is left out, unless it now ranks first."""
+        task, near = self._task, self._relative.trials if self._relative else ()
+        ours = [trial for trial in near if trial.config in task.configs]
+        close = contenders({t.config: t.seconds for t in ours if t.seconds and not t.is_fault})
+        lost = {trial.config for trial in ours if close} - {*close, *task.configs[:1]}
+        self._submit(filter(None, close), len(close))
+        for configs, count in zip(task.shortlist, _COUNTS[task.options.tune], strict=True):
+            count *= task.breadth(configs)
+            self._submit([c for c in configs[:count] if c not in lost] if close else configs, count)
 
     def _submit(self, configs: Iterable[Config], count: int) -> None:
         """Start building the first `count` of `configs` that have not been tried."""
@@ -87,9 +105,11 @@ class Job:
         for config in itertools.islice(
             (c for c in untried if timed.scratch_bytes(c) <= room), count
         ):
-            self._candidates[config] = candidate = self._task.candidate(config, timed.problem)
+            if (config, timed.problem) not in self._rendered:
+                self._rendered[config, timed.problem] = self._task.candidate(config, timed.problem)
+            self._candidates[config] = candidate = self._rendered[config, timed.problem]
             # Loading finds the kernels after the first in Triton's cache.
-            self._builds[config], *_ = [self._builder.submit(k.spec) for k in candidate.kernels]
+            self._builds[config], *_ = [self._build(k.spec) for k in candidate.kernels]
 
     def widen(self) -> None:
         """Start on the best-ranked configs that differ from the best so far in one setting."""

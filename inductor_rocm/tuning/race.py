@@ -16,6 +16,11 @@ _MIN_ROUNDS, _MAX_ROUNDS = 3, 21
 _ENOUGH_SECONDS = 0.03  # of the leader's kernel time; long kernels need few rounds
 
 
+def contenders(times: Mapping[Key, float]) -> list[Key]:
+    """Those that a race with these times would have run to the end."""
+    return [key for key in times if times[key] <= min(_CUTS.values()) * min(times.values())]
+
+
 def race(
     stopwatch: Stopwatch,
     launches: Mapping[Key, Callable[[], object]],

@@ -163,6 +163,10 @@ class Task(ABC, Generic[P, C]):
         """The name and relative size of each problem whose result will do, nearest first."""
         yield from ()
 
+    def family(self) -> str | None:
+        """A name that it shares with the problems that differ only a little in their lengths."""
+        return None
+
     def arena_tensors(self) -> dict[str, Tensor]:
         """The problem's tensors, and any that only a library needs."""
         return self.problem.tensors()

@@ -10,6 +10,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from inductor_rocm.compat import ir
+from inductor_rocm.support.quantities import power_of_two
 from inductor_rocm.tuning.dtypes import STORAGE
 
 # No kernel's loads are wider than 16 bytes, and no tile is longer than 256.
@@ -34,6 +35,11 @@ class Dim:
     def dynamic(self) -> bool:
         return self.divisor is not None
 
+    @property
+    def rounded_up(self) -> Dim:
+        """The next power of two, as a constant."""
+        return Dim(power_of_two(self.value))
+
     def is_multiple_of(self, factor: int) -> bool:
         return (self.divisor or self.value) % factor == 0
 
@@ -41,8 +47,7 @@ class Dim:
         if self.divisor is None:
             return str(self.value)
         # Values that round up to one power of two read the same, and so share their tuning.
-        bucket = 1 << max(self.value - 1, 0).bit_length()
-        return f"~{bucket}" + (f"/{self.divisor}" if self.divisor > 1 else "")
+        return f"~{self.rounded_up}" + (f"/{self.divisor}" if self.divisor > 1 else "")
 
 
 @dataclass(frozen=True)

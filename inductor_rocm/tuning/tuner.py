@@ -11,22 +11,24 @@ import platform
 import shutil
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import psutil
 
+from inductor_rocm.cache import families
 from inductor_rocm.cache.entry import Entry, Key, Status
 from inductor_rocm.cache.store import Store
-from inductor_rocm.compat import settings
 from inductor_rocm.options import Options
 from inductor_rocm.runtime.base import Runtime
 from inductor_rocm.support.environment import redacted
 from inductor_rocm.support.fingerprint import digest
-from inductor_rocm.tuning.builder import Builder
+from inductor_rocm.tuning.builder import Builder, Submit, ranks_on_host, share_of_processes
 from inductor_rocm.tuning.job import Job
 from inductor_rocm.tuning.keys import cache_key
 from inductor_rocm.tuning.problem import Problem
 from inductor_rocm.tuning.rivals import Rivals
+from inductor_rocm.tuning.standalone import Candidate
 from inductor_rocm.tuning.task import AnyTask
 from inductor_rocm.tuning.vendor import call, health
 from inductor_rocm.tuning.vendor.prober import Prober
@@ -46,6 +48,63 @@ class Tuner:
         self._deadline: float | None = None  # while time is being spent
         self._results: dict[Key, Entry] = {}
         self._rivals_may_change = False
+        # What has been started early.
+        self._early = contextlib.ExitStack()
+        self._builder: Builder | None = None
+        self._inquiry: health.Inquiry | None = None
+        self._foreseen: set[Key] = set()
+        self._rendered: dict[tuple[Problem, Runtime], dict[Any, Candidate]] = {}
+
+    @contextlib.contextmanager
+    def looking_ahead(self) -> Iterator[None]:
+        """`start_probe` and `foresee` may be called in this block. Their processes end with it."""
+        try:
+            with self._early:
+                yield
+                self._await_probe()  # or the next run would start it again
+        finally:
+            self._builder = self._inquiry = None
+
+    def start_probe(self, runtime: Runtime, dtype: str, more: Sequence[str]) -> None:
+        """Ranks do not, since they probe once between them."""
+        if runtime.has_clock and ranks_on_host() == 1:
+            with self._spending() as deadline:
+                prober = Prober(self._options, self._store, runtime, deadline)
+                self._inquiry = prober.begin(dtype, more)
+            if self._inquiry:
+                self._early.callback(self._inquiry.abandon)
+
+    def _await_probe(self) -> None:
+        """Its process must have left the GPU before memory is planned, or anything is timed."""
+        inquiry, self._inquiry = self._inquiry, None
+        if inquiry:
+            with self._spending() as deadline:
+                inquiry.health(deadline)
+            inquiry.abandon()
+
+    def foresee(self, tasks: Iterable[AnyTask]) -> bool:
+        """Start building for those that have yet to be tuned, and return whether there are any."""
+        with self._spending() as deadline:
+            keyed = ((self.key(task), task) for task in tasks if task.has_kernel)
+            due = {key: task for key, task in keyed if not self._looks_tuned(key, task)}
+            for key in due:
+                if key not in self._foreseen:
+                    self._job(key, due[key], self._early_builder().foresee, deadline)
+            self._foreseen.update(due)
+        return bool(due)
+
+    def _looks_tuned(self, key: Key, task: AnyTask) -> bool:
+        """Unlike `_cached`, this never waits for a probe."""
+        if key in self._results or key in self._foreseen:
+            return key in self._results
+        entry = self._stored(key, task) or self._borrowed(key, task)
+        return entry is not None and self._is_thorough(entry)
+
+    def _early_builder(self) -> Builder:
+        if self._builder is None:
+            self._builder = self._early.enter_context(Builder(share_of_processes()))
+            self._builder.warm_up()
+        return self._builder
 
     @property
     def is_provisional(self) -> bool:
@@ -67,6 +126,7 @@ class Tuner:
         """Answer a question about the libraries, which may take a probe."""
         if not runtime.has_clock:  # then there is no GPU to ask
             return Rivals.own("the vendor's library")
+        self._await_probe()
         with self._spending() as deadline:
             rivals = ask(Prober(self._options, self._store, runtime, deadline))
         self._rivals_may_change |= rivals.is_provisional
@@ -106,8 +166,8 @@ class Tuner:
                 is_ours = locks.enter_context(self._store.lock(other_key, timeout=0))
                 if is_ours and not self._cached(other_key, other):
                     batch[other_key] = other
-            with Builder(_build_processes()) as builder:
-                self._tune(batch, builder, deadline)
+            builder = self._builder or locks.enter_context(Builder(share_of_processes()))
+            self._tune(batch, builder, deadline)
         return self._results[key]
 
     def _stored(self, key: Key, task: AnyTask) -> Entry | None:
@@ -147,13 +207,24 @@ class Tuner:
         searched_enough = entry.effort == "full" or self._options.tune != "full"
         return searched_enough and entry.status in (Status.COMPLETE, Status.REDUCED)
 
-    def _tune(self, batch: dict[Key, AnyTask], builder: Builder, deadline: float) -> None:
-        earlier, jobs = {key: self._stored(key, task) for key, task in batch.items()}, {}
-        for key, task in batch.items():
-            trials = entry.trials if (entry := earlier[key]) else ()
-            jobs[key] = Job(task, [trial for trial in trials if trial.is_fault], builder, deadline)
+    def _relative(self, key: Key, task: AnyTask) -> Entry | None:
+        """The entry of a problem of nearly the same length, which narrows a quick search."""
+        family = self._options.tune != "full" and task.family()
+        entry = families.load(self._store, key, family) if family else None
+        return entry if entry and entry.status is Status.COMPLETE else None
 
-        # Any probe runs now: while the candidates build, and before their memory is taken.
+    def _job(self, key: Key, task: AnyTask, build: Submit, deadline: float) -> Job:
+        earlier = self._stored(key, task)
+        faults = [trial for trial in earlier.trials if trial.is_fault] if earlier else []
+        rendered = self._rendered.setdefault((task.problem, task.runtime), {})
+        return Job(task, faults, build, deadline, self._relative(key, task), rendered)
+
+    def _tune(self, batch: dict[Key, AnyTask], builder: Builder, deadline: float) -> None:
+        self._await_probe()
+        earlier = {key: self._stored(key, task) for key, task in batch.items()}
+        jobs = {key: self._job(key, task, builder.submit, deadline) for key, task in batch.items()}
+
+        # Any further probe runs now: while the candidates build, and before their memory is taken.
         libraries = {key: self.rivals(task).names for key, task in batch.items()}
         try:
             for may_widen in (self._options.tune == "full", False):
@@ -165,6 +236,8 @@ class Tuner:
                         job.widen()
                     if not job.waiting:
                         self._keep(jobs.pop(key).entry(key, _distributed_run()), earlier[key])
+                        if (family := batch[key].family()) and not self._relative(key, batch[key]):
+                            families.save(self._store, key, family)
         finally:
             _show("")
 
@@ -198,8 +271,3 @@ def _distributed_run() -> str:
         # Counted from the boot, since the clock may be set between two ranks' readings.
         started = round(psutil.Process(os.getppid()).create_time() - psutil.boot_time(), 2)
     return digest(os.environ["TORCHELASTIC_RUN_ID"], platform.node(), os.getppid(), started)
-
-
-def _build_processes() -> int:
-    ranks = os.environ.get("LOCAL_WORLD_SIZE", "1")
-    return max(settings.compile_processes() // (int(ranks) if ranks.isdigit() else 1), 1)

@@ -108,6 +108,10 @@ class Rig:
         def cache_key(task):  # attention is tuned while tracing, before ROCm is faked
             return dataclasses.replace(keys.cache_key(task), runtime=f"rocm {ROCM_VERSION}")
 
+        def begin_under_rocm(prober, *args, begin=probing.Prober.begin):
+            with self.runtime.lowering():
+                return begin(prober, *args)
+
         monkeypatch.setattr(PlantedRuntime, "rig", self)
         monkeypatch.setattr(backend, "GpuRuntime" if ON_GPU else "EmulatedRuntime", PlantedRuntime)
         monkeypatch.setattr(Job, "_try_contest", noted)
@@ -117,6 +121,7 @@ class Rig:
             monkeypatch.setattr(PlantedRuntime, "of", lambda _: self.runtime)
             monkeypatch.setattr(Candidate, "load", lambda *args: CountedLaunch(load(*args)))
             monkeypatch.setattr(tuner, "cache_key", cache_key)
+            monkeypatch.setattr(probing.Prober, "begin", begin_under_rocm)
 
     def _rank_hip(self, *args, **kwargs):
         return rank_hip_gemm(*args, **kwargs) if self.offers_hip else []

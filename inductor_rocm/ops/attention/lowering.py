@@ -16,7 +16,6 @@ from inductor_rocm.ops.attention.describe import View, describe
 from inductor_rocm.ops.attention.formulas.formula import Formula
 from inductor_rocm.ops.attention.problem import AttentionProblem
 from inductor_rocm.ops.attention.surveys import Surveys
-from inductor_rocm.ops.attention.task import AttentionTask
 from inductor_rocm.ops.launching import Blank, launch
 from inductor_rocm.tuning.selection import Selector
 from inductor_rocm.tuning.tensors import ALIGNMENT_BYTES, Dim, inverse
@@ -116,7 +115,7 @@ class _AttentionCall:
     ) -> dict[str, ir.Node]:
         runtime = self._selector.runtime(self._device)
         assert runtime is not None
-        task = AttentionTask(problem, runtime, self._selector.options)
+        task = self._selector.task(problem, runtime)
         config = self._selector.best(task, upcoming)
         task = task.about(replace(problem, **self._numbers, axes=tuple(axes)))
         tensors = {**self._inputs, **tensors}

@@ -1,10 +1,12 @@
 """Decide who computes a call of `scaled_dot_product_attention`: our templates, or PyTorch.
 
-That is settled while AOTAutograd traces, because a backward kernel needs its own forward's results.
+In training that is settled while AOTAutograd traces, as a backward kernel needs its own forward's
+results.
 """
 
 from __future__ import annotations
 
+import functools
 import logging
 import math
 import warnings
@@ -20,6 +22,7 @@ from inductor_rocm.errors import QuadraticAttentionWarning
 from inductor_rocm.heuristics.attention.problem import MAX_HEAD_DIM
 from inductor_rocm.ops.attention import chunks, custom_ops, subclasses
 from inductor_rocm.ops.attention.describe import View, describe
+from inductor_rocm.ops.attention.postponed import Postponed
 from inductor_rocm.ops.attention.problem import AXES, AttentionProblem
 from inductor_rocm.ops.attention.reading import written_out
 from inductor_rocm.ops.attention.reading.calls import Reading, read_call
@@ -38,10 +41,14 @@ _MOST_SPELLED_OUT = 2**22  # scores of a mask that is stored only for the sake o
 class Router:
     """Stands in for `scaled_dot_product_attention` in one graph, and for what means the same."""
 
-    def __init__(self, op: Op, selector: Selector, module: torch.fx.GraphModule) -> None:
+    def __init__(
+        self, op: Op, selector: Selector, module: torch.fx.GraphModule, postponed: Postponed
+    ) -> None:
         self._op, self._selector, self._options = op, selector, selector.options
         self._has_tangents = graphs.uses_forward_ad(module)
         self._has_writes = graphs.writes_in_place(module)
+        self._postponed, nodes = postponed, module.graph.nodes
+        self._trains = torch.is_grad_enabled() and any(map(graphs.requires_grad, nodes))
         self.tape = tape.current()
 
     def __call__(self, call: sdpa.SdpaCall) -> torch.Tensor:
@@ -139,17 +146,32 @@ class Router:
             leaves=[*map(View.of_tensor, leaves)],
             sinks=None if sinks is None else sinks.dtype,
         )
-        if (rival := problems[0].rival) and (why := self._why_rival(problems, runtime)):
-            out = self._by_fused_kernel(call, fused, why)
+        rival, tasks = problems[0].rival, [self._selector.task(each, runtime) for each in problems]
+        is_building = self._selector.is_timed(runtime) and self._selector.tuner.foresee(tasks)
+
+        def ours() -> torch.Tensor:
+            seed, scale = _seed_and_scale(call)
+            flags = call.is_causal, scale, call.dropout_p, str(formula), str(rival or "")
+            tensors = q, k, v, mask, seed, sinks, list(leaves)
+            out, _ = custom_ops.attention(*tensors, *flags, problems[0].stat_planes, axes)
+            return out if len(leading) == 2 else out.reshape(*leading, *out.shape[2:])
+
+        def theirs() -> torch.Tensor:
+            out = call.stock()
             return sdpa.as_softmax_gives(out, call, True) if formula.gives_nan else out
 
-        if note := _note_on_mask(problems[0]):
+        prefers_ours = functools.partial(self._prefers_ours, tasks, fused)
+        if is_building and rival and not (self._trains or any(wanted) or call.dropout_p):
+            return self._postponed.choose(ours(), theirs(), prefers_ours)
+        return ours() if prefers_ours() else theirs()
+
+    def _prefers_ours(self, tasks: Sequence[AttentionTask], fused: str) -> bool:
+        if tasks[0].problem.rival and (why := self._why_rival(tasks)):
+            self._note_fused_kernel(fused, why)
+            return False
+        if note := _note_on_mask(tasks[0].problem):
             self._note(note)
-        seed, scale = _seed_and_scale(call)
-        flags = call.is_causal, scale, call.dropout_p, str(formula), str(rival or "")
-        tensors = q, k, v, mask, seed, sinks, list(leaves)
-        out, _ = custom_ops.attention(*tensors, *flags, problems[0].stat_planes, axes)
-        return out if len(leading) == 2 else out.reshape(*leading, *out.shape[2:])
+        return True
 
     def _dry_run(self, call: sdpa.SdpaCall) -> tuple[str, torch.Tensor]:
         """On the emulator the CPU's fused kernel stands for ROCm's, which needs a matrix unit."""
@@ -158,8 +180,11 @@ class Router:
         return "" if lacks_one else fused, output
 
     def _by_fused_kernel(self, call: sdpa.SdpaCall, fused: str, reason: str) -> torch.Tensor:
-        self._note(f"Attention is left to PyTorch's {fused} kernel: {reason}.")
+        self._note_fused_kernel(fused, reason)
         return call.stock()
+
+    def _note_fused_kernel(self, fused: str, reason: str) -> None:
+        self._note(f"Attention is left to PyTorch's {fused} kernel: {reason}.")
 
     def _without_templates(self, call: sdpa.SdpaCall, reason: str) -> torch.Tensor:
         if fused := self._dry_run(call)[0]:
@@ -201,9 +226,9 @@ class Router:
         log.info("%s", note)
         return True
 
-    def _why_rival(self, problems: Sequence[AttentionProblem], runtime: Runtime) -> str | None:
+    def _why_rival(self, tasks: Sequence[AttentionTask]) -> str | None:
         """Say why PyTorch's fused kernel stays, unless ours were timed faster and were right."""
-        tasks = [AttentionTask(problem, runtime, self._options) for problem in problems]
+        problems = [task.problem for task in tasks]
         choice = self._selector.select(tasks[0], upcoming=problems[1:])
         entries = [entry for task in tasks if (entry := self._selector.timing(task))]
         if len(entries) <= 1:

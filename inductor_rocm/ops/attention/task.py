@@ -13,7 +13,7 @@ from inductor_rocm.ops.attention.problem import AttentionProblem
 from inductor_rocm.tuning.launch import Launch
 from inductor_rocm.tuning.plan import halved
 from inductor_rocm.tuning.rivals import Rivals
-from inductor_rocm.tuning.task import Task
+from inductor_rocm.tuning.task import Task, serves
 from inductor_rocm.tuning.tensors import DIVISORS, Dim
 from inductor_rocm.tuning.vendor.prober import Prober
 
@@ -22,6 +22,7 @@ _FILLING_ROWS_PER_CU = 2 * 128
 _LEAST_LENGTH = 1024  # with less, a tile's start and end would outweigh its loop
 
 
+@serves(AttentionProblem)
 class AttentionTask(Task[AttentionProblem, AttentionConfig]):
     operands_type = AttentionOperands
     free_settings = ("block_m", "block_n", "num_warps", "num_stages", "splits")
@@ -58,6 +59,10 @@ class AttentionTask(Task[AttentionProblem, AttentionConfig]):
                 return
             # One that leaves the chip partly idle still tells a good config from a bad one.
             problem = next((half for half in smaller if _rows(half) >= enough), smaller[0])
+
+    def family(self) -> str:
+        sizes = {name: getattr(self.problem, name) for name in ("batch", "queries", "keys")}
+        return str(replace(self.problem, **{name: x.rounded_up for name, x in sizes.items()}))
 
     def temporary_bytes(self) -> int:
         """PyTorch allocates its results, sums some in fp32, and widens and pads the mask."""

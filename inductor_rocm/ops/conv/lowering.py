@@ -41,12 +41,11 @@ def lower(selector: Selector, stock: Callable[..., ir.Node], *args: Any) -> ir.N
         return ir.library_call(as_stock, "conv='miopen'")
     if _goes_to_gemm(problem):
         return ir.library_call(as_stock, "conv_1x1_as_mm is set")
-    task, copied = ConvTask(problem, runtime, selector.options), "xw" * problem.packs
+    task: ConvTask = selector.task(problem, runtime)
+    copied = "xw" * problem.packs
     saved = epilogue_seconds(node, problem, target, adds_bias=problem.bias)
     lost = copying_seconds((problem.tensors()[name].dense_bytes for name in copied), target)
-    choice = selector.select(
-        task, library_surcharge=saved - lost, upcoming=_upcoming(node, runtime)
-    )
+    choice = selector.select(task, library_surcharge=saved - lost, upcoming=upcoming(runtime))
     if isinstance(choice, LibraryChoice):
         copies = "; the template would also copy its operands to channels-last" * problem.packs
         return ir.library_call(as_stock, choice.reason + copies)
@@ -66,11 +65,9 @@ def lower_weight_gradient(selector: Selector, _: object, *args: Any) -> ir.Node:
     assert runtime is not None
     problem = _weights_problem(node, runtime, args)
     sizes = (problem.tensors()[name].dense_bytes for name in ("fine", "coarse") * problem.packs)
-    task, lost = (
-        WeightsTask(problem, runtime, selector.options),
-        copying_seconds(sizes, runtime.target),
-    )
-    choice = selector.select(task, library_surcharge=-lost, upcoming=_upcoming(node, runtime))
+    task: WeightsTask = selector.task(problem, runtime)
+    lost = copying_seconds(sizes, runtime.target)
+    choice = selector.select(task, library_surcharge=-lost, upcoming=upcoming(runtime))
     if isinstance(choice, LibraryChoice):
         operands = [compat.laid_out(each, problem.library_order) for each in (upstream, x, weight)]
         stock, wanted = hooks.stock_lowering(BACKWARD), [False, True, False]
@@ -95,9 +92,9 @@ def _goes_to_gemm(problem: ConvProblem) -> bool:
     return is_matmul and problem.groups == 1 and compat.wants_pointwise_as_product()
 
 
-def _upcoming(node: torch.fx.Node, runtime: Runtime) -> Iterator[ConvProblem]:
+def upcoming(runtime: Runtime) -> Iterator[ConvProblem]:
     """Predict the problems that the graph will ask for, so that they are tuned together."""
-    for later in ir.later_fx_nodes(node):
+    for later in ir.later_fx_nodes(ir.current_fx_node()):
         if later.target is weight_gradient and runtime.serves(later.meta["val"].device):
             yield _weights_problem(later, runtime)
         call = Convolution.read(later) if later.target in compat.OPS else None

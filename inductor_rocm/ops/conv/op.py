@@ -6,23 +6,30 @@ import contextlib
 import functools
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from inductor_rocm.compat import conv as compat
+from inductor_rocm.compat import graphs, tape
 from inductor_rocm.compat.hooks import Lowering
 from inductor_rocm.errors import IgnoredOptionWarning
 from inductor_rocm.ops.check import Check
 from inductor_rocm.ops.conv import checks, library, lowering
 from inductor_rocm.ops.conv.gradients import take_apart, weight_gradient
+from inductor_rocm.ops.conv.reader import arithmetic
 from inductor_rocm.ops.op import Op
+from inductor_rocm.runtime.base import Runtime
+from inductor_rocm.tuning.problem import Problem
 from inductor_rocm.tuning.selection import Selector
+from inductor_rocm.tuning.vendor.probe_worker import CONV, CONV_BACKWARD
+from inductor_rocm.tuning.vendor.prober import Need
 
 # ATen ops that may call MIOpen.
 _CALLS_MIOPEN = re.compile(r"aten\.(?!.*attention)_?(convolution|miopen_|cudnn_)")
+_CONVOLVES = re.compile(r"conv(_transpose)?\dd|convolution")
 
 
 class Conv(Op):
@@ -43,6 +50,17 @@ class Conv(Op):
     def tracing(self, *_: Any) -> contextlib.AbstractContextManager[object]:
         is_ruled_out = library.why_ruled_out(self.options)
         return compat.never_folded() if is_ruled_out else contextlib.nullcontext()
+
+    def library_need(self, node: Node, runtime: Runtime) -> Need | None:
+        is_allowed = torch.backends.cudnn.enabled and not library.why_ruled_out(self.options)
+        if not (is_allowed and _CONVOLVES.fullmatch(tape.name_of(node))):
+            return None
+        value = graphs.traced_value(node)
+        routes = [CONV, *[CONV_BACKWARD] * value.requires_grad]
+        return Need(arithmetic(value.dtype, runtime.target.chip), routes)
+
+    def upcoming(self, selector: Selector, runtime: Runtime) -> Iterable[Problem]:
+        return () if self.options.conv == "miopen" else lowering.upcoming(runtime)
 
     def prepare(self, module: GraphModule, selector: Selector) -> None:
         take_apart(module, functools.partial(library.keeps_backward, selector))

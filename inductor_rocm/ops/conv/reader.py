@@ -67,9 +67,8 @@ class Convolution:
         outer, inner, *_ = compat.fixed(self.weight.get_size())
         channels = (outer, inner * self.groups)
         in_channels, out_channels = channels if self.transposed else channels[::-1]
-        dtype = NAMES[self.x.get_dtype()]
         return ConvProblem(
-            dtype="tf32" if dtype == "fp32" and _may_round(chip) else dtype,
+            dtype=arithmetic(self.x.get_dtype(), chip),
             batch=batch,
             image=tuple(image),
             in_channels=in_channels,
@@ -95,9 +94,10 @@ class Convolution:
         return False
 
 
-def _may_round(chip: Chip) -> bool:
+def arithmetic(dtype: torch.dtype, chip: Chip) -> str:
     """PyTorch lets convolutions use tf32 by default, but MIOpen long ignored that.
 
     So on AMD chips we wait until the user has allowed it for products too.
     """
-    return compat.library_may_round() and (chip.backend != "hip" or settings.tf32_allowed())
+    may_round = compat.library_may_round() and (chip.backend != "hip" or settings.tf32_allowed())
+    return "tf32" if dtype == torch.float32 and may_round else NAMES[dtype]

@@ -39,7 +39,8 @@ def read_halves(node: Node) -> tuple[list[range], Followers] | None:
     """The columns of each half of a matrix, and the ops that combine them."""
     views = _last_views(node)
     columns = [*filter(None, (_columns(view.meta["val"], node.meta["val"]) for view in views))]
-    followers = find_followers(*views) if len(columns) == len(views) == 2 else None
+    is_pair = len(columns) == len(views) == 2
+    followers = find_followers(*views, launched_at=node) if is_pair else None
     return (columns, followers) if followers else None
 
 

@@ -3,24 +3,31 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph, GraphModule, Node
 
-from inductor_rocm.compat import joint_graph
+from inductor_rocm.compat import graphs, joint_graph, settings, tape
 from inductor_rocm.compat.hooks import Lowering
 from inductor_rocm.ops.check import Check
 from inductor_rocm.ops.gemm import checks, no_blas
+from inductor_rocm.ops.gemm.choosing import Chooser
 from inductor_rocm.ops.gemm.experts import checks as experts_checks
+from inductor_rocm.ops.gemm.experts import lowering as experts
 from inductor_rocm.ops.gemm.experts.custom_op import experts_mm
-from inductor_rocm.ops.gemm.experts.lowering import ExpertsLowering
 from inductor_rocm.ops.gemm.experts.rewrite import ExpertsRewrite
 from inductor_rocm.ops.gemm.lowering import gemm_lowerings
 from inductor_rocm.ops.gemm.packed.rewrite import Rewrite
 from inductor_rocm.ops.gemm.thin.rewrite import pair_thin_matmuls
 from inductor_rocm.ops.op import Op
+from inductor_rocm.runtime.base import Runtime
+from inductor_rocm.tuning.dtypes import NAMES
+from inductor_rocm.tuning.problem import Problem
 from inductor_rocm.tuning.selection import Selector
+from inductor_rocm.tuning.vendor.prober import Need
+
+_MATMULS = ("linear", "matmul", "mm", "addmm", "bmm", "baddbmm", "einsum")
 
 
 class Gemm(Op):
@@ -44,11 +51,21 @@ class Gemm(Op):
         inductor_options |= joint_graph.running(rewrite, circumstances, inductor_options)
         return contextlib.nullcontext()
 
+    def library_need(self, node: Node, runtime: Runtime) -> Need | None:
+        if self.options.blas == "none" or tape.name_of(node) not in _MATMULS:
+            return None
+        dtype = NAMES[graphs.traced_value(node).dtype]
+        return Need("tf32" if dtype == "fp32" and settings.tf32_allowed() else dtype)
+
+    def upcoming(self, selector: Selector, runtime: Runtime) -> Iterator[Problem]:
+        yield from Chooser(selector, runtime).upcoming([])
+        yield from experts.upcoming(runtime)
+
     def prepare(self, module: GraphModule, selector: Selector) -> None:
         pair_thin_matmuls(module, selector.runtime)
 
     def lowerings(self, selector: Selector) -> Mapping[Any, Lowering]:
-        return gemm_lowerings(selector) | {experts_mm: ExpertsLowering(selector)}
+        return gemm_lowerings(selector) | {experts_mm: experts.ExpertsLowering(selector)}
 
     def review(self, library_calls: Sequence[str]) -> None:
         if self.options.blas == "none":

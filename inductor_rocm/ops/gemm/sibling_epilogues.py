@@ -46,7 +46,7 @@ class Followers(NamedTuple):
         return None
 
 
-def find_followers(*matmuls: Node) -> Followers | None:
+def find_followers(*matmuls: Node, launched_at: Node) -> Followers | None:
     """They may read other tensors, if those are ready when the current op is."""
     matmul, nodes = matmuls[0], list[Node]()
     members, count = set(matmuls), str(matmul.meta["val"].numel())
@@ -69,5 +69,5 @@ def find_followers(*matmuls: Node) -> Followers | None:
     is_apart = any(ir.placement(node) != ir.placement(matmul) for node in nodes)
     # A reduction that follows would apply the ops as it loads, and read fewer bytes.
     widens = nodes[-1].meta["val"].itemsize > matmul.meta["val"].itemsize
-    is_unsafe = ir.is_written_between(ir.current_fx_node(), nodes[-1])
+    is_unsafe = ir.is_written_between(launched_at, nodes[-1])
     return None if is_apart or widens or is_unsafe else Followers(matmuls, nodes)

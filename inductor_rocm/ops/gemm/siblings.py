@@ -119,10 +119,10 @@ def find_group(
         return Group(nodes, matmuls, first)
     problem = replace(first, siblings=tuple(rest))
     is_pair = [each.n for each in rest] == [first.n] and first.out_dtype is None
-    if is_pair and (gate := find_followers(*members)) and takes_gates(problem):
+    if is_pair and (gate := find_followers(*members, launched_at=node)) and takes_gates(problem):
         seconds = gating_seconds(problem, target)
         return Group(nodes, matmuls, replace(problem, gated=True), [gate], seconds)
-    followers = [*map(find_followers, members)]
+    followers = [find_followers(each, launched_at=node) for each in members]
     # The others usually share one elementwise kernel.
     unfused = [
         epilogue_seconds(each, problem, target)

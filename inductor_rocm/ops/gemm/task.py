@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from inductor_rocm.compat import settings
@@ -107,6 +108,13 @@ class GemmTask(Task[GemmProblem, GemmConfig]):
         """Where a fused launch does not fit, its matmuls are tuned and launched apart."""
         smaller = ever_smaller(self.problem, self.target, self._operand_bytes)
         return itertools.islice(smaller, None if self.problem.is_plain else 1)
+
+    def family(self) -> str | None:
+        """The tokens are M, or K in a weight's gradient."""
+        problem = self.problem
+        if problem.layout[0] == "c":
+            return str(replace(problem, k=problem.k.rounded_up))
+        return str(replace(problem, m=problem.m.rounded_up))
 
     def _operand_bytes(self, problem: GemmProblem) -> int:
         task = self.about(problem)

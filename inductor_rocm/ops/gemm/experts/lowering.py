@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -23,6 +22,7 @@ from inductor_rocm.ops.gemm.experts.problem import ExpertsProblem, is_aligned_st
 from inductor_rocm.ops.gemm.experts.task import ExpertsTask
 from inductor_rocm.ops.gemm.halves import read_halves
 from inductor_rocm.ops.launching import Blank, launch
+from inductor_rocm.runtime.base import Runtime
 from inductor_rocm.tuning.dtypes import NAMES, STORAGE
 from inductor_rocm.tuning.selection import LibraryChoice, Selector
 from inductor_rocm.tuning.tensors import ALIGNMENT_BYTES, dim_of, operand_of
@@ -42,13 +42,12 @@ class ExpertsLowering:
         a_rows = None if given.a_rows is None else given.a_rows.get_size()
         size = output_size(form, given.a.get_size(), given.weights[0].get_size(), a_rows)
         given = _in_memory(text, given)
-        task = ExpertsTask(_problem(text, given), runtime, self._selector.options)
+        task: ExpertsTask = self._selector.task(_problem(text, given), runtime)
         tensors = self._tensors(task.problem, given, Operands(*node.args[1:]))
-        upcoming = functools.partial(_upcoming, node)
 
         halves, followers = _gate(node, task.problem) or ((), None)
-        gated = task.about(replace(task.problem, halves=halves))
-        entry = self._selector.timing(gated, upcoming())
+        gated = self._selector.task(replace(task.problem, halves=halves), runtime)
+        entry = self._selector.timing(gated, upcoming(runtime))
         if entry and entry.library:
             lost = library.surcharge(gated.problem, runtime.target)
             choice = self._selector.select(gated, library_surcharge=lost)
@@ -63,7 +62,8 @@ class ExpertsLowering:
             ir.settle(followers.nodes[-1], ir.reshaped(product, epilogue.result.get_size()))
             return ir.placeholder(size, form.out_dtype, runtime.device)
         tensors["out"] = Blank(size, form.out_dtype)
-        return launch(self._selector, task, self._selector.best(task, upcoming()), tensors)["out"]
+        config = self._selector.best(task, upcoming(runtime))
+        return launch(self._selector, task, config, tensors)["out"]
 
     def _tensors(self, problem: ExpertsProblem, given: Operands, nodes: Operands) -> dict[str, Any]:
         form = problem.form
@@ -161,11 +161,10 @@ def _gate(node: Node, problem: ExpertsProblem) -> tuple[tuple[range, ...], Any] 
     return ((gate, up), followers) if gate.step == up.step and are_readable else None
 
 
-def _upcoming(node: Node) -> Iterator[ExpertsProblem]:
+def upcoming(runtime: Runtime) -> Iterator[ExpertsProblem]:
     """Predict the problems that the graph will ask for, so that they are tuned together."""
-    device = node.meta["val"].device
-    for later in ir.later_fx_nodes(node):
-        if later.target is experts_mm and later.meta["val"].device == device:
+    for later in ir.later_fx_nodes(ir.current_fx_node()):
+        if later.target is experts_mm and runtime.serves(later.meta["val"].device):
             text, *operands = torch.fx.map_arg(later.args, ir.as_traced)
             problem = _problem(text, Operands(*operands))  # type: ignore[arg-type]
             yield replace(problem, halves=(_gate(later, problem) or [()])[0])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -114,6 +115,11 @@ class ExpertsTask(Task[ExpertsProblem, GemmConfig]):
         yield (problem := self.problem)
         while not problem.halves and problem.form.experts >= 2 * _FEWEST_EXPERTS:
             yield (problem := problem.with_half_the_experts())
+
+    def family(self) -> str:
+        problem = self.problem
+        gathered = problem.gathered and problem.gathered.rounded_up
+        return str(replace(problem, m=problem.m.rounded_up, gathered=gathered))
 
     def sources(self) -> list[str]:
         return [self._source(), *(packed.decoders() if self.problem.form.packing else ())]

@@ -76,6 +76,9 @@ class ProjectionTask(PackedTask):
     def stand_ins(self) -> Iterator[ProjectionProblem]:
         yield self.problem
 
+    def family(self) -> None:
+        """An epilogue may need any of its configs, so all are timed."""
+
     def launches(self, config: Any) -> Sequence[HipLaunch]:
         problem, chip = self.problem, self.target.chip
         parts: Any = problem.named_parts()

@@ -1,0 +1,144 @@
+"""The probe and the builds start before the tuner needs them, and end with the compile."""
+
+import concurrent.futures
+import threading
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import assert_matches_eager, randn
+
+from inductor_rocm.cache import probes
+from inductor_rocm.cache.entry import Outcome
+from inductor_rocm.cache.store import Store
+from inductor_rocm.compat import compile as inductor
+from inductor_rocm.ops.gemm.op import Gemm
+from inductor_rocm.runtime.build_pool import BuildFailure, BuildPool
+from inductor_rocm.tuning.builder import Builder
+from inductor_rocm.tuning.tuner import Tuner
+from inductor_rocm.tuning.vendor import health, probe
+
+
+@pytest.fixture
+def asked(monkeypatch):
+    """The problems that were foreseen, and the batches that were tuned. Nothing is built."""
+    asked = SimpleNamespace(foreseen=set(), batches=[])
+    job, tune = Tuner._job, Tuner._tune
+
+    def note_job(tuner, key, task, build, deadline):
+        if build.__name__ == "foresee":
+            asked.foreseen.add(key.problem)
+        return job(tuner, key, task, build, deadline)
+
+    def note_batch(tuner, batch, *rest):
+        asked.batches.append({key.problem for key in batch})
+        tune(tuner, batch, *rest)
+
+    monkeypatch.setattr(Tuner, "_job", note_job)
+    monkeypatch.setattr(Tuner, "_tune", note_batch)
+    monkeypatch.setattr(BuildPool, "run", lambda *_, **__: BuildFailure(Outcome.NOT_TIMED, "no"))
+    return asked
+
+
+def layer(x, cache, query, key, gate, up):
+    cache.index_put_((x.new_ones(len(x), dtype=torch.long).cumsum(0),), x @ key.T)
+    x = x @ query.T * cache.sum(0)
+    return F.silu(x @ gate.T) * (x @ up.T)
+
+
+def stem(image, kernel, weight):
+    return F.conv2d(image, kernel, padding=1).flatten(1) @ weight.T
+
+
+def layer_inputs():
+    return randn(40, 64), randn(48, 64), randn(64, 64), randn(64, 64), randn(96, 64), randn(96, 64)
+
+
+def test_a_layer_is_foreseen_and_tuned_as_one_batch(rig, asked):
+    """The write into the cache comes before the gated pair, and so does not hinder it."""
+    assert_matches_eager(rig.compile(layer), layer, *layer_inputs())
+    assert asked.batches == [asked.foreseen]
+    assert any(" gates " in problem for problem in asked.foreseen)
+
+
+def test_every_op_is_foreseen_at_once(rig, asked):
+    inputs = randn(24, 16, 4, 4), randn(16, 16, 3, 3), randn(32, 256)
+    assert_matches_eager(rig.compile(stem), stem, *inputs)
+    assert (len(asked.batches), set().union(*asked.batches)) == (2, asked.foreseen)
+    assert len(rig.probe.requests) == 1
+
+
+def test_the_backward_pass_is_foreseen_with_the_forward_pass(rig, asked):
+    out = rig.compile(torch.mm)(randn(40, 64).requires_grad_(), randn(64, 48).requires_grad_())
+    foreseen = set(asked.foreseen)
+    out.backward(torch.ones_like(out))
+    assert (len(foreseen), set().union(*asked.batches)) == (3, foreseen)
+
+
+def test_a_failure_to_foresee_costs_only_time(rig, asked, monkeypatch):
+    monkeypatch.setattr(Gemm, "upcoming", lambda *_: 1 / 0)
+    assert_matches_eager(rig.compile(torch.mm), torch.mm, randn(40, 64), randn(64, 48))
+    assert (len(asked.foreseen), len(asked.batches)) == (0, 1)
+
+
+@pytest.fixture
+def begun(monkeypatch):
+    """The probes' processes. The compile fails where it would start to trace."""
+    begun, begin = [], probe.begin
+    monkeypatch.setattr(probe, "begin", lambda *args: begun.append(begin(*args)) or begun[-1])
+    monkeypatch.setattr(inductor, "compile_extended", lambda *_, **__: 1 / 0)
+    return begun
+
+
+def fail_to_compile(rig, function, **options):
+    with pytest.raises(Exception, match="division by zero"):
+        rig.compile(function, **options)(randn(64, 64), randn(64, 64))
+
+
+def test_the_probe_starts_before_tracing_and_ends_with_a_failed_compile(rig, begun):
+    rig.probe.plant(start="hangs")
+    fail_to_compile(rig, torch.mm)
+    ((_, child),) = begun
+    assert not psutil.pid_exists(child._process.pid)
+    assert not health._known  # what was abandoned is not held against the libraries
+
+
+@pytest.mark.parametrize(
+    ("function", "options"),
+    [(torch.add, {}), (torch.mm, {"blas": "none"}), (torch.mm, {"memory_budget": "64MiB"})],
+)
+def test_no_probe_starts_that_is_needless_or_over_budget(rig, begun, function, options):
+    fail_to_compile(rig, function, **options)
+    assert not begun
+
+
+def test_a_probe_that_nothing_waited_for_is_saved(rig):
+    def outer_product(a, b):
+        return a @ b
+
+    for _ in range(2):
+        assert_matches_eager(rig.compile(outer_product), outer_product, randn(8, 1), randn(1, 8))
+        rig.probe.forget()
+    assert (len(rig.probe.requests), len(Store().ids(probes.SUFFIX))) == (1, 1)
+
+
+def test_a_needed_build_goes_before_foreseen_ones_and_none_is_repeated(monkeypatch):
+    order, is_running, may_end = [], threading.Event(), threading.Event()
+
+    def run(pool, name, *_, **__):
+        order.append(name)
+        is_running.set()
+        may_end.wait(60)
+
+    monkeypatch.setattr(BuildPool, "run", run)
+    first, second, third, needed = (SimpleNamespace(resources=name) for name in "abcd")
+    with Builder(1) as builder:
+        for spec in (first, second, third, second):
+            builder.foresee(spec)
+        is_running.wait(60)
+        builds = [builder.submit(spec) for spec in (first, needed, third)]
+        may_end.set()
+        concurrent.futures.wait([*builds, builder.foresee(second)])
+    assert order == [*"adcb"]
