@@ -42,9 +42,9 @@ def starting_builds(
 
     def start(graph: Graph) -> None:
         try:
-            with rehearsing(graph):
+            with rehearsing(graph) as module:
                 for runtime, op in itertools.product(filter(selector.is_timed, runtimes), ops):
-                    problems = dict.fromkeys(op.upcoming(selector, runtime))
+                    problems = dict.fromkeys(op.upcoming(module, selector, runtime))
                     selector.tuner.foresee(selector.task(each, runtime) for each in problems)
         except Exception:  # Inductor has yet to normalise this graph, and only time is at stake
             log.info("the graph's problems could not be foreseen", exc_info=True)

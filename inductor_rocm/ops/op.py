@@ -50,8 +50,10 @@ class Op:
         """What the probe will be asked for a call in Dynamo's graph, which gives a float tensor."""
         return None
 
-    def upcoming(self, selector: Selector, runtime: Runtime) -> Iterable[Problem]:
-        """The problems that the rest of the graph being lowered is likely to have tuned."""
+    def upcoming(
+        self, module: GraphModule, selector: Selector, runtime: Runtime
+    ) -> Iterable[Problem]:
+        """The problems that are likely to be tuned. `module` is a copy of the joint graph."""
         return ()
 
     def wrapped(self, compiled: Any, module: GraphModule, backend: Callable[..., Any]) -> Any:

@@ -70,6 +70,14 @@ def test_every_op_is_foreseen_at_once(rig, asked):
     assert len(rig.probe.requests) == 1
 
 
+def test_attention_that_is_written_out_is_one_problem(rig, asked):
+    def attend(q, k, v):
+        return (torch.tanh(q @ k.mT / 8) * 2).softmax(-1) @ v
+
+    assert_matches_eager(rig.compile(attend), attend, *(randn(1, 2, 48, 16) for _ in "qkv"))
+    assert (asked.batches, len(asked.foreseen)) == ([asked.foreseen], 1)
+
+
 def test_the_backward_pass_is_foreseen_with_the_forward_pass(rig, asked):
     out = rig.compile(torch.mm)(randn(40, 64).requires_grad_(), randn(64, 48).requires_grad_())
     foreseen = set(asked.foreseen)

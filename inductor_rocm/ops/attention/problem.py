@@ -262,19 +262,16 @@ class AttentionProblem(Problem):
         )
         return as_inductor_builds(ranked)
 
-    @property
-    def _formula_name(self) -> str:
-        leaves = [[*map(str, leaf.shape)] for leaf in self.leaves]
-        return digest(str(self.formula), leaves)[:8]
-
     def __str__(self) -> str:
+        formula = replace(self.formula, gives_nan=False)  # which takes no time
+        leaves = [[*map(str, leaf.shape)] for leaf in self.leaves]
         sizes = (self.batch, self.heads, self.queries, self.keys, self.head_dim, self.value_dim)
         notes = {
             f"group={self.group}": self.group > 1,
             "causal": self.causal,
             f"mask={self.mask}": self.mask,
             "dropout": self.dropout,
-            f"formula={self._formula_name}": self.formula != PLAIN,
+            f"formula={digest(str(formula), leaves)[:8]}": formula != PLAIN,
             f"sinks={self.sinks}": self.sinks,
             f"cache={','.join(self.cache or ())}": self.cache,
             "training": self.trains,

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import re
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -59,8 +59,12 @@ class Conv(Op):
         routes = [CONV, *[CONV_BACKWARD] * value.requires_grad]
         return Need(arithmetic(value.dtype, runtime.target.chip), routes)
 
-    def upcoming(self, selector: Selector, runtime: Runtime) -> Iterable[Problem]:
-        return () if self.options.conv == "miopen" else lowering.upcoming(runtime)
+    def upcoming(
+        self, module: GraphModule, selector: Selector, runtime: Runtime
+    ) -> Iterator[Problem]:
+        if self.options.conv != "miopen" and runtime.has_triton:
+            self.prepare(module, selector)
+            yield from lowering.upcoming(runtime)
 
     def prepare(self, module: GraphModule, selector: Selector) -> None:
         take_apart(module, functools.partial(library.keeps_backward, selector))

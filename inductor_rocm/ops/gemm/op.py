@@ -57,7 +57,10 @@ class Gemm(Op):
         dtype = NAMES[graphs.traced_value(node).dtype]
         return Need("tf32" if dtype == "fp32" and settings.tf32_allowed() else dtype)
 
-    def upcoming(self, selector: Selector, runtime: Runtime) -> Iterator[Problem]:
+    def upcoming(
+        self, module: GraphModule, selector: Selector, runtime: Runtime
+    ) -> Iterator[Problem]:
+        self.prepare(module, selector)
         yield from Chooser(selector, runtime).upcoming([])
         yield from experts.upcoming(runtime)
 

@@ -1,0 +1,92 @@
+"""The wait for a model's first call, with stock Inductor and with our backend.
+
+Each compile has a process of its own, and one runs at a time. A cold one starts from empty caches,
+and a warm one from those that the cold one left. Needs `pip install transformers diffusers gguf`.
+"""
+
+from __future__ import annotations
+
+import argparse
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Mapping
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or an import would make forking unsafe
+
+import torch
+from common import describe_machine
+from models_suite import SUITE, Setup, build
+
+from inductor_rocm.support.tables import format_table
+
+BACKENDS = {"stock": "inductor", "ours": "inductor_rocm"}
+STARTS = ("cold", "warm")
+APART = "dlrm"  # stock takes so little time that a ratio says nothing
+
+Times = Mapping[tuple[str, str], float]  # by the start and the compiler
+
+
+def first_call(name: str, setup: Setup, backend: str, caches: Path, device: str = "cuda") -> float:
+    """The time includes importing the backend, and starting Inductor's workers."""
+    for variable in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "INDUCTOR_ROCM_CACHE_DIR"):
+        os.environ[variable] = str(caches / variable)
+    work = build(name, setup, device)
+    work.run(work.model)[0].cpu()  # which loads the libraries
+    work.rewind()
+    start = time.perf_counter()
+    work.run(torch.compile(work.model, backend=backend))[0].cpu()
+    return time.perf_counter() - start
+
+
+def measure(name: str, setup: Setup) -> Times:
+    """A forked child has the imports, and nothing of the GPU or of an earlier compile."""
+    times = {}
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        for start in STARTS:
+            for compiler, backend in BACKENDS.items():
+                with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
+                    timing = child.submit(first_call, name, setup, backend, Path(folder, compiler))
+                    times[start, compiler] = seconds = timing.result()
+                print(f"{name}, {start}, {compiler}: {seconds:.1f} s", flush=True)
+    return times
+
+
+def report(results: Mapping[str, Times]) -> str:
+    def ratio(name: str, start: str) -> float:
+        return results[name][start, "ours"] / results[name][start, "stock"]
+
+    def cell(name: str, start: str) -> str:
+        stock, ours = (results[name][start, compiler] for compiler in BACKENDS)
+        return f"{ours:.1f} / {stock:.1f} = {ratio(name, start):.2f}"
+
+    rows = [[name, *(cell(name, start) for start in STARTS)] for name in results]
+    if names := [name for name in results if name != APART]:
+        means = (statistics.geometric_mean(ratio(x, start) for x in names) for start in STARTS)
+        rows.append([f"geometric mean without {APART}", *(f"{mean:.2f}" for mean in means)])
+    return format_table(["model", *(f"{start}: ours / stock (s)" for start in STARTS)], rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=f"default: {' '.join(SUITE)}")
+    parser.add_argument("--cores", type=int, help="use only so many of the host's cores")
+    parser.add_argument("--layers", type=int, help="cut the transformers to this depth")
+    args = parser.parse_args()
+    if unknown := set(args.models) - set(SUITE):
+        parser.error(f"unknown model {min(unknown)!r}: choose from {', '.join(SUITE)}")
+    if any(count is not None and count < 1 for count in (args.cores, args.layers)):
+        parser.error("--cores and --layers must be at least 1")
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: args.cores])
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
+        print(child.submit(describe_machine).result(), flush=True)
+    setup = Setup(torch.bfloat16, args.layers)
+    print(report({name: measure(name, setup) for name in args.models or SUITE}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,45 @@
+"""How the benchmark of first calls measures and reports."""
+
+import importlib
+
+import pytest
+import torch
+from harness import ROOT
+
+
+@pytest.fixture
+def benchmark(monkeypatch):
+    pytest.importorskip("transformers")
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    for name in ("TORCHINDUCTOR", "TRITON", "INDUCTOR_ROCM"):  # so that they are restored
+        monkeypatch.setenv(f"{name}_CACHE_DIR", "")
+    monkeypatch.setenv("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+    return importlib.import_module("first_call")
+
+
+def test_the_mean_leaves_out_dlrm(benchmark):
+    def times(cold):
+        return {
+            ("cold", "ours"): cold,
+            ("cold", "stock"): 2,
+            ("warm", "ours"): 1,
+            ("warm", "stock"): 1,
+        }
+
+    lines = benchmark.report({"bert": times(2), "vit": times(8), "dlrm": times(50)}).splitlines()
+    assert "50.0 / 2.0 = 25.00" in lines[-2]
+    assert lines[-1].split()[-2:] == ["2.00", "1.00"]
+
+
+def test_the_compile_is_what_is_timed(benchmark, monkeypatch, tmp_path):
+    clock = [0.0]
+
+    def slow(module, inputs):
+        clock[0] += 7
+        return module
+
+    suite = importlib.import_module("models_suite")
+    tiny = suite.Workload(torch.nn.Linear(2, 2), lambda model: [model(torch.ones(2))])
+    monkeypatch.setitem(suite.SUITE, "tiny", lambda _: tiny)
+    monkeypatch.setattr(benchmark, "time", type("Clock", (), {"perf_counter": lambda: clock[0]}))
+    assert benchmark.first_call("tiny", None, slow, tmp_path, "cpu") == 7
