@@ -11,32 +11,39 @@ from torch._guards import detect_fake_mode
 from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
 from torch.fx import Graph, GraphModule, map_arg
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from inductor_rocm.compat import ir, joint_graph
+from inductor_rocm.compat.compile import copy_of_graph
 
 
 @contextlib.contextmanager
 def rehearsing(graph: Graph) -> Iterator[GraphModule]:
     """In this block a copy of the graph is being lowered, and has got as far as its inputs."""
     module = GraphModule(graph.owning_module or {}, copy.deepcopy(graph))
-    inputs = module.graph.find_nodes(op="placeholder")
-    mode = detect_fake_mode([node.meta.get("val") for node in inputs])
-    lowering = GraphLowering(module, shape_env=mode.shape_env if mode else None, layout_opt=False)
-    for node in inputs:
-        if torch.is_tensor(node.meta.get("val")):
-            lowering.graph_inputs[node.target] = lowering.env[node] = ir.as_traced(node)
-    with mode or contextlib.nullcontext():
-        _retrace_views(module.graph)
-    start = next(iter(module.graph.nodes))
-    with V.set_graph_handler(lowering), lowering.set_current_node(start):
-        yield module
+    for name, body in module.named_children():
+        if isinstance(body, GraphModule):
+            setattr(module, name, copy_of_graph(body))
+    mode = detect_fake_mode([node.meta.get("val") for node in module.graph.nodes])
+    assert mode is not None
+    sizes = mode.shape_env or ShapeEnv()
+    with sizes.suppress_guards(), sizes.ignore_fresh_unbacked_symbols():
+        with mode:
+            _retrace_views(module.graph)
+        lowering = GraphLowering(module, shape_env=sizes, layout_opt=False)
+        for node in module.graph.find_nodes(op="placeholder"):
+            if torch.is_tensor(node.meta.get("val")):
+                lowering.graph_inputs[node.target] = lowering.env[node] = ir.as_traced(node)
+        start = next(iter(module.graph.nodes))
+        with V.set_graph_handler(lowering), lowering.set_current_node(start):
+            yield module
 
 
 def _retrace_views(graph: Graph) -> None:
     """Where a pass of ours has put in an op, its views were traced from the op it replaced."""
     changed = {node for node in graph.nodes if "inductor_rocm" in str(node.target)}
     for node in filter(joint_graph.is_view, graph.nodes):
-        if node.all_input_nodes[0] in changed:
+        if node.all_input_nodes[0] in changed and not node.meta.get("unbacked_bindings"):
             args, kwargs = map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
             node.meta["val"] = node.target(*args, **kwargs)
             changed.add(node)

@@ -23,7 +23,14 @@ from inductor_rocm.options import Options
 from inductor_rocm.runtime.base import Runtime
 from inductor_rocm.support.environment import redacted
 from inductor_rocm.support.fingerprint import digest
-from inductor_rocm.tuning.builder import Builder, Submit, ranks_on_host, share_of_processes
+from inductor_rocm.tuning.builder import (
+    Build,
+    Builder,
+    Spec,
+    Submit,
+    ranks_on_host,
+    share_of_processes,
+)
 from inductor_rocm.tuning.job import Job
 from inductor_rocm.tuning.keys import cache_key
 from inductor_rocm.tuning.problem import Problem
@@ -89,7 +96,7 @@ class Tuner:
             due = {key: task for key, task in keyed if not self._looks_tuned(key, task)}
             for key in due:
                 if key not in self._foreseen:
-                    self._job(key, due[key], self._early_builder().foresee, deadline)
+                    self._job(key, due[key], self._build_early, deadline)
             self._foreseen.update(due)
         return bool(due)
 
@@ -100,11 +107,11 @@ class Tuner:
         entry = self._stored(key, task) or self._borrowed(key, task)
         return entry is not None and self._is_thorough(entry)
 
-    def _early_builder(self) -> Builder:
+    def _build_early(self, spec: Spec) -> Build:
         if self._builder is None:
             self._builder = self._early.enter_context(Builder(share_of_processes()))
             self._builder.warm_up()
-        return self._builder
+        return self._builder.foresee(spec)
 
     @property
     def is_provisional(self) -> bool:

@@ -8,12 +8,15 @@ import psutil
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_matches_eager, randn
+from harness import DEVICE, assert_matches_eager, randn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from inductor_rocm.cache import probes
 from inductor_rocm.cache.entry import Outcome
 from inductor_rocm.cache.store import Store
 from inductor_rocm.compat import compile as inductor
+from inductor_rocm.compat.graphs import graph_modules
+from inductor_rocm.compat.rehearsal import rehearsing
 from inductor_rocm.ops.gemm.op import Gemm
 from inductor_rocm.runtime.build_pool import BuildFailure, BuildPool
 from inductor_rocm.tuning.builder import Builder
@@ -28,7 +31,7 @@ def asked(monkeypatch):
     job, tune = Tuner._job, Tuner._tune
 
     def note_job(tuner, key, task, build, deadline):
-        if build.__name__ == "foresee":
+        if build.__name__ == "_build_early":
             asked.foreseen.add(key.problem)
         return job(tuner, key, task, build, deadline)
 
@@ -85,6 +88,45 @@ def test_the_backward_pass_is_foreseen_with_the_forward_pass(rig, asked):
     assert (len(foreseen), set().union(*asked.batches)) == (3, foreseen)
 
 
+def test_foreseeing_leaves_no_size_unaccounted_for(rig, asked):
+    def first_rows(q, count):
+        return F.scaled_dot_product_attention(q, q, q)[:, :, : count.item()] * 2
+
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        inputs = randn(1, 2, 48, 16), torch.tensor(5)
+        assert_matches_eager(rig.compile(first_rows), first_rows, *inputs)
+
+
+def test_a_rehearsal_changes_only_copies_of_a_graphs_branches():
+    def branches(flag, x):
+        return torch.cond(flag, torch.sin, torch.cos, (x,))
+
+    real = make_fx(branches, tracing_mode="fake")(torch.tensor(True), torch.ones(2))
+    with rehearsing(real.graph) as copy:
+        copied, own = ({each.graph for each in graph_modules(x)} for x in (copy, real))
+    assert (len(copied), copied & own) == (3, set())
+
+
+def test_nothing_starts_without_time_to_tune(rig, monkeypatch):
+    started = []
+    monkeypatch.setattr(BuildPool, "run", lambda *args, **_: started.append(args))
+    assert_matches_eager(
+        rig.compile(torch.mm, time_budget=0), torch.mm, randn(40, 64), randn(64, 48)
+    )
+    assert (started, rig.probe.requests) == ([], [])
+
+
+@pytest.mark.parametrize(("budget", "is_probed"), [(None, True), (60, False)])
+def test_the_forward_passes_budget_is_not_spent_on_the_backward_probe(
+    rig, begun, budget, is_probed
+):
+    with pytest.raises(Exception, match="division by zero"):
+        rig.compile(torch.nn.Conv2d(4, 4, 3).to(DEVICE), time_budget=budget)(
+            torch.ones(1, 4, 8, 8, device=DEVICE)
+        )
+    assert [("conv backward" in routes) for routes, _ in begun] == [is_probed]
+
+
 def test_a_failure_to_foresee_costs_only_time(rig, asked, monkeypatch):
     monkeypatch.setattr(Gemm, "upcoming", lambda *_: 1 / 0)
     assert_matches_eager(rig.compile(torch.mm), torch.mm, randn(40, 64), randn(64, 48))
@@ -115,7 +157,12 @@ def test_the_probe_starts_before_tracing_and_ends_with_a_failed_compile(rig, beg
 
 @pytest.mark.parametrize(
     ("function", "options"),
-    [(torch.add, {}), (torch.mm, {"blas": "none"}), (torch.mm, {"memory_budget": "64MiB"})],
+    [
+        (torch.add, {}),
+        (torch.mm, {"blas": "none"}),
+        (torch.mm, {"tune": "off", "kernels": "triton"}),
+        (torch.mm, {"memory_budget": "64MiB"}),
+    ],
 )
 def test_no_probe_starts_that_is_needless_or_over_budget(rig, begun, function, options):
     fail_to_compile(rig, function, **options)

@@ -56,7 +56,9 @@ class Conv(Op):
         if not (is_allowed and _CONVOLVES.fullmatch(tape.name_of(node))):
             return None
         value = graphs.traced_value(node)
-        routes = [CONV, *[CONV_BACKWARD] * value.requires_grad]
+        # The backward graph has a time budget of its own.
+        trains = value.requires_grad and self.options.time_budget is None
+        routes = [CONV, *[CONV_BACKWARD] * trains]
         return Need(arithmetic(value.dtype, runtime.target.chip), routes)
 
     def upcoming(

@@ -52,7 +52,8 @@ class Gemm(Op):
         return contextlib.nullcontext()
 
     def library_need(self, node: Node, runtime: Runtime) -> Need | None:
-        if self.options.blas == "none" or tape.name_of(node) not in _MATMULS:
+        may_call = self.options.library_allowed or self.options.tune != "off"
+        if self.options.blas == "none" or not may_call or tape.name_of(node) not in _MATMULS:
             return None
         dtype = NAMES[graphs.traced_value(node).dtype]
         return Need("tf32" if dtype == "fp32" and settings.tf32_allowed() else dtype)
