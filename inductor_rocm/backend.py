@@ -139,13 +139,13 @@ class _Compile:
             options.update(more)
         with contextlib.ExitStack() as scopes:
             scopes.enter_context(naming_dropped_chips(self._targets))
-            scopes.enter_context(selector.tuner.looking_ahead())
-            foresight.start_probe(module, self._ops, selector)
             scopes.enter_context(inductor_fixes.while_tracing())
             for runtime in self._runtimes:
                 scopes.enter_context(runtime.tracing())
             for op in self._ops:
                 scopes.enter_context(op.tracing(module, inputs, selector, options))
+            scopes.enter_context(selector.tuner.looking_ahead())
+            foresight.start_probe(module, self._ops, selector)
             if any(map(selector.is_timed, self._runtimes)):
                 options |= foresight.starting_builds(self._ops, selector, self._runtimes, options)
             compiled = inductor.compile_extended(

@@ -27,7 +27,7 @@ _CHECKED: Mapping[str, str] = {
     "torch._dynamo.pgo": "_CODE_STATE",
     "torch._dynamo.source:TensorPropertySource": "reconstruct",
     "torch._dynamo.variables.builder:VariableBuilder": "_wrap",
-    "torch._functorch._aot_autograd.runtime_wrappers": "make_output_handler",
+    "torch._functorch._aot_autograd.collect_metadata_analysis": "ViewMetaSequence",
     "torch._meta_registrations": "_meta_grouped_mm_common",
     "torch._inductor.bounds:ValueRangeAnalysis": "_default truncdiv",
     "torch._inductor.choices:InductorChoices": (

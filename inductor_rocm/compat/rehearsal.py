@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 from collections.abc import Iterator
 
 import torch
@@ -20,7 +19,9 @@ from inductor_rocm.compat.compile import copy_of_graph
 @contextlib.contextmanager
 def rehearsing(graph: Graph) -> Iterator[GraphModule]:
     """In this block a copy of the graph is being lowered, and has got as far as its inputs."""
-    module = GraphModule(graph.owning_module or {}, copy.deepcopy(graph))
+    copy = Graph()
+    copy.output(copy.graph_copy(graph, {}))
+    module = GraphModule(graph.owning_module or {}, copy)
     for name, body in module.named_children():
         if isinstance(body, GraphModule):
             setattr(module, name, copy_of_graph(body))

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from harness import assert_accurate, in_float64, on, ours
 from loss_helpers import head_inputs, in_small_chunks, widened
+from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 from torch.utils.checkpoint import checkpoint
 
 import inductor_rocm
@@ -83,6 +84,19 @@ def test_a_needless_copy_parts_what_is_saved_from_what_is_returned(arch, name, r
 def test_a_view_follows_the_change(arch, chunks):
     with chunks():
         assert_same_gradients(with_a_view, arch, lambda output: output.mul_(2))
+
+
+@on("gfx1100")
+def test_no_step_is_cached_that_torch_2_11_reads_after_freeing(arch):
+    def never_cached(*args):
+        return *with_a_view(*args), args[0] * 2
+
+    with mock.patch.object(AOTAutogradCache, "save") as save:
+        assert_same_gradients(never_cached, arch, lambda output: output)
+    ((_, entry, *_), _) = save.call_args
+    assert "_unsafe_view" not in str(
+        [x.view_meta_sequence for x in entry.runtime_metadata.output_info]
+    )
 
 
 def saved(x):
