@@ -130,7 +130,7 @@ def test_a_bad_marker_is_an_error_and_never_a_skip(arguments, words, suite):
 )
 def test_on_a_gpu_hipblaslt_is_probed(rocm, probed, reason, monkeypatch):
     monkeypatch.setattr("torch.version.hip", rocm)
-    monkeypatch.setattr(requirements, "health", lambda *args, **kwargs: probed)
+    monkeypatch.setattr(requirements.Inquiry, "health", lambda *args: probed)
     why = Machine(find_target("gfx1100"), GPU).why_not(["gpu", "hipblaslt"])
     assert why.endswith(reason) if reason else why is None
 

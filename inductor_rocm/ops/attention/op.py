@@ -17,16 +17,12 @@ from inductor_rocm.ops.attention.postponed import Postponed
 from inductor_rocm.ops.attention.routing import Router
 from inductor_rocm.ops.check import Check
 from inductor_rocm.ops.op import Op
-from inductor_rocm.options import Options
 from inductor_rocm.tuning.selection import Selector
 
 
 class Attention(Op):
     left_to_aten = {"attention": "PyTorch's kernel was kept; the notes say why"}  # noqa: RUF012
-
-    def __init__(self, options: Options) -> None:
-        super().__init__(options)
-        self._postponed = Postponed()
+    _postponed: Postponed  # once tracing has begun
 
     def switches(self) -> object:
         return sdpa.switches()
@@ -36,7 +32,8 @@ class Attention(Op):
         self, module: GraphModule, inputs: Sequence[Any], selector: Selector, *_: Any
     ) -> Iterator[None]:
         self.notes += open_fast_paths(module)
-        router = Router(self, selector, module, self._postponed)
+        router = Router(self, selector, module)
+        self._postponed = router.postponed
         with sdpa.overriding(router), contextlib.ExitStack() as scopes:
             if tape.may_have_attention(nodes := graphs.all_nodes(module)) and tape.may_record(
                 nodes

@@ -41,13 +41,11 @@ _MOST_SPELLED_OUT = 2**22  # scores of a mask that is stored only for the sake o
 class Router:
     """Stands in for `scaled_dot_product_attention` in one graph, and for what means the same."""
 
-    def __init__(
-        self, op: Op, selector: Selector, module: torch.fx.GraphModule, postponed: Postponed
-    ) -> None:
+    def __init__(self, op: Op, selector: Selector, module: torch.fx.GraphModule) -> None:
         self._op, self._selector, self._options = op, selector, selector.options
         self._has_tangents = graphs.uses_forward_ad(module)
         self._has_writes = graphs.writes_in_place(module)
-        self._postponed, nodes = postponed, module.graph.nodes
+        self.postponed, nodes = Postponed(), module.graph.nodes
         self._trains = torch.is_grad_enabled() and any(map(graphs.requires_grad, nodes))
         self.tape = tape.current()
 
@@ -162,7 +160,7 @@ class Router:
 
         prefers_ours = functools.partial(self._prefers_ours, tasks, fused)
         if is_building and rival and not (self._trains or any(wanted) or call.dropout_p):
-            return self._postponed.choose(ours(), theirs(), prefers_ours)
+            return self.postponed.choose(ours(), theirs(), prefers_ours)
         return ours() if prefers_ours() else theirs()
 
     def _prefers_ours(self, tasks: Sequence[AttentionTask], fused: str) -> bool:
