@@ -67,6 +67,7 @@ def virtual_device() -> dict[str, Any]:
             "max_autotune_gemm": False,
             "coordinate_descent_tuning": False,
             "shape_padding": False,
+            "compile_threads": 1,  # its loader builds the kernels, so Inductor's workers would idle
             **dynamic_launcher(),
         }
     )

@@ -2,11 +2,13 @@
 
 import json
 import re
+from unittest import mock
 
 import pytest
 import torch
 from harness import ON_GPU, ROOT, python
 from torch import nn
+from torch._inductor.async_compile import AsyncCompile
 
 import inductor_rocm
 from inductor_rocm import cli, errors
@@ -275,3 +277,13 @@ def test_the_demo(launched, capsys):
     assert calls == result["launches"]
     if not ON_GPU:  # there, a library may be faster
         assert {"gemm", "attention", "packed_gemm"} < {k["template"] for k in result["kernels"]}
+
+
+def test_it_starts_none_of_inductors_workers():
+    """They would take 400 MiB, and build nothing."""
+    with (
+        torch._inductor.config.patch(compile_threads=4),
+        mock.patch.object(AsyncCompile, "process_pool") as pool,
+    ):
+        report = inductor_rocm.explain(torch.sin, (torch.empty(64, device="meta"),), arch="gfx1100")
+    assert (report.launches, pool.call_count) == (1, 0)
