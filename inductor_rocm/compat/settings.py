@@ -106,6 +106,11 @@ def tf32_allowed() -> bool:
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
+def matmul_arithmetic(dtype: str) -> str:
+    """The type that a matmul of that dtype is computed in."""
+    return "tf32" if dtype == "fp32" and tf32_allowed() else dtype
+
+
 @contextlib.contextmanager
 def allowing_tf32(allowed: bool) -> Iterator[None]:
     matmul = torch.backends.cuda.matmul

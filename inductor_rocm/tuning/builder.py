@@ -12,7 +12,7 @@ from inductor_rocm.runtime.build_pool import BuildFailure, BuildPool
 from inductor_rocm.runtime.hip.build import HipSpec
 
 BUILD_TIMEOUT_SECONDS = 60.0  # a GEMM builds in a second or two
-_MOST_STARTED_IDLE = 16  # a layer has about so many candidates, and a process takes 150 MiB
+_MOST_STARTED_IDLE = 16  # a layer has about so many candidates
 
 Spec = TritonSpec | HipSpec
 Build = Future[Resources | BuildFailure]

@@ -54,7 +54,7 @@ class Job:
         self.problem, self._task, self._runtime = task.problem, task, task.runtime
         self._build, self._deadline, self._relative = build, deadline, relative
         self._trials: dict[Entrant, Trial] = {t.config: t for t in faults if t.config}
-        self._rendered, self._candidates = rendered, dict[Config, Candidate]()
+        self._rendered = rendered
         self._builds: dict[Config, Build] = {}
         self._best: Config | None = None
         self._libraries: Sequence[str | None] = ()
@@ -107,7 +107,7 @@ class Job:
         ):
             if (config, timed.problem) not in self._rendered:
                 self._rendered[config, timed.problem] = self._task.candidate(config, timed.problem)
-            self._candidates[config] = candidate = self._rendered[config, timed.problem]
+            candidate = self._rendered[config, timed.problem]
             # Loading finds the kernels after the first in Triton's cache.
             self._builds[config], *_ = [self._build(k.spec) for k in candidate.kernels]
 
@@ -238,7 +238,7 @@ class Job:
     def _load(self, config: Config, operands: Operands[Any]) -> Callable[[], object] | None:
         """The kernel is built and fits, so a failure here is the machine's: no C compiler, say."""
         try:
-            return self._candidates[config].load(self._runtime, operands)
+            return self._rendered[config, operands.problem].load(self._runtime, operands)
         except Exception as error:
             self._runtime.forget_error()
             if memory.is_out_of_memory(error):

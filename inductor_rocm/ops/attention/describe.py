@@ -81,7 +81,7 @@ def describe(
         varies = tuple(stride != Dim(0) for stride in mask.strides)
         described = Mask(NAMES[mask.dtype], varies, mask.alignment, mask_gradient)
     return AttentionProblem(
-        dtype="tf32" if dtype == "fp32" and settings.tf32_allowed() else dtype,
+        dtype=settings.matmul_arithmetic(dtype),
         batch=batch,
         heads=heads,
         queries=queries,

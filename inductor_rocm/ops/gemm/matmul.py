@@ -114,7 +114,7 @@ class Matmul:
             for name, node in self.broadcast().inputs.items()
         }
         return GemmProblem(
-            dtype="tf32" if own == "fp32" and settings.tf32_allowed() else own,
+            dtype=settings.matmul_arithmetic(own),
             batch=batch[0] if batch else None,
             m=m,
             n=dim_of(self.b.get_size()[-1]),

@@ -56,7 +56,7 @@ class Gemm(Op):
         if self.options.blas == "none" or not may_call or tape.name_of(node) not in _MATMULS:
             return None
         dtype = NAMES[graphs.traced_value(node).dtype]
-        return Need("tf32" if dtype == "fp32" and settings.tf32_allowed() else dtype)
+        return Need(settings.matmul_arithmetic(dtype))
 
     def upcoming(
         self, module: GraphModule, selector: Selector, runtime: Runtime

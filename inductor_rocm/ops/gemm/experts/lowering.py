@@ -137,7 +137,7 @@ def _problem(text: str, given: Operands) -> ExpertsProblem:
         )
     return ExpertsProblem(
         form=form._replace(sources=tuple(form.sources)),
-        dtype="tf32" if own == "fp32" and settings.tf32_allowed() else own,
+        dtype=settings.matmul_arithmetic(own),
         m=dim_of(m),
         n=dim_of(n),
         k=dim_of(given.a.get_size()[1]),
