@@ -1,8 +1,8 @@
 """Trace a few of a model's repeated layers, and count the rest from them.
 
-A compile takes about a second for each layer. A layer costs the steps that use its weights, and
-those between its last one and that of the layer before. So the first layer never stands for others,
-and what a model computes only once, such as its mask, is counted once.
+A compile takes about a second for each layer. A layer costs the steps that first use its weights,
+and those between its last one and that of the layer before. So the first layer never stands for
+others, and what a model computes only once, such as its mask, is counted once.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from typing import Any
 
 from torch import nn
 
+from inductor_rocm.compat.compiled import Step
 from inductor_rocm.tools.explain.build import build_report
 from inductor_rocm.tools.explain.explain import Trace
 from inductor_rocm.tools.explain.model import Report
@@ -82,7 +83,7 @@ def whole_report(trace: Trace, stacks: Sequence[Stack], untraced_bytes: int) -> 
     if len(trace.graphs) != 1 or trace.eager_ops:
         return None
     (graph,), (arguments,) = trace.graphs, trace.arguments
-    uses = [{getattr(arguments[at], _PLACE, None) for at in step.inputs} for step in graph.schedule]
+    uses = [*_first_uses(graph.schedule, arguments)]
     last_use = {layer: at for at, layers in enumerate(uses) for layer in layers}
     calls, launches, returned_bytes = list(graph.library_calls), graph.kernel_launches, 0
     for number, stack in enumerate(stacks):
@@ -103,6 +104,17 @@ def whole_report(trace: Trace, stacks: Sequence[Stack], untraced_bytes: int) -> 
     return build_report(
         trace.target, [whole], trace.resident_bytes + untraced_bytes + returned_bytes
     )
+
+
+def _first_uses(schedule: Sequence[Step], arguments: Sequence[Any]) -> Iterator[set[Any]]:
+    """The layers whose weights each step is the first to read.
+
+    A later layer may read a norm's weight again, to compute the residual that was never stored.
+    """
+    read: set[int] = set()
+    for step in schedule:
+        yield {getattr(arguments[at], _PLACE, None) for at in step.inputs - read}
+        read |= step.inputs
 
 
 def _belongs(layers: set[Any], layer: tuple[int, int]) -> bool:

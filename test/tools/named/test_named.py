@@ -136,6 +136,16 @@ def test_a_few_layers_give_the_figures_of_all(config, index):
     assert few.peak_bytes == pytest.approx(whole.peak_bytes, rel=0.05)
 
 
+def test_a_norm_that_the_next_layer_reads_again_is_counted_with_its_own():
+    """GLM-4 normalises what it adds to the residual, and the next layer's launches redo that."""
+    glm = TINY | {"model_type": "glm4", "architectures": None, "head_dim": 32, "pad_token_id": 0}
+    few, whole = (
+        explain._Model(Question(glm, CARD, tokens=16, all_layers=each)).phase(1).report.launches
+        for each in (False, True)
+    )
+    assert few == whole
+
+
 @pytest.mark.sweep
 def test_the_command_on_an_8b_model(tmp_path, capsys):
     flags = "--arch", "RX 7800 XT", "--tokens", "16k", "--batch", "2", "--json"

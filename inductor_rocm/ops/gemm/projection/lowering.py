@@ -10,6 +10,7 @@ from typing import Any
 
 from torch.fx import Node
 
+from inductor_rocm.cache.entry import TIE
 from inductor_rocm.codegen.inductor.templates import offer_variants
 from inductor_rocm.codegen.template import HipTemplate, Pairing
 from inductor_rocm.compat import inputs, ir
@@ -47,7 +48,10 @@ class Projection:
         if config is None:
             return None
         is_timed = selector.is_timed(task.runtime)
-        if seconds >= self.saved_seconds + (usual() if is_timed else self._estimate_of_usual()):
+        # Estimates that are this near say nothing, and then fewer launches are the better guess.
+        doubt = 0 if is_timed else TIE * seconds
+        usual_seconds = usual() if is_timed else task.problem.estimated_seconds(task.target)
+        if seconds - doubt >= self.saved_seconds + usual_seconds:
             return None
 
         def variants(pairing: Pairing, normalises: bool) -> Iterator[tuple[HipTemplate, Any]]:
@@ -57,7 +61,7 @@ class Projection:
             found = _fastest(selector, narrower if granule % config.block_n else task)
             problem = replace(task.problem, pairing=pairing, normalises=normalises)
             for own, slower in found if task.problem.normalises or not normalises else ():
-                if slower < seconds + _SMALL_KERNEL_SECONDS and granule % own.block_n == 0:
+                if slower - doubt < seconds + _SMALL_KERNEL_SECONDS and granule % own.block_n == 0:
                     (only,) = task.about(problem).launches(own)
                     size = [problem.m.value, problem.columns]
                     yield only.template, only.grid(size, only.constants, ceiling_quotient, max)
@@ -69,9 +73,6 @@ class Projection:
         for node in self.sequel.tables:
             ir.store_result(node)
         return ir.cut_into_columns(result, [each.size[-1] for each in self.matmuls])
-
-    def _estimate_of_usual(self) -> float:
-        return self.task.problem.estimated_seconds(self.task.target)
 
     def _tensors(self) -> dict[str, ir.Node | Blank]:
         tensors: dict[str, ir.Node | Blank] = {}

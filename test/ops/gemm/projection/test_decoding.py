@@ -60,28 +60,25 @@ def launches_of_a_step(model, arch):
 
 
 @pytest.mark.parametrize(
-    ("family", "weights", "arch"),
+    ("family", "width", "weights", "arch"),
     [
-        ("Qwen3", None, "gfx1100"),
+        ("Qwen3", 4096, None, "gfx1100"),
+        *(pytest.param(family, 2048, None, "gfx1100", marks=sweep) for family in FAMILIES),
         *(
-            pytest.param(family, None, "gfx1100", marks=sweep)
-            for family in FAMILIES
-            if family != "Qwen3"
-        ),
-        *(
-            pytest.param(family, weights, arch, marks=sweep)
-            for family in ("Llama", "Qwen3")
-            for weights, arch in [("int4", "gfx1100"), ("int4", "gfx942"), (None, "gfx942")]
+            pytest.param(family, width, weights, arch, marks=sweep)
+            for family, width in [("Llama", 2048), ("Qwen3", 4096), ("Llama", 8192)]
+            for weights in (None, "int4")
+            for arch in ("gfx1101", "gfx1151", "gfx1201", "gfx942")
         ),
     ],
 )
-def test_launches_of_a_layer(family, weights, arch, monkeypatch):
+def test_launches_of_a_layer(family, width, weights, arch, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     from models_quantised import quantised
 
     counts = []
     for layers in (2, 4):  # some families have two kinds of layer
-        model = build(family, layers, 2048, 32, "meta")
+        model = build(family, layers, width, 32 if width < 8192 else 64, "meta")
         with torch.device("meta"):
             quantised(model.base_model, weights, torch.bfloat16)
         counts.append(launches_of_a_step(model, arch))
