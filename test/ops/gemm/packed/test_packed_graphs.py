@@ -463,3 +463,18 @@ def test_explain_without_tuning_keeps_our_kernel_for_a_few_rows():
         tune="off",
     )
     assert [kernel.template for kernel in report.kernels] == ["packed_gemm"]
+
+
+def test_the_embeddings_of_tokens_are_no_packed_weights():
+    """An int64 has a bit for each of 64 columns."""
+
+    def model(tokens, table, gain, weights):
+        return F.linear(F.embedding(tokens, table) * gain, weights)
+
+    args = (
+        torch.zeros(2, dtype=torch.long),
+        *(torch.empty(x).half() for x in [(99, 64), 64, (8, 64)]),
+    )
+    report = inductor_rocm.explain(model, args, arch="gfx1100")
+    assert not report.notes
+    assert [kernel.template for kernel in report.kernels if kernel.template] == ["gemm"]

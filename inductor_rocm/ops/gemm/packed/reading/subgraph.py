@@ -49,13 +49,17 @@ class Subgraph:
 
     @property
     def looks_packed(self) -> bool:
-        """Whether it makes a large matrix of floats out of integers or fp8."""
-        count = math.prod(self.shape(self.result))
+        """Whether it makes a large matrix of floats out of integers or fp8.
+
+        One int64 for each row or column is an index, such as a token's.
+        """
+        shape = self.shape(self.result)
+        count = math.prod(shape)
         kinds = ((node.meta["val"].dtype, math.prod(self.shape(node))) for node in self.sources)
         return any(
             (dtype.itemsize == 1 or not dtype.is_floating_point) and 8 * n * dtype.itemsize >= count
             for dtype, n in kinds
-            if dtype != torch.bool
+            if dtype != torch.bool and not (dtype == torch.int64 and n in shape[-2:])
         ) or any(node.target is aten.view.dtype for node in self.ops)
 
     @property
