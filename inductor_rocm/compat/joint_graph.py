@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -219,14 +218,36 @@ def is_contiguous(tensor: torch.Tensor) -> bool:
 def laid_out_as(old: Node, new: Node, is_turned: bool) -> Node:
     """Give the elements of `new` the shape and the strides of `old`, or of its transpose."""
 
-    def lay_out(value: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-        value = value.view(like.mT.shape).mT if is_turned else value.view(like.shape)
-        axes = zip(like.shape, like.stride(), value.stride(), strict=True)
+    like = old.meta["val"]
+    # A size that has been fixed since it was traced is no longer known to the tracer.
+    shape, strides = (
+        [each if is_symbol(each) else int(each) for each in sizes]
+        for sizes in (like.shape, like.stride())
+    )
+
+    def lay_out(value: torch.Tensor, *_: Any) -> torch.Tensor:
+        value = value.view(*shape[:-2], *shape[:-3:-1]).mT if is_turned else value.view(shape)
+        axes = zip(shape, strides, value.stride(), strict=True)
         if all(statically_known_true((n == 1) | (one == other)) for n, one, other in axes):
             return value
-        return inductor_prims.force_stride_order(value, like.stride())
+        return inductor_prims.force_stride_order(value, strides)
 
-    return inline(old, functools.partial(lay_out, like=old.meta["val"]), new)
+    return inline(old, lay_out, new, *_inputs_with(old.graph, [*shape, *strides], but=new))
+
+
+def _inputs_with(graph: Graph, sizes: Sequence[Any], but: Node) -> Iterator[Node]:
+    """The inputs that show a tracer where these sizes' symbols come from, if `but` does not."""
+
+    def shown_by(node: Node) -> set[Any]:
+        value = node.meta.get("val")
+        own = value.shape if torch.is_tensor(value) else [value]
+        return {each.node.expr for each in own if isinstance(each, torch.SymInt)}
+
+    missing = set(free_symbols(sizes)) - shown_by(but)
+    for node in graph.find_nodes(op="placeholder") if missing else ():
+        if found := missing & shown_by(node):
+            missing -= found
+            yield node
 
 
 def traced(

@@ -75,6 +75,29 @@ def test_every_form(arch, form, seed, launches):
     assert len(experts_launches(launches)) == 1
 
 
+@on("gfx1100")
+@pytest.mark.parametrize("form", ["rows", "depth", "columns", "batch"])
+@pytest.mark.parametrize("trains", [False, pytest.param(True, marks=sweep)])
+def test_every_size_dynamic(arch, form, trains, launches):
+    def step(multiply, a, b, *ends):
+        a, b = (each.detach().requires_grad_(trains) for each in (a, b))
+        result = multiply(a, b, *ends)
+        return result, torch.autograd.grad(result.float().sin().sum(), [a, b]) if trains else ()
+
+    compiled = ours(lambda *operands: torch._grouped_mm(*operands), arch, dynamic=True)
+    for m, n, k, counts in [(16, 24, 32, (8, 0, 32)), (40, 56, 24, (16, 24, 8))]:
+        sizes = {
+            "rows": [(sum(counts), k), (3, k, n)],
+            "depth": [(m, sum(counts)), (sum(counts), n)],
+            "columns": [(3, m, k), (k, sum(counts))],
+            "batch": [(3, m, k), (3, k, n)],
+        }[form]
+        operands = [matrix(*size) / 4 for size in sizes] + [ends_of(*counts)] * (form != "batch")
+        wide = step(in_a_loop, *in_float64(operands))
+        assert_accurate(step(compiled, *operands), step(in_a_loop, *operands), wide)
+    assert len(experts_launches(launches)) == 2 * (3 if trains else 1)
+
+
 @on("gfx1201", sweep=("gfx942",))
 def test_both_gradients_and_one_compile_for_any_routing(arch, launches):
     def step(multiply, a, b, ends):
