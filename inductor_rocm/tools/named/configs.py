@@ -17,6 +17,7 @@ from inductor_rocm.support.quantities import unquoted
 PREFIX = "hf:"
 _CONFIG, _PIPELINE = "config.json", "model_index.json"
 _DENOISERS = ("transformer", "unet")
+_FLOAT_TAG = "__float__"
 _MOST_BYTES = 2**26  # a classifier's labels can take a few MiB
 
 Config = dict[str, Any]
@@ -118,7 +119,8 @@ def _on_the_hub(name: str) -> Callable[[str], Path]:
 def _parse(file: Path) -> Config:
     try:
         with file.open("rb") as stream:
-            config = json.loads(stream.read(_MOST_BYTES))  # in any of JSON's encodings
+            text = stream.read(_MOST_BYTES)  # in any of JSON's encodings
+        config = json.loads(text, object_hook=_untagged)
     except OSError as error:
         raise InvalidValue(f"cannot read {file}: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
@@ -126,3 +128,8 @@ def _parse(file: Path) -> Config:
     if not isinstance(config, dict):
         raise InvalidValue(f"{file} holds no JSON object, so it is not a model's config.")
     return config
+
+
+def _untagged(value: Config) -> Any:
+    """JSON has no infinity, so transformers writes one as {"__float__": "Infinity"}."""
+    return float(str(value[_FLOAT_TAG])) if value.keys() == {_FLOAT_TAG} else value

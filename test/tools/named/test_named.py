@@ -3,6 +3,7 @@
 import codecs
 import dataclasses
 import json
+import math
 import sys
 from unittest import mock
 
@@ -180,6 +181,11 @@ def test_a_config_as_people_save_and_name_it(encoding, tmp_path):
     for name in (f"hf:{tmp_path}", f'HF:"{tmp_path}/" ', f"hf:{tmp_path / 'config.json'}"):
         assert configs.is_named(name)
         assert configs.read(name) == (TINY, None)
+
+
+def test_an_infinity_as_transformers_saves_it(tmp_path):
+    transformers.Mamba2Config(time_step_limit=(0.0, math.inf)).save_pretrained(tmp_path)
+    assert configs.read(f"hf:{tmp_path}")[0]["time_step_limit"] == [0.0, math.inf]
 
 
 def test_a_pipeline_stands_for_its_denoiser(tmp_path):
