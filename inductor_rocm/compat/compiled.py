@@ -218,8 +218,8 @@ def library_calls(graph: Any) -> Iterator[tuple[str, str | None]]:
 
 def _calls_of(fused: Any) -> Iterator[tuple[str, str | None]]:
     for call in (node.node for node in fused.get_nodes()):
-        if not isinstance(call, ir.ExternKernel):
-            continue
+        if not isinstance(call, ir.ExternKernel) or getattr(call.op_overload, "is_view", False):
+            continue  # a view launches nothing
         op = getattr(call.op_overload, "overloadpacket", None) or call.python_kernel_name
         if op is not None:  # branches, asserts and users' kernels are external too, but unnamed
             yield str(op), _reason(call.fx_node)

@@ -1,0 +1,1 @@
+"""Products of complex numbers in real arithmetic."""
