@@ -89,6 +89,15 @@ def is_backward(node: Node) -> bool:
     return "backward" in node.meta.get("partitioner_tag", "")
 
 
+def is_given_gradient(node: Node) -> bool:
+    return node.op == "placeholder" and "tangents" in str(node.target)
+
+
+def reads_a_size(node: Node) -> bool:
+    """Whether it is the first to have a size or an offset that depends on data."""
+    return bool(node.meta.get("unbacked_bindings"))
+
+
 def is_view(node: Node) -> bool:
     return getattr(node.target, "is_view", False) or node.target is operator.getitem
 
@@ -157,6 +166,11 @@ def never_save(node: Node) -> None:
     """Have the backward pass compute a node again."""
     node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
     node.meta.setdefault("ac_graph_id", 0)
+
+
+def never_recompute(node: Node) -> None:
+    """If the backward pass reads a node, have it saved, unless a checkpoint says otherwise."""
+    node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
 
 
 def call(before: Node, op: Any, *args: Any, **kwargs: Any) -> Node:

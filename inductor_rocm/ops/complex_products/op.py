@@ -24,6 +24,14 @@ aten = torch.ops.aten
 
 _PART_DTYPES = {torch.complex64: torch.float32, torch.complex128: torch.float64}
 _PRODUCTS = (aten.mul.Tensor, aten.mul.Scalar)
+# Like the elementwise ops, these write all the values that they return.
+_MAKERS = (
+    aten._fft_c2c.default,
+    aten._fft_r2c.default,
+    aten.complex.default,
+    aten.polar.default,
+    torch.ops.prims.convert_element_type.default,
+)
 # Each of these does the same to both parts.
 _MOVES = (
     aten.alias.default,
@@ -71,9 +79,13 @@ def rewrite(graph: Graph, runtime: RuntimeOf) -> None:
     for node in [*graph.nodes]:
         if not (_is_complex(node) and runtime(_traced(node).device)):
             continue
+        if joint_graph.reads_a_size(node):  # which each part would have to read anew
+            continue
         if (parts := _computed(node, known)) is None:
             continue
         known[node] = parts
+        for part in () if joint_graph.is_view(node) else parts:
+            joint_graph.never_recompute(part)  # from inputs that eager would not have saved
         if node.target in _PRODUCTS:
             _replace_real_views(node, parts)
     graph.eliminate_dead_code()
@@ -85,10 +97,12 @@ def _replace_real_views(product: Node, parts: _Parts) -> None:
     # Any other user might keep an alias of what a view shows.
     if not views or any(each.target is not aten.view_as_real.default for each in views):
         return
-    strides = [*map(joint_graph.example, value.stride())]
+    if len(views) > 1 and any(user.op == "output" for each in views for user in each.users):
+        return  # the caller must get two tensors
+    sizes, strides = ([*map(joint_graph.example, each)] for each in (value.shape, value.stride()))
     if not all(strides):  # they depend on data
         return
-    order = sorted(range(value.dim()), key=strides.__getitem__, reverse=True)
+    order = sorted(range(value.dim()), key=lambda at: (-strides[at], sizes[at] == 1))
 
     def with_its_strides(*both: Tensor) -> Tensor:
         pairs = torch.stack([each.permute(order) for each in both], -1).contiguous()
@@ -153,10 +167,25 @@ def _operand(user: Node, operand: Any, known: dict[Node, _Parts]) -> _Parts | No
     value = _traced(operand)
     if not value.is_complex():
         return _Parts(operand, 0.0)  # eager multiplies by this zero too, so an infinity gives NaN
-    if operand not in known and _is_complex(operand) and not (value.is_conj() or value.is_neg()):
+    if operand not in known and _is_complex(operand) and _holds_its_values(operand):
         pairs = joint_graph.call(user, aten.view_as_real.default, operand)
         known[operand] = _from_pairs(user, pairs)
     return known.get(operand)
+
+
+def _holds_its_values(node: Node) -> bool:
+    """Whether it cannot be conjugated lazily.
+
+    A gradient that is handed in may be, whatever the trace says, and so may the result of `linalg`.
+    """
+    if _traced(node).is_conj() or _traced(node).is_neg():
+        return False
+    while joint_graph.is_view(node):
+        node = node.all_input_nodes[0]
+    if node.op != "call_function":
+        return not joint_graph.is_given_gradient(node)
+    target: Any = node.target
+    return torch.Tag.pointwise in getattr(target, "tags", ()) or target in _MAKERS
 
 
 def _from_pairs(before: Node, pairs: Any) -> _Parts:

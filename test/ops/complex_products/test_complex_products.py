@@ -142,6 +142,56 @@ def test_a_table_that_is_conjugated_lazily(arch):
         torch.testing.assert_close(compiled(x, each), rotated(x, each))
 
 
+@on("gfx1100")
+def test_a_position_that_is_in_a_tensor(arch):
+    def function(x, table, position):
+        return rotated(x, table.narrow(0, position.item(), 3))
+
+    args = randn(3, 8, dtype=torch.float32), turns_of(9, 4), torch.tensor(2, device=DEVICE)
+    torch.testing.assert_close(ours(function, arch)(*args), function(*args))
+
+
+@on("gfx1100")
+def test_factors_that_the_trace_does_not_show_as_conjugated(arch):
+    def function(x, a, b):
+        return pairs(x) * b, view_as_real(torch.linalg.solve(a, b, left=False) * b)
+
+    def step(forward):
+        product, solved = forward(x, a, b)
+        return solved, torch.autograd.grad(product, x, a.conj())
+
+    x, b = randn(3, 6, dtype=torch.float32).requires_grad_(), turns_of(3, 3)
+    a = turns_of(3, 3) + 4 * torch.eye(3, device=DEVICE)
+    torch.testing.assert_close(step(ours(function, arch)), step(function))
+
+
+@on("gfx1100")
+@pytest.mark.parametrize(
+    "turns", [lambda a: torch.polar(a, a), lambda a: pairs(a.repeat(1, 2))[[2, 0, 1]]]
+)
+def test_an_input_that_eager_does_not_save_may_change_before_the_backward_pass(arch, turns):
+    def gradient(forward):
+        result = forward(x, changing := angles.clone())
+        changing.add_(1)
+        return torch.autograd.grad(result, x, x.detach())
+
+    def function(x, angles):
+        return rotated(x, turns(angles))
+
+    x, angles = randn(3, 8, dtype=torch.float32).requires_grad_(), randn(3, 4, dtype=torch.float32)
+    torch.testing.assert_close(gradient(ours(function, arch)), gradient(function))
+
+
+@on("gfx1100")
+def test_two_views_of_a_product_are_two_tensors(arch):
+    def function(table):
+        return view_as_real(square := table * table), view_as_real(square)
+
+    one, other = ours(function, arch)(turns_of(3, 4))
+    assert one is not other
+    assert one.data_ptr() == other.data_ptr()
+
+
 def test_decoding_takes_the_rotation_into_the_projection():
     def query(x, weights, table):
         return rotated((x @ weights.T).view(1, 32, 64), table)
