@@ -29,6 +29,7 @@ with private_api.named():
     )
     from inductor_rocm.compat import compile as inductor
     from inductor_rocm.compat.compiled import CompiledGraph, describe, library_calls
+    from inductor_rocm.compat.inductor_fixes.complex_numbers import has_negated_view
     from inductor_rocm.errors import (
         ArchMismatch,
         CannotPackage,
@@ -107,6 +108,8 @@ def compile_with(
             return inductor.compile_stock(module, inputs, stock_options, passed_on or {})
 
         private_api.require()
+        if has_negated_view(inputs) and not settings.is_packaging():
+            return module.forward
         if options.kernels == "auto" and not all(each.has_triton for each in runtimes):
             options = dataclasses.replace(options, kernels="hip")
         return _Compile(options, runtimes, store or Store(), observer).run(

@@ -15,6 +15,7 @@ from inductor_rocm.compat.inductor_fixes import (  # noqa: F401  # importing reg
     arg_reductions,
     asserts,
     code_pages,
+    complex_numbers,
     grouped_shapes,
     hidden_matmuls,
     index_folding,
@@ -55,7 +56,8 @@ def while_tracing() -> Iterator[None]:
 @contextlib.contextmanager
 def while_lowering() -> Iterator[None]:
     """In force while one graph is lowered and its code is generated."""
-    lowerings = {**index_folding.LOWERINGS, **pooling.LOWERINGS, **reductions.LOWERINGS}
+    modules = complex_numbers, index_folding, pooling, reductions
+    lowerings = {op: fix for module in modules for op, fix in module.LOWERINGS.items()}
     with while_tracing(), hooks.lowerings_in_force(lowerings):
         yield
 
