@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +25,8 @@ from torch.fx.experimental.symbolic_shapes import (
     statically_known_true,
 )
 from torch.utils._pytree import tree_leaves
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
 from torch.utils.checkpoint import CheckpointPolicy
 
 from inductor_rocm.compat import exported
@@ -232,34 +234,44 @@ def is_contiguous(tensor: torch.Tensor) -> bool:
 def laid_out_as(old: Node, new: Node, is_turned: bool) -> Node:
     """Give the elements of `new` the shape and the strides of `old`, or of its transpose."""
 
-    like = old.meta["val"]
-    # A size that has been fixed since it was traced is no longer known to the tracer.
-    shape, strides = (
-        [each if is_symbol(each) else int(each) for each in sizes]
-        for sizes in (like.shape, like.stride())
-    )
+    layout = [*old.meta["val"].shape], [*old.meta["val"].stride()]
 
-    def lay_out(value: torch.Tensor, *_: Any) -> torch.Tensor:
+    def lay_out(value: torch.Tensor, *given: Any) -> torch.Tensor:
+        known = {each.node.expr: each for x in (*given, value) for each in _symbolic_sizes(x)}
+        shape, strides = ([_computed_from(known, x) for x in sizes] for sizes in layout)
         value = value.view(*shape[:-2], *shape[:-3:-1]).mT if is_turned else value.view(shape)
         axes = zip(shape, strides, value.stride(), strict=True)
         if all(statically_known_true((n == 1) | (one == other)) for n, one, other in axes):
             return value
         return inductor_prims.force_stride_order(value, strides)
 
-    return inline(old, lay_out, new, *_inputs_with(old.graph, [*shape, *strides], but=new))
+    return inline(old, lay_out, new, *_inputs_with(old.graph, free_symbols(layout), but=new))
 
 
-def _inputs_with(graph: Graph, sizes: Sequence[Any], but: Node) -> Iterator[Node]:
-    """The inputs that show a tracer where these sizes' symbols come from, if `but` does not."""
+def _computed_from(known: dict[Any, torch.SymInt], size: int | torch.SymInt) -> Any:
+    """A tracer can use only the sizes of its inputs, and what it sees computed from them."""
+    if not is_symbol(size):
+        return int(size)
+    expression = size.node.expr  # type: ignore[union-attr]
+    if expression in known:
+        return known[expression]
+    return sympy_interp(PythonReferenceAnalysis, known, expression)
 
-    def shown_by(node: Node) -> set[Any]:
-        value = node.meta.get("val")
-        own = value.shape if torch.is_tensor(value) else [value]
-        return {each.node.expr for each in own if isinstance(each, torch.SymInt)}
 
-    missing = set(free_symbols(sizes)) - shown_by(but)
+def _symbolic_sizes(value: Any) -> list[torch.SymInt]:
+    sizes = value.shape if torch.is_tensor(value) else [value]
+    return [each for each in sizes if isinstance(each, torch.SymInt)]
+
+
+def _inputs_with(graph: Graph, symbols: Iterable[Any], but: Node) -> Iterator[Node]:
+    """The inputs that have these symbols as sizes, except for those that `but` has."""
+
+    def sizes_of(node: Node) -> set[Any]:
+        return {each.node.expr for each in _symbolic_sizes(node.meta.get("val"))}
+
+    missing = set(symbols) - sizes_of(but)
     for node in graph.find_nodes(op="placeholder") if missing else ():
-        if found := missing & shown_by(node):
+        if found := missing & sizes_of(node):
             missing -= found
             yield node
 

@@ -115,7 +115,10 @@ def _is_float_matrix(node: Any) -> bool:
 
 
 def _is_like(node: Any, other: Node) -> bool:
-    return _is_float_matrix(node) and str(node.meta["val"].shape) == str(other.meta["val"].shape)
+    """Dynamic sizes may be spelt in two ways. Comparing them guards that they stay equal."""
+    if not _is_float_matrix(node) or 0 in (shape := Subgraph.shape(node)):
+        return False
+    return shape == Subgraph.shape(other) and node.meta["val"].shape == other.meta["val"].shape
 
 
 def _is_one_number(value: Any) -> bool:

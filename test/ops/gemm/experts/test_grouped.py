@@ -140,14 +140,18 @@ def test_transformers_fallback_with_odd_sizes(arch, dtype, launches):
 
 
 @on("gfx1100")
-@pytest.mark.parametrize("dtype", [torch.half, pytest.param(torch.float32, marks=sweep)], ids=str)
-def test_pytorchs_op_in_any_dtype_and_alignment(arch, dtype, launches):
+@pytest.mark.parametrize(
+    ("dtype", "dynamic"),
+    [(torch.half, True), pytest.param(torch.float32, False, marks=sweep)],
+    ids=str,
+)
+def test_pytorchs_op_in_any_dtype_and_alignment(arch, dtype, dynamic, launches):
     def step(multiply, a, b, ends):
         a, b = a.detach().requires_grad_(), b.detach().requires_grad_()
         result = multiply(a, b, ends)
         return [result, *torch.autograd.grad(result.sin().sum(), [a, b])]
 
-    compiled = ours(lambda a, b, ends: F.grouped_mm(a, b, offs=ends), arch)
+    compiled = ours(lambda a, b, ends: F.grouped_mm(a, b, offs=ends), arch, dynamic=dynamic)
     operands = randn(23, 19, dtype=dtype) / 4, randn(3, 19, 13, dtype=dtype), ends_of(4, 0, 19)
     wide = step(in_a_loop, *in_float64(operands))
     assert_accurate(step(compiled, *operands), step(in_a_loop, *operands), wide)

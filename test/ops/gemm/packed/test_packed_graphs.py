@@ -280,7 +280,7 @@ def test_an_adapter_leaves_the_weights_packed(arch, name):
         return F.linear(x, ADAPTERS[name](w, up, down, strength), bias)
 
     args = randn(3, K), randn(N, 4) / 8, randn(4, K) / 8, randn(1) + 2, randn(N)
-    check(layer, arch, "triton", args, [sampled("q4_1", N, K)])
+    check(layer, arch, "triton", args, [sampled("q4_1", N, K)], dynamic=name == "as ComfyUI")
 
 
 NEAR_ADAPTERS = {
