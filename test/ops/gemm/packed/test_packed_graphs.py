@@ -122,6 +122,21 @@ def test_weights_of_another_size_are_compiled_for(arch):
 
 
 @on("gfx1100")
+def test_a_zero_point_and_a_mask_that_are_dynamic_numbers(arch):
+    def dequantised(packed, scale, bits):
+        return ((packed & (1 << bits) - 1).to(scale.dtype) - bits) * scale
+
+    layer = ours(
+        lambda x, *t: F.linear(x, dequantised(*t)), arch, kernels="hip", dynamic=True, blas="none"
+    )
+    x, tensors = randn(3, K), (spellings.bits(N, K), spellings.scales(N, 1))
+    with recording() as launched:
+        for bits in (4, 6):
+            assert_like_a_matmul(layer(x, *tensors, bits), x, dequantised(*tensors, bits))
+    assert len(packed_launches(launched)) == 2
+
+
+@on("gfx1100")
 def test_sizes_stay_dynamic_near_the_recompile_limit_and_only_there(arch):
     def packed_calls(widths):
         torch.compiler.reset()

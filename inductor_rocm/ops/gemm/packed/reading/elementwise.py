@@ -18,6 +18,7 @@ from inductor_rocm.ops.gemm.packed.reading.closed_forms import (
     closed_form,
 )
 from inductor_rocm.ops.gemm.packed.reading.indices import Region, Unreadable
+from inductor_rocm.ops.gemm.packed.reading.subgraph import Subgraph
 from inductor_rocm.ops.gemm.packed.reading.values import Formula, Table, Value, constant, is_integer
 from inductor_rocm.ops.gemm.packed.reference import COMPARISONS, OPS
 
@@ -111,7 +112,7 @@ def _tabulated(node: Node, operands: Mapping[Node, Value], region: Region) -> Ta
         is_scalar = traced[source].dim() == 0 and not table.bits
         return table.values[0] if is_scalar else values.spread(table, bits)
 
-    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), entries)
+    args, kwargs = torch.fx.map_arg(Subgraph.arguments(node), entries)
     try:
         result = node.target(*args, **kwargs).reshape(-1)  # type: ignore[operator]
     except RuntimeError:  # a division by zero, say, or a dtype that the op lacks on the CPU
@@ -130,8 +131,8 @@ def _spoils_a_closed_form(formula: Formula, result: Table) -> bool:
 
 def _kept(node: Node, operands: Mapping[Node, Value]) -> Value:
     name, dtype = _name(node), node.meta["val"].dtype
-    args: list[Any] = list(node.args)
-    keywords = dict(node.kwargs)
+    given, named = Subgraph.arguments(node)
+    args, keywords = list(given), dict(named)
     if node.target is torch.ops.prims.div.default:
         keywords["rounding_mode"] = "trunc" if is_integer(dtype) else None
     op = _ROUNDED[keywords.pop("rounding_mode", None)] if name == "div" else _NAMES.get(name)  # type: ignore[index]

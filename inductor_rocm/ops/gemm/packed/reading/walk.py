@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.utils._pytree import tree_leaves
 
 from inductor_rocm.ops.gemm.packed.reading import elementwise, values, words
 from inductor_rocm.ops.gemm.packed.reading.indices import (
@@ -77,11 +78,9 @@ class Walk:
         args, kwargs = self._graph.arguments(node)
         if (rule := _RULES.get(node.target)) and not elementwise.fills_by_a_mask(node):
             return rule(self, node, at, region, *args, **kwargs)
-        if not elementwise.is_elementwise(node) or not all(
-            map(self._graph.is_tensor, node.all_input_nodes)
-        ):
+        sources = [*dict.fromkeys(x for x in tree_leaves((args, kwargs)) if isinstance(x, Node))]
+        if not elementwise.is_elementwise(node) or not all(map(self._graph.is_tensor, sources)):
             raise Unreadable(f"it applies {node.target}")
-        sources = node.all_input_nodes
         cases = [self._plain(self._broadcast(source, at, region)) for source in sources]
         return [
             (part, elementwise.applied(node, dict(zip(sources, operands, strict=True)), part))
