@@ -57,6 +57,12 @@ def same_size(one: Sequence[Expr], other: Sequence[Expr]) -> bool:
     return V.graph.sizevars.statically_known_list_equals(list(one), list(other))
 
 
+def guard_same_size(one: Sequence[Expr], other: Sequence[Expr]) -> bool:
+    """Dynamic sizes that are equal now must stay so, or the graph is compiled again."""
+    equal = map(V.graph.sizevars.guard_or_false, map(sympy.Eq, one, other))
+    return len(one) == len(other) and all(equal)
+
+
 def is_multiple_of(size: Expr, factor: int) -> bool:
     return V.graph.sizevars.statically_known_multiple_of(sympy.sympify(size), factor)
 

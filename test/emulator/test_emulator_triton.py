@@ -167,6 +167,10 @@ def test_conversions(arch, source, result):
     ],
     ids=str,
 )
+@pytest.mark.skipif(
+    triton.__version__.startswith("3.6."),
+    reason="it picks its conversions once, for the first chip that the process builds for",
+)
 def test_float8_conversions(arch, dtype):
     every, wide = torch.arange(1024).to(torch.uint8).view(dtype), torch.empty(1024)
     run(convert, arch, (1,), every, wide)

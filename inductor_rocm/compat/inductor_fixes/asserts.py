@@ -26,11 +26,16 @@ def have_messages() -> bool:
     return ask({"is_hip": True})
 
 
+def trap_unless(holds: str) -> list[str]:
+    """The statements that an assertion needs beside it, to be checked on an AMD chip."""
+    return [] if have_messages() else [f"if tl.min(({holds}).to(tl.int32)) == 0: {_TRAP}"]
+
+
 @corrects(TritonKernel, "device_assert_async")
 def _within_bounds(stock: Callable[..., None], kernel: Any, condition: Any, message: str) -> None:
     masks = [f"{tree.prefix}mask" for tree in kernel.active_range_trees()]
     masks = [kernel.template_mask] if getattr(kernel, "template_mask", None) else masks
     holds = " | ".join([str(condition), *(f"~({mask})" for mask in masks)])
     stock(kernel, holds, message)
-    if torch.version.hip and config.assert_indirect_indexing and not have_messages():
-        kernel.compute.writeline(f"if tl.min(({holds}).to(tl.int32)) == 0: {_TRAP}")
+    if torch.version.hip and config.assert_indirect_indexing:
+        kernel.compute.writelines(trap_unless(holds))

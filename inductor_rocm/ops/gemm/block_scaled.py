@@ -92,7 +92,7 @@ def with_block_scales(matmul: Matmul, scale_a: ir.Node, scale_b: ir.Node) -> Mat
     for scale, length, order in ((scale_a, m, 1), (scale_b, n, -1)):
         size, is_fp32 = scale.get_size()[::order], scale.get_dtype() == torch.float32
         sizes = {span: [ir.ceiling_quotient(length, span), depth] for span in (1, BLOCK)}
-        spans += [span for span in sizes if is_fp32 and ir.same_size(size, sizes[span])][:1]
+        spans += [span for span in sizes if is_fp32 and ir.guard_same_size(size, sizes[span])][:1]
     if len(spans) != 2:
         return None
     settings = {field.name: getattr(matmul, field.name) for field in fields(matmul)}

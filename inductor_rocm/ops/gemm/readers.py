@@ -59,7 +59,7 @@ def _scaled_mm(
 
 def _is_by_tensor_or_row(scale: ir.Node, rows: Sequence[ir.Expr]) -> bool:
     size = scale.get_size()
-    fits = ir.same_size(size, [1] * len(size)) or ir.same_size(size, rows)
+    fits = ir.same_size(size, [1] * len(size)) or ir.guard_same_size(size, rows)
     return fits and scale.get_dtype() == torch.float32
 
 

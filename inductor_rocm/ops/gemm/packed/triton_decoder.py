@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from inductor_rocm.compat.inductor_fixes.asserts import trap_unless
 from inductor_rocm.heuristics.chips import Chip
 from inductor_rocm.ops.gemm.packed import addresses
 from inductor_rocm.ops.gemm.packed.arithmetic import FLOAT, Arithmetic, Factors
@@ -265,6 +266,7 @@ class TileDecoder:
             self._lines.append(
                 f'tl.device_assert({holds}, "an index of a packed weight is out of bounds")'
             )
+            self._lines += trap_unless(holds) if self._chip.backend == "hip" else []
             return f"tl.where({is_valid}, {index}, 0)"
         if op in ("floordiv", "mod") and self._arithmetic.bounds(expr.args[0])[0] < 0:
             is_below = f"({x} % {y} < 0).to({_type(expr.dtype)})"  # Triton rounds towards zero
