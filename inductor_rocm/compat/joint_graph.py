@@ -12,7 +12,7 @@ import torch
 from torch._dynamo import config as dynamo_config
 from torch._guards import CompileContext, detect_fake_mode
 from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_mutation
-from torch._inductor import config, inductor_prims
+from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.pattern_matcher import is_mutation_op
@@ -243,7 +243,7 @@ def laid_out_as(old: Node, new: Node, is_turned: bool) -> Node:
         axes = zip(shape, strides, value.stride(), strict=True)
         if all(statically_known_true((n == 1) | (one == other)) for n, one, other in axes):
             return value
-        return inductor_prims.force_stride_order(value, strides)
+        return torch.ops.aten.copy(value.new_empty_strided(shape, strides), value)
 
     return inline(old, lay_out, new, *_inputs_with(old.graph, free_symbols(layout), but=new))
 

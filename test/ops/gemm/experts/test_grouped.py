@@ -96,6 +96,7 @@ def test_every_size_dynamic(arch, form, trains, launches):
         wide = step(in_a_loop, *in_float64(operands))
         assert_accurate(step(compiled, *operands), step(in_a_loop, *operands), wide)
     assert len(experts_launches(launches)) == 2 * (3 if trains else 1)
+    assert compiled(*operands).stride() == torch._grouped_mm(*operands).stride()
 
 
 @on("gfx1201", sweep=("gfx942",))

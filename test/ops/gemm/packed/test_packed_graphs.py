@@ -124,16 +124,16 @@ def test_weights_of_another_size_are_compiled_for(arch):
 
 @on("gfx1100")
 def test_a_zero_point_and_a_mask_that_are_dynamic_numbers(arch):
-    def dequantised(packed, scale, bits):
-        return ((packed & (1 << bits) - 1).to(scale.dtype) - bits) * scale
+    def dequantised(packed, scale, zero):
+        return ((packed & 2 * zero - 1).to(scale.dtype) - zero) * scale
 
     layer = ours(
         lambda x, *t: F.linear(x, dequantised(*t)), arch, kernels="hip", dynamic=True, blas="none"
     )
     x, tensors = randn(3, K), (spellings.bits(N, K), spellings.scales(N, 1))
     with recording() as launched:
-        for bits in (4, 6):
-            assert_like_a_matmul(layer(x, *tensors, bits), x, dequantised(*tensors, bits))
+        for zero in (8, 32):
+            assert_like_a_matmul(layer(x, *tensors, zero), x, dequantised(*tensors, zero))
     assert len(packed_launches(launched)) == 2
 
 
