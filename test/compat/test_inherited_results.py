@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, ON_GPU, on, ours
+from harness import DEVICE, ON_GPU, assert_trains_like_eager, on, ours, randn
 
 LANGUAGES = pytest.mark.parametrize("kernels", ["triton", "hip"])
 
@@ -225,3 +225,11 @@ def test_a_gradient_is_not_computed_from_an_input_that_has_changed(arch):
     (gradient,) = torch.autograd.grad(ours(step, arch)(x, count), x)
     assert gradient.tolist() == [2, 3, 4, 5, 6, 7, 8]
     assert count[0] == 3
+
+
+@on("gfx1100")
+def test_weight_norm_trains_in_fp16(arch):
+    layer = torch.nn.utils.parametrizations.weight_norm(
+        torch.nn.Linear(24, 8, device=DEVICE)
+    ).half()
+    assert_trains_like_eager(ours(layer, arch), layer, randn(3, 24))

@@ -34,6 +34,7 @@ from inductor_rocm.compat.inductor_fixes import (  # noqa: F401  # importing reg
     signed_division,
     size_division,
     unique,
+    weight_norm,
 )
 from inductor_rocm.compat.inductor_fixes.scope import CLAIMS, FIXES, corrected, in_force
 
@@ -71,3 +72,4 @@ def _install() -> None:
     hidden_matmuls.install()
     integer_decompositions.install()
     unique.install()
+    weight_norm.install()
