@@ -135,7 +135,7 @@ def _kept(node: Node, operands: Mapping[Node, Value]) -> Value:
     args, keywords = list(given), dict(named)
     if node.target is torch.ops.prims.div.default:
         keywords["rounding_mode"] = "trunc" if is_integer(dtype) else None
-    op = _ROUNDED[keywords.pop("rounding_mode", None)] if name == "div" else _NAMES.get(name)  # type: ignore[index]
+    op = _ROUNDED[keywords.pop("rounding_mode", None)] if name == "div" else _NAMES.get(name)
     if name in _COMPOUND or (name in ("add", "sub") and keywords.get("alpha", 1) != 1):
         return _compound(name, args, keywords, operands, dtype)
     if name in _LIMITS and len(args) == 2 and not keywords:
