@@ -104,14 +104,18 @@ def is_view(node: Node) -> bool:
     return getattr(node.target, "is_view", False) or node.target is operator.getitem
 
 
+def before_views(node: Node) -> Node:
+    while is_view(node):
+        node = node.all_input_nodes[0]
+    return node
+
+
 def is_written(node: Node) -> bool:
     """Whether the graph changes this tensor in place, by any of its views.
 
     The joint graph changes only its inputs, with a copy after their last use.
     """
-    while is_view(node):
-        node = node.all_input_nodes[0]
-    aliases = [node]
+    aliases = [before_views(node)]
     for alias in aliases:  # the list grows
         aliases += filter(is_view, alias.users)
     return any(_writes(user, alias) for alias in aliases for user in alias.users)

@@ -44,7 +44,7 @@ def _retrace_views(graph: Graph) -> None:
     """Where a pass of ours has put in an op, its views were traced from the op it replaced."""
     changed = {node for node in graph.nodes if "inductor_rocm" in str(node.target)}
     for node in filter(joint_graph.is_view, graph.nodes):
-        if node.all_input_nodes[0] in changed and not node.meta.get("unbacked_bindings"):
+        if node.all_input_nodes[0] in changed and not joint_graph.reads_a_size(node):
             args, kwargs = map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
             node.meta["val"] = node.target(*args, **kwargs)
             changed.add(node)

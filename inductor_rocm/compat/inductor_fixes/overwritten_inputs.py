@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch._inductor import compile_fx
 from torch.fx import GraphModule
-from torch.utils.checkpoint import CheckpointPolicy
 
 from inductor_rocm.compat import joint_graph
 from inductor_rocm.compat.inductor_fixes.scope import corrects
@@ -32,5 +31,5 @@ def _partition(stock: Callable[..., Any], module: GraphModule, *args: Any, **kwa
         if joint_graph.is_view(node):
             overwritten.add(node)
         elif node in needed and not isinstance(node.meta.get("val"), torch.SymInt):
-            node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+            joint_graph.never_recompute(node)
     return stock(module, *args, **kwargs)

@@ -77,7 +77,7 @@ def rewrite(graph: Graph, runtime: RuntimeOf) -> None:
         return
     known: dict[Node, _Parts] = {}
     for node in [*graph.nodes]:
-        if not (_is_complex(node) and runtime(_traced(node).device)):
+        if not (_is_complex(node) and runtime(graphs.traced_value(node).device)):
             continue
         if joint_graph.reads_a_size(node):  # which each part would have to read anew
             continue
@@ -93,7 +93,7 @@ def rewrite(graph: Graph, runtime: RuntimeOf) -> None:
 
 
 def _replace_real_views(product: Node, parts: _Parts) -> None:
-    value, views = _traced(product), [*product.users]
+    value, views = graphs.traced_value(product), [*product.users]
     # Any other user might keep an alias of what a view shows.
     if not views or any(each.target is not aten.view_as_real.default for each in views):
         return
@@ -113,17 +113,14 @@ def _replace_real_views(product: Node, parts: _Parts) -> None:
         view.replace_all_uses_with(pairs)
 
 
-def _traced(node: Any) -> Any:
-    return node.meta.get("val")
-
-
 def _is_complex(node: Node) -> bool:
-    return graphs.is_plain_tensor(_traced(node)) and _traced(node).dtype in _PART_DTYPES
+    value = graphs.traced_value(node)
+    return graphs.is_plain_tensor(value) and value.dtype in _PART_DTYPES
 
 
 def _computed(node: Node, known: dict[Node, _Parts]) -> _Parts | None:
     """Add the ops that give the parts of `node`, in front of it. Those that nobody reads go."""
-    value = _traced(node)
+    value = graphs.traced_value(node)
     inline = functools.partial(joint_graph.inline, node)
     if node.target is aten.view_as_complex.default:
         return _from_pairs(node, node.args[0])
@@ -141,7 +138,7 @@ def _computed(node: Node, known: dict[Node, _Parts]) -> _Parts | None:
     if node.target not in _MOVES:
         return None
     sources: Any = node.args[0] if node.target is aten.cat.default else [node.args[0]]
-    if any(_traced(each).dtype != value.dtype for each in sources):
+    if any(graphs.traced_value(each).dtype != value.dtype for each in sources):
         return None
     found = {each: _operand(node, each, known) for each in sources}
     if None in found.values():
@@ -157,14 +154,16 @@ def _computed(node: Node, known: dict[Node, _Parts]) -> _Parts | None:
 
 def _are_beside(node: Node, operands: Sequence[Any]) -> bool:
     """Whether each is a constant number, or a tensor on the result's device."""
-    values = [_traced(each) for each in operands if isinstance(each, Node)]
-    return all(graphs.is_plain_tensor(x) and x.device == _traced(node).device for x in values)
+    values = [graphs.traced_value(each) for each in operands if isinstance(each, Node)]
+    return all(
+        graphs.is_plain_tensor(x) and x.device == graphs.traced_value(node).device for x in values
+    )
 
 
 def _operand(user: Node, operand: Any, known: dict[Node, _Parts]) -> _Parts | None:
     if not isinstance(operand, Node):
         return _Parts(complex(operand).real, complex(operand).imag)
-    value = _traced(operand)
+    value = graphs.traced_value(operand)
     if not value.is_complex():
         return _Parts(operand, 0.0)  # eager multiplies by this zero too, so an infinity gives NaN
     if operand not in known and _is_complex(operand) and _holds_its_values(operand):
@@ -178,10 +177,10 @@ def _holds_its_values(node: Node) -> bool:
 
     A gradient that is handed in may be, whatever the trace says, and so may the result of `linalg`.
     """
-    if _traced(node).is_conj() or _traced(node).is_neg():
+    value = graphs.traced_value(node)
+    if value.is_conj() or value.is_neg():
         return False
-    while joint_graph.is_view(node):
-        node = node.all_input_nodes[0]
+    node = joint_graph.before_views(node)
     if node.op != "call_function":
         return not joint_graph.is_given_gradient(node)
     target: Any = node.target

@@ -143,7 +143,7 @@ def test_transformers_fallback_with_odd_sizes(arch, dtype, launches):
 @on("gfx1100")
 @pytest.mark.parametrize(
     ("dtype", "dynamic"),
-    [(torch.half, True), pytest.param(torch.float32, False, marks=sweep)],
+    [(torch.half, False), (torch.half, True), pytest.param(torch.float32, False, marks=sweep)],
     ids=str,
 )
 def test_pytorchs_op_in_any_dtype_and_alignment(arch, dtype, dynamic, launches):

@@ -275,7 +275,8 @@ def test_a_group_that_does_not_exist_is_an_error(kernels, capfd):
     with pytest.raises(KernelTrap) as raised:
         run(lambda x, *t: F.linear(x, dequantise(*t)), "gfx1100", kernels, randn(1, K), *tensors)
     if kernels == "hip" or have_messages():
-        assert "an index of a packed weight" in str(raised.value) + capfd.readouterr().err
+        message = str(raised.value) + capfd.readouterr().err
+        assert "an index of a packed weight is out of bounds" in message
 
 
 ADAPTERS = {
@@ -289,13 +290,15 @@ ADAPTERS = {
 
 
 @on("gfx1100")
-@pytest.mark.parametrize("name", ADAPTERS)
-def test_an_adapter_leaves_the_weights_packed(arch, name):
+@pytest.mark.parametrize(
+    ("name", "dynamic"), [*((name, None) for name in ADAPTERS), ("as ComfyUI", True)]
+)
+def test_an_adapter_leaves_the_weights_packed(arch, name, dynamic):
     def layer(x, up, down, strength, bias, w):
         return F.linear(x, ADAPTERS[name](w, up, down, strength), bias)
 
     args = randn(3, K), randn(N, 4) / 8, randn(4, K) / 8, randn(1) + 2, randn(N)
-    check(layer, arch, "triton", args, [sampled("q4_1", N, K)], dynamic=name == "as ComfyUI")
+    check(layer, arch, "triton", args, [sampled("q4_1", N, K)], dynamic=dynamic)
 
 
 NEAR_ADAPTERS = {
