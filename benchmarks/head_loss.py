@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import gc
 import importlib.util
 import types
 from collections.abc import Callable
@@ -74,12 +75,14 @@ def main() -> None:
         for name, loss in contenders().items():
             calls[name] = functools.partial(step, loss, *inputs)
             wrong = error(calls[name](), exact)
+            gc.collect()
             torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_allocated()
             calls[name]()
-            peak = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+            peak = torch.cuda.max_memory_allocated() - before
             figures[name] = format_bytes(peak), f"{(peak - allowed) / 2**30:.2f}", f"{wrong:.1e}"
             print(name, *figures[name], flush=True)
-    seconds = gpu_seconds(calls, rounds=3)
+    seconds = gpu_seconds(calls, rounds=7)
     header = "", "ms", "beyond the inputs", "beyond gradients and a sum, GiB", "error"
     print(format_table(header, [[x, f"{seconds[x] * 1e3:.1f}", *figures[x]] for x in calls]))
 

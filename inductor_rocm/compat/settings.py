@@ -121,6 +121,14 @@ def allowing_tf32(allowed: bool) -> Iterator[None]:
         matmul.fp32_precision = before
 
 
+def unrolling_reductions(most_terms: int) -> contextlib.AbstractContextManager[object]:
+    """Unless the user has turned that off."""
+    usual = config.unroll_reductions_threshold
+    return config.patch(
+        unroll_reductions_threshold=max(usual, most_terms + 1) if usual > 1 else usual
+    )
+
+
 def leaves_ops_to_aten() -> bool:
     """Whether Inductor calls ops as they are, so that one of ours would never be lowered."""
     return config.fallback_by_default

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch.fx import Graph, GraphModule, Node
 
 from inductor_rocm.compat import graphs, joint_graph, settings, tape
@@ -16,7 +17,9 @@ from inductor_rocm.ops.gemm.choosing import Chooser
 from inductor_rocm.ops.gemm.experts import checks as experts_checks
 from inductor_rocm.ops.gemm.experts import lowering as experts
 from inductor_rocm.ops.gemm.experts.custom_op import experts_mm
+from inductor_rocm.ops.gemm.experts.fallback import make_differentiable
 from inductor_rocm.ops.gemm.experts.rewrite import ExpertsRewrite
+from inductor_rocm.ops.gemm.experts.sums import lower_sum
 from inductor_rocm.ops.gemm.lowering import gemm_lowerings
 from inductor_rocm.ops.gemm.packed.rewrite import Rewrite
 from inductor_rocm.ops.gemm.thin.rewrite import pair_thin_matmuls
@@ -40,6 +43,7 @@ class Gemm(Op):
         selector: Selector,
         inductor_options: dict[str, Any],
     ) -> contextlib.AbstractContextManager[object]:
+        make_differentiable(module)
         circumstances = joint_graph.Circumstances.of(inputs)
         kinds = ExpertsRewrite, Rewrite
         rewrites = [each(selector.runtime, circumstances, self.notes) for each in kinds]
@@ -63,13 +67,17 @@ class Gemm(Op):
     ) -> Iterator[Problem]:
         self.prepare(module, selector)
         yield from Chooser(selector, runtime).upcoming([])
-        yield from experts.upcoming(runtime)
+        yield from experts.upcoming(selector, runtime)
 
     def prepare(self, module: GraphModule, selector: Selector) -> None:
         pair_thin_matmuls(module, selector.runtime)
 
     def lowerings(self, selector: Selector) -> Mapping[Any, Lowering]:
-        return gemm_lowerings(selector) | {experts_mm: experts.ExpertsLowering(selector)}
+        of_experts = {
+            experts_mm: experts.ExpertsLowering(selector),
+            torch.ops.aten.sum.dim_IntList: lower_sum,
+        }
+        return gemm_lowerings(selector) | of_experts
 
     def review(self, library_calls: Sequence[str]) -> None:
         if self.options.blas == "none":

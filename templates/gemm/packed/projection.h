@@ -25,14 +25,14 @@ DEVICE const T* address_in(const StagedRows<T, PITCH, RUN>& a, Index row, int k,
   return a.data + (row * PITCH + depth + depth / RUN * CHUNK);
 }
 
-template <class W_, class Bias> struct Part {
+template <class W_, class Finish> struct Part {
   using W = W_;
   W weights;
-  Bias bias;  // of a row and a column
+  Finish finish;  // from a sum, its row and its column, to the result
 };
 
-template <class W, class Bias> DEVICE Part<W, Bias> part(const W& weights, const Bias& bias) {
-  return {weights, bias};
+template <class W, class Finish> DEVICE Part<W, Finish> part(const W& weights, const Finish& finish) {
+  return {weights, finish};
 }
 
 // Call `use(part, n)` with the part that has a column, and with the column's number in that part.
@@ -125,7 +125,7 @@ DEVICE void projection(const A& a, const Stage& stage, const Emit& emit, const P
         using W = decltype(own.weights);
         constexpr bool MAY_SPOIL = Lanes<Config, A, W>::CANCELS || Lanes<Config, A, W>::IN_STEP;
         if (MAY_SPOIL && __builtin_expect(sum - sum != 0, 0)) sum = plain_sum(a, own.weights, m, own_n, 0, W::UNITS);
-        sum += own.bias(m, own_n);
+        sum = own.finish(sum, m, own_n);
       }, parts...);
     }
     const float partner = bit_cast<float>(exchange_word<1>(bit_cast<int>(sum)));

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from inductor_rocm.codegen.inductor.templates import offer_variants
+from inductor_rocm.codegen.template import HipTemplate, Pairing
 from inductor_rocm.compat import indices, ir, settings
 from inductor_rocm.ops.gemm.experts import library
 from inductor_rocm.ops.gemm.experts.custom_op import (
@@ -19,8 +21,10 @@ from inductor_rocm.ops.gemm.experts.custom_op import (
     output_size,
 )
 from inductor_rocm.ops.gemm.experts.problem import ExpertsProblem, is_aligned_step
+from inductor_rocm.ops.gemm.experts.streamed import StreamedProblem, StreamedTask
 from inductor_rocm.ops.gemm.experts.task import ExpertsTask
 from inductor_rocm.ops.gemm.halves import read_halves
+from inductor_rocm.ops.gemm.projection.lowering import fastest, variant
 from inductor_rocm.ops.launching import Blank, launch
 from inductor_rocm.runtime.base import Runtime
 from inductor_rocm.tuning.dtypes import NAMES, STORAGE
@@ -44,10 +48,14 @@ class ExpertsLowering:
         given = _in_memory(text, given)
         task: ExpertsTask = self._selector.task(_problem(text, given), runtime)
         tensors = self._tensors(task.problem, given, Operands(*node.args[1:]))
+        if (
+            product := self._streamed(task, tensors | {"out": Blank(size, form.out_dtype)})
+        ) is not None:
+            return product
 
         halves, followers = _gate(node, task.problem) or ((), None)
         gated = self._selector.task(replace(task.problem, halves=halves), runtime)
-        entry = self._selector.timing(gated, upcoming(runtime))
+        entry = self._selector.timing(gated, upcoming(self._selector, runtime))
         if entry and entry.library:
             lost = library.surcharge(gated.problem, runtime.target)
             choice = self._selector.select(gated, library_surcharge=lost)
@@ -62,8 +70,27 @@ class ExpertsLowering:
             ir.settle(followers.nodes[-1], ir.reshaped(product, epilogue.result.get_size()))
             return ir.placeholder(size, form.out_dtype, runtime.device)
         tensors["out"] = Blank(size, form.out_dtype)
-        config = self._selector.best(task, upcoming(runtime))
+        config = self._selector.best(task, upcoming(self._selector, runtime))
         return launch(self._selector, task, config, tensors)["out"]
+
+    def _streamed(self, usual: ExpertsTask, tensors: dict[str, Any]) -> ir.Node | None:
+        """The result from the HIP kernel for a few rows, if that can serve."""
+        selector = self._selector
+        if (task := _streaming(usual.problem, selector, usual.runtime)) is None:
+            return None
+        selector.timing(task, upcoming(selector, task.runtime))
+        if (best := next(fastest(selector, task), None)) is None:
+            return None
+
+        def variants(pairing: Pairing, normalises: bool) -> Iterator[tuple[HipTemplate, Any]]:
+            paired = task.about(replace(task.problem, pairing=pairing))
+            for config, _ in () if normalises else fastest(selector, task):
+                if pairing.granule % config.block_n == 0:
+                    yield variant(paired, config)
+
+        product = launch(selector, task, best[0], tensors)["out"]
+        offer_variants(product, variants)
+        return product
 
     def _tensors(self, problem: ExpertsProblem, given: Operands, nodes: Operands) -> dict[str, Any]:
         form = problem.form
@@ -161,10 +188,21 @@ def _gate(node: Node, problem: ExpertsProblem) -> tuple[tuple[range, ...], Any] 
     return ((gate, up), followers) if gate.step == up.step and are_readable else None
 
 
-def upcoming(runtime: Runtime) -> Iterator[ExpertsProblem]:
+def _streaming(
+    problem: ExpertsProblem, selector: Selector, runtime: Runtime
+) -> StreamedTask | None:
+    streamed = StreamedProblem.of(problem)
+    task = streamed and selector.task(streamed, runtime)
+    return task if task and task.has_kernel else None
+
+
+def upcoming(selector: Selector, runtime: Runtime) -> Iterator[ExpertsProblem]:
     """Predict the problems that the graph will ask for, so that they are tuned together."""
     for later in ir.later_fx_nodes(ir.current_fx_node()):
         if later.target is experts_mm and runtime.serves(later.meta["val"].device):
             text, *operands = torch.fx.map_arg(later.args, ir.as_traced)
             problem = _problem(text, Operands(*operands))  # type: ignore[arg-type]
-            yield replace(problem, halves=(_gate(later, problem) or [()])[0])
+            if task := _streaming(problem, selector, runtime):
+                yield task.problem
+            else:
+                yield replace(problem, halves=(_gate(later, problem) or [()])[0])

@@ -22,11 +22,11 @@ from inductor_rocm.ops.gemm.packed.custom_op import PackedMatmul
 from inductor_rocm.ops.gemm.projection import surroundings
 from inductor_rocm.ops.gemm.projection.dense import as_packed
 from inductor_rocm.ops.gemm.projection.problem import ProjectionProblem
-from inductor_rocm.ops.gemm.projection.task import ProjectionTask
+from inductor_rocm.ops.gemm.projection.task import OnlyInHip, ProjectionTask
 from inductor_rocm.ops.gemm.siblings import Group, input_of
 from inductor_rocm.ops.launching import Blank, launch
 from inductor_rocm.runtime.base import Runtime
-from inductor_rocm.tuning.launch import ceiling_quotient
+from inductor_rocm.tuning.launch import HipLaunch, ceiling_quotient
 from inductor_rocm.tuning.selection import Selector
 from inductor_rocm.tuning.untimed import misfit
 
@@ -44,7 +44,7 @@ class Projection:
     def launch(self, selector: Selector, usual: Callable[[], float]) -> list[ir.Node] | None:
         """Return each matmul's result, unless the `usual` launches take less by the clock."""
         task = self.task
-        config, seconds = next(_fastest(selector, task), (None, math.inf))
+        config, seconds = next(fastest(selector, task), (None, math.inf))
         if config is None:
             return None
         is_timed = selector.is_timed(task.runtime)
@@ -58,13 +58,11 @@ class Projection:
             """Each takes over one kernel at least, so it may be slower by that much."""
             granule = pairing.granule
             narrower = task.about(replace(task.problem, granule=granule))
-            found = _fastest(selector, narrower if granule % config.block_n else task)
+            found = fastest(selector, narrower if granule % config.block_n else task)
             problem = replace(task.problem, pairing=pairing, normalises=normalises)
             for own, slower in found if task.problem.normalises or not normalises else ():
                 if slower - doubt < seconds + _SMALL_KERNEL_SECONDS and granule % own.block_n == 0:
-                    (only,) = task.about(problem).launches(own)
-                    size = [problem.m.value, problem.columns]
-                    yield only.template, only.grid(size, only.constants, ceiling_quotient, max)
+                    yield variant(task.about(problem), own)
 
         result = launch(selector, task, config, self._tensors())["out"]
         offer_variants(result, variants)
@@ -133,7 +131,14 @@ def _streamed(node: Node, matmul: Matmul) -> PackedMatmul | None:
     return as_packed(matmul, stored.get(node.args[-1], matmul.b))
 
 
-def _fastest(selector: Selector, task: ProjectionTask) -> Iterator[tuple[GemmConfig, float]]:
+def variant(task: OnlyInHip, config: GemmConfig) -> tuple[HipTemplate, Any]:
+    """The config's template, and its grid."""
+    (only,), size = task.launches(config), task.problem.tensors()["out"].shape
+    assert isinstance(only, HipLaunch)
+    return only.template, only.grid([x.value for x in size], only.constants, ceiling_quotient, max)
+
+
+def fastest(selector: Selector, task: OnlyInHip) -> Iterator[tuple[GemmConfig, float]]:
     """The best configs with their times, by the clock or else by the estimate."""
     if selector.is_timed(task.runtime):
         trials: Any = entry.trials if (entry := selector.timing(task)) else ()

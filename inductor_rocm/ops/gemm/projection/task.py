@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from inductor_rocm import templates
 from inductor_rocm.codegen.fuser.dtypes import cpp_type
-from inductor_rocm.codegen.template import HipTemplate
+from inductor_rocm.codegen.template import HipTemplate, Pairing
 from inductor_rocm.compat import settings
 from inductor_rocm.heuristics import GemmConfig
 from inductor_rocm.heuristics.gemm.packed import Lanes
@@ -24,30 +25,22 @@ from inductor_rocm.ops.gemm.packed import launches as packed
 from inductor_rocm.ops.gemm.packed.task import PackedTask
 from inductor_rocm.ops.gemm.projection.problem import ProjectionProblem
 from inductor_rocm.tuning.launch import Arithmetic, HipLaunch
-from inductor_rocm.tuning.task import Shortlist, serves
+from inductor_rocm.tuning.task import Shortlist, Task, serves
 
-_BODY, _HEADER = "gemm/packed/projection.hip.jinja", "gemm/packed/projection.h"
-_MOST_CONFIGS = 64
+_BODY, HEADER = "gemm/packed/projection.hip.jinja", "gemm/packed/projection.h"
+MOST_CONFIGS = 64
 
 
-@serves(ProjectionProblem)
-class ProjectionTask(PackedTask):
-    """It has only the HIP kernel. Where that cannot serve, the matmuls are launched as usual."""
+class OnlyInHip(Task[Any, Any]):
+    """What every task of the projection's kernel has in common."""
 
-    problem: ProjectionProblem
     free_settings = ("block_m", "block_n", "block_k", "num_warps", "num_stages", "teams")
+
+    @abstractmethod
+    def estimated_seconds(self, config: Any) -> float: ...
 
     def triton_configs(self) -> Sequence[GemmConfig]:
         return ()
-
-    def hip_configs(self) -> Sequence[GemmConfig]:
-        problem = self.problem
-        granule = math.gcd(problem.granule, *(part.n.value for part in problem.parts()[:-1]))
-        ranked = rank_projection(
-            self.target, problem.streamed(self.target.chip), problem.staged_bytes
-        )
-        fitting = (each for each in ranked if granule % each.block_n == 0 and self._serves(each))
-        return [*itertools.islice(fitting, _MOST_CONFIGS)]
 
     @functools.cached_property
     def shortlist(self) -> Shortlist:
@@ -59,6 +52,31 @@ class ProjectionTask(PackedTask):
     def has_kernel(self) -> bool:
         return bool(self.configs)
 
+    def scratch_bytes(self, config: GemmConfig) -> int:
+        return 0
+
+    def stand_ins(self) -> Iterator[Any]:
+        yield self.problem
+
+    def family(self) -> None:
+        """An epilogue may need any of its configs, so all are timed."""
+
+
+@serves(ProjectionProblem)
+class ProjectionTask(OnlyInHip, PackedTask):
+    """Where its kernel cannot serve, the matmuls are launched as usual."""
+
+    problem: ProjectionProblem
+
+    def hip_configs(self) -> Sequence[GemmConfig]:
+        problem = self.problem
+        granule = math.gcd(problem.granule, *(part.n.value for part in problem.parts()[:-1]))
+        ranked = rank_projection(
+            self.target, problem.streamed(self.target.chip), problem.staged_bytes
+        )
+        fitting = (each for each in ranked if granule % each.block_n == 0 and self._serves(each))
+        return [*itertools.islice(fitting, MOST_CONFIGS)]
+
     def estimated_seconds(self, config: Any) -> float:
         problem, target = self.problem, self.target
         streamed = problem.streamed(target.chip)
@@ -66,18 +84,7 @@ class ProjectionTask(PackedTask):
         return clocks / (target.clock_ghz * 1e9)
 
     def sources(self) -> list[str]:
-        headers = (*dict(packed.LANES.values()).values(), _HEADER)
-        included = templates.with_headers("".join(f'#include "{name}"\n' for name in headers))
-        return [templates.text(_BODY), included, *packed.decoders()]
-
-    def scratch_bytes(self, config: GemmConfig) -> int:
-        return 0
-
-    def stand_ins(self) -> Iterator[ProjectionProblem]:
-        yield self.problem
-
-    def family(self) -> None:
-        """An epilogue may need any of its configs, so all are timed."""
+        return [templates.text(_BODY), *shared_sources()]
 
     def launches(self, config: Any) -> Sequence[HipLaunch]:
         problem, chip = self.problem, self.target.chip
@@ -87,7 +94,7 @@ class ProjectionTask(PackedTask):
             name=launches.NAME if is_dense else packed.NAME,
             config=vars(config) | {"siblings": len(problem.siblings)},
             threads=config.teams * config.num_warps * chip.wave_size,
-            headers=[*packed.headers(problem), packed.LANES[Lanes(config.lanes)][1], _HEADER],
+            headers=[*packed.headers(problem), packed.LANES[Lanes(config.lanes)][1], HEADER],
             max_width=1,
             body=self._body(config),
             hands_pairs=True,
@@ -114,12 +121,10 @@ class ProjectionTask(PackedTask):
 
         named: Any = problem.named_parts()
         units = {n: packed.unit_for(part, config, self.target.chip) for n, part in named.items()}
-        more = {"TEAMS": config.teams, "COLUMNS": problem.columns}
-        more |= {"PERIOD": problem.pairing.period, "DISTANCE": problem.pairing.distance}
         along_k = problem.layout[0] == "r"
         return templates.parsed(templates.text(_BODY)).render(
             T=cpp_type(problem.torch_dtype),
-            settings=packed.settings(config) | more,
+            settings=settings_of(config, problem.columns, problem.pairing),
             lanes=packed.LANES[Lanes(config.lanes)][0],
             staging=problem.staging,
             a_along_k=along_k,
@@ -130,6 +135,17 @@ class ProjectionTask(PackedTask):
                 for n, part in named.items()
             ],
         )
+
+
+def settings_of(config: ProjectionConfig, columns: int, pairing: Pairing) -> dict[str, int]:
+    pairs = {"PERIOD": pairing.period, "DISTANCE": pairing.distance}
+    return packed.settings(config) | {"TEAMS": config.teams, "COLUMNS": columns} | pairs
+
+
+def shared_sources() -> list[str]:
+    headers = (*dict(packed.LANES.values()).values(), HEADER)
+    included = templates.with_headers("".join(f'#include "{name}"\n' for name in headers))
+    return [included, *packed.decoders()]
 
 
 def _grid(

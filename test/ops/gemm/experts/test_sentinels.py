@@ -30,7 +30,7 @@ NEAR_MISSES = {
     "the last expert": lambda y, s: masked(y * 2, top(s), E - 1),
     "a longer axis": lambda y, s: masked(s[:2] * 2, s.topk(2, 0).indices),
     "scores": lambda y, s: masked(y * 2, s.topk(2).values),
-    "a sort's order": lambda y, s: masked(y.flatten() * 2, top(s).flatten().sort().indices),
+    "a sort's order": lambda y, s: masked(y.flatten() * 2, top(s).flatten().sort(stable=True)[1]),
     "changed ids": lambda y, s: masked(y * 2, top(s).add_(1)),
     "the other branch": lambda y, s: torch.where(top(s) >= E, y * 2, 7),
     "a wider result": lambda y, s: masked(y[0] * 2, top(s)),
