@@ -18,6 +18,8 @@ from harness import (
     trapping,
 )
 
+from inductor_rocm.ops.gemm.experts import fallback
+
 sweep = pytest.mark.sweep
 BF16 = torch.bfloat16
 
@@ -121,8 +123,11 @@ def test_both_gradients_and_one_compile_for_any_routing(arch, launches):
 
 @on("gfx1100", sweep=("gfx942",))
 @pytest.mark.parametrize("dtype", [torch.half, pytest.param(torch.float32, marks=sweep)], ids=str)
-def test_transformers_fallback_with_odd_sizes(arch, dtype, launches):
+@pytest.mark.parametrize("is_older", [False, True], ids=["as installed", "with no backward op"])
+def test_transformers_fallback_with_odd_sizes(arch, dtype, is_older, launches, monkeypatch):
     pytest.importorskip("transformers.integrations.moe")
+    if is_older:
+        monkeypatch.setattr(fallback, "_ITS_BACKWARD", "an_op_that_it_lacks")
 
     def step(multiply, a, b, ends):
         a, b = a.detach().requires_grad_(), b.detach().requires_grad_()
