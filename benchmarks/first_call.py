@@ -7,6 +7,7 @@ and a warm one from those that the cold one left. Needs `pip install transformer
 from __future__ import annotations
 
 import argparse
+import importlib
 import multiprocessing
 import os
 import statistics
@@ -21,6 +22,7 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or an import would make for
 import torch
 from common import describe_machine
 from models_suite import SUITE, Setup, build
+from torch._inductor import config
 
 from inductor_rocm.support.tables import format_table
 
@@ -81,7 +83,9 @@ def main() -> None:
         parser.error(f"unknown model {min(unknown)!r}: choose from {', '.join(SUITE)}")
     if any(count is not None and count < 1 for count in (args.cores, args.layers)):
         parser.error("--cores and --layers must be at least 1")
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: args.cores])
+    os.sched_setaffinity(0, cores := sorted(os.sched_getaffinity(0))[: args.cores])
+    config.compile_threads = min(config.compile_threads, len(cores))  # it has counted them all
+    importlib.import_module("transformers.modeling_utils")  # or each child would
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
         print(child.submit(describe_machine).result(), flush=True)
     setup = Setup(torch.bfloat16, args.layers)

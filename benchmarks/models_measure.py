@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import traceback
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from common import copy_bandwidth
@@ -66,10 +68,11 @@ def measure(name: str, method: Method) -> dict[str, Run]:
         run["workspace_bytes"] = workspaces
     with alone(method.folder):
         for compiler in reversed(list(steps)) if method.captures else ():
-            if compiler == "eager" and not work.captures_in_eager:
-                continue
-            with _noting_failure(runs[compiler]):
-                steps[compiler] = captured(steps.pop(compiler))
+            work.rewind()
+            runs[compiler]["is_captured"] = not _waits_for_the_gpu(steps[compiler])
+            if runs[compiler]["is_captured"]:
+                with _noting_failure(runs[compiler]):
+                    steps[compiler] = captured(steps.pop(compiler))
         for compiler, seconds in latencies(work, steps).items():
             runs[compiler]["seconds"] = seconds
         for compiler, step in steps.items() if method.profiles else ():
@@ -88,6 +91,20 @@ def _noting_failure(run: Run) -> Iterator[None]:
     except Exception as error:
         traceback.print_exc()
         run["failure"] = f"{type(error).__name__}: {error}".splitlines()[0]
+
+
+def _waits_for_the_gpu(step: Callable[[], object]) -> bool:
+    """Then it cannot be captured, as when a loop on the host goes through the experts."""
+    # transformers looks at its masks only while nothing is captured.
+    as_in_a_capture = mock.patch.object(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with as_in_a_capture, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            step()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    return any("called a synchronizing" in str(each.message) for each in caught)
 
 
 def _workspace_bytes() -> int:

@@ -32,7 +32,8 @@ def table(results: Results) -> str:
             if "failure" in run:
                 failures.append(f"{model}, {name}: {run['failure']}")
                 continue
-            times = f"{run['seconds'] * 1e3:.3f}", f"{run['first_call_seconds']:.1f}"
+            mark = "" if run.get("is_captured", True) else " (not captured)"
+            times = f"{run['seconds'] * 1e3:.3f}{mark}", f"{run['first_call_seconds']:.1f}"
             peaks = format_bytes(run["first_call_peak_bytes"]), format_bytes(run["peak_bytes"])
             gain = f"{ratios[model]:.2f}x stock" if name == "ours" and model in ratios else ""
             share = f"{run['share_of_a_copy']:.0%}" if "share_of_a_copy" in run else ""

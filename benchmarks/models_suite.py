@@ -41,11 +41,6 @@ class Workload:
     rewind: Callable[[], None] = field(default=lambda: None)  # undoes what steps have changed
     read_bytes: int = 0  # in decoding: the weights that a step needs, and the filled cache
 
-    @property
-    def captures_in_eager(self) -> bool:
-        """diffusers' GGUF layer copies constants from the host at each call."""
-        return not any(type(each).__name__ == "GGUFLinear" for each in self.model.modules())
-
 
 def _inference(
     model: nn.Module, *args: Any, pick: Callable[[Any], torch.Tensor] = lambda x: x, **kwargs: Any

@@ -29,7 +29,7 @@ def with_adapters(model: Any) -> Any:
     for name, layer in list(model.model.named_modules()):
         if isinstance(layer, nn.Linear):
             model.model.set_submodule(name, _Adapted(layer))
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.gradient_checkpointing_enable({"use_reentrant": False, "preserve_rng_state": False})
     model.disable_input_require_grads()
     torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
     return model.train()

@@ -13,8 +13,9 @@ import torch
 from torch.fx import GraphModule
 
 from inductor_rocm.compat import private_api
+from inductor_rocm.support.garbage import without_full_collections
 
-with private_api.named():
+with private_api.named(), without_full_collections():
     from inductor_rocm.cache.store import Store
     from inductor_rocm.codegen.fuser.fuser import Fuser
     from inductor_rocm.codegen.inductor.scheduling import fusing_with
@@ -141,6 +142,7 @@ class _Compile:
         ):
             options.update(more)
         with contextlib.ExitStack() as scopes:
+            scopes.enter_context(without_full_collections())
             scopes.enter_context(naming_dropped_chips(self._targets))
             scopes.enter_context(inductor_fixes.while_tracing())
             for runtime in self._runtimes:
@@ -180,12 +182,14 @@ class _Compile:
         fuser = Fuser(selector.runtime, takes_loops=self._options.kernels == "hip")
         with contextlib.ExitStack() as scopes:
             for scope in (
+                without_full_collections(),
                 naming_dropped_chips(self._targets),
                 *(runtime.lowering() for runtime in self._runtimes),
                 generated.within_budget(self._options.memory_budget),
                 inductor_fixes.while_lowering(),
                 triton_fixes.while_lowering(),
                 choices.judging_fusions(epilogue_judge(selector.target)),
+                contextlib.closing(fuser),
                 fusing_with(fuser, module),
                 *(hooks.lowerings_in_force(op.lowerings(selector)) for op in self._ops),
             ):

@@ -13,6 +13,7 @@ Key = TypeVar("Key", bound=Hashable)
 # After this many rounds, a rival this much slower than the leader of its side is dropped.
 _CUTS = {2: 1.3, 5: 1.08}
 _MIN_ROUNDS, _MAX_ROUNDS = 3, 21
+_SETTLED_ROUNDS = 7  # suffice once no two that are left are close
 _ENOUGH_SECONDS = 0.03  # of the leader's kernel time; long kernels need few rounds
 
 
@@ -45,5 +46,8 @@ def race(
             break
         if cut := _CUTS.get(done):
             running = [key for key in running if fastest[key] <= cut * leaders[key]]
+        has_one_a_side = len(running) == len({sides[key] for key in running})
+        if done >= _SETTLED_ROUNDS and has_one_a_side and len(contenders(fastest)) == 1:
+            break
         running.append(running.pop(0))  # nobody always goes first
     return {key: statistics.median(times) for key, times in samples.items()}

@@ -37,6 +37,7 @@ from inductor_rocm.tuning.tensors import INT32_MAX, Dim, Tensor, index_bits
 _DEFINITION = "<def_kernel>"
 _SUM_BLOCK, _SUM_WARPS = 512, 4
 _PLANES_AT_ONCE = 32  # where they are too many for a lane to add up alone
+_POINTERS = 12  # every kernel takes so many: Triton 3.6 runs a C compiler for each new signature
 
 Layouts = Mapping[str, Tensor]
 
@@ -238,6 +239,8 @@ class _Writer:
         real = {name: self._real[name] for name in self._pointers}
         bits = index_bits(real.values())
         signature = {self.pointer(name): f"*{STORAGE[t.dtype].triton}" for name, t in real.items()}
+        unused = -len(signature) % _POINTERS
+        signature |= {f"unused{each}": "*i8" for each in range(unused)}
         signature |= dict.fromkeys(self._numbers, f"i{bits}")
         marks = settings.marks_small_tensors() and self._chip.backend == "hip"
         small = [name for name, t in real.items() if marks and t.span * t.item_bytes <= INT32_MAX]
@@ -254,4 +257,5 @@ class _Writer:
             arch=self._chip.arch,
             wave_size=self._chip.wave_size,
         )
-        return StandaloneKernel(spec, grid, tuple(self._pointers), tuple(self._numbers.values()))
+        tensors = (*self._pointers, *[next(iter(self._pointers))] * unused)
+        return StandaloneKernel(spec, grid, tensors, tuple(self._numbers.values()))

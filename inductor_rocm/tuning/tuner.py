@@ -80,6 +80,8 @@ class Tuner:
                 self._inquiry = prober.begin(dtype, more)
             if self._inquiry:
                 self._early.callback(self._inquiry.abandon)
+                if self._options.tune != "off":  # with no probe on record, nothing is tuned yet
+                    self._started_builder()
 
     def _await_probe(self) -> None:
         """Its process must have left the GPU before memory is planned, or anything is timed."""
@@ -108,10 +110,13 @@ class Tuner:
         return entry is not None and self._is_thorough(entry)
 
     def _build_early(self, spec: Spec) -> Build:
+        return self._started_builder().foresee(spec)
+
+    def _started_builder(self) -> Builder:
         if self._builder is None:
             self._builder = self._early.enter_context(Builder(share_of_processes()))
             self._builder.warm_up()
-        return self._builder.foresee(spec)
+        return self._builder
 
     @property
     def is_provisional(self) -> bool:

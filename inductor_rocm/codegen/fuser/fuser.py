@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 
 from inductor_rocm.codegen.fuser.ir import Unsupported
+from inductor_rocm.compat import settings
 from inductor_rocm.errors import BuildFailed, HipFallbackWarning, MissingDependency
 from inductor_rocm.runtime.base import Runtime, RuntimeOf
 from inductor_rocm.runtime.hip.binary import Binary
@@ -24,6 +27,17 @@ class Fuser:
     def __init__(self, runtime: RuntimeOf, takes_loops: bool) -> None:
         self.runtime, self.takes_loops = runtime, takes_loops
         self.is_provisional = False  # whether a build failed, which might work another time
+        self._threads = ThreadPoolExecutor(max(settings.compile_processes(), 1))
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+
+    def start_build(self, source: KernelSource, device: torch.device) -> None:
+        """For a kernel that is likely to be tried or loaded soon."""
+        runtime = self.runtime(device)
+        assert runtime is not None
+        with contextlib.suppress(MissingDependency):
+            runtime.hip_spec(runtime.target.arch, source).start(self._threads)
 
     def try_build(self, source: KernelSource, device: torch.device) -> Binary:
         """Raises `Unsupported` while there is still time to generate the code another way."""

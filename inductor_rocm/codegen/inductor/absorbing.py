@@ -11,7 +11,7 @@ import contextlib
 import itertools
 import logging
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from inductor_rocm.codegen.fuser.fuser import Fuser
 from inductor_rocm.codegen.fuser.generate import side_by_side
@@ -20,13 +20,22 @@ from inductor_rocm.codegen.fuser.staging import staged
 from inductor_rocm.codegen.inductor import pairs
 from inductor_rocm.codegen.inductor.templates import render_variant
 from inductor_rocm.codegen.inductor.tracing import trace
-from inductor_rocm.codegen.template import Pairing
+from inductor_rocm.codegen.template import HipTemplate, Pairing
 from inductor_rocm.compat import schedule
 from inductor_rocm.compat.schedule import Schedule
+from inductor_rocm.runtime.hip.source import KernelSource
 
 log = logging.getLogger(__name__)
 
 _MOST_SIDE_BY_SIDE = 128  # their arguments must fit in 4 KiB
+
+
+class _Prologue(NamedTuple):
+    kernel: Any
+    norm: Any  # the kernel that makes the buffer `rows`
+    rows: str
+    program: Program
+    forms: Iterator[tuple[HipTemplate, Any, KernelSource]]  # with their grids, fastest first
 
 
 class Absorber:
@@ -45,9 +54,13 @@ class Absorber:
     def after_fusion(self) -> None:
         if not self._pairings:
             return
-        for kernel in self._with_variants():
+        offers = []
+        for kernel in self._with_variants():  # all are read first, so that their builds overlap
             with _noting_refusal(kernel, "takes no prologue"):
-                self._take_prologue(kernel)
+                offers += self._read_prologue(kernel)
+        for offer in offers:
+            with _noting_refusal(offer.kernel, "takes no prologue"):
+                self._take_prologue(offer)
         if not schedule.combines_kernels():
             for kernel in self._with_variants():
                 result = kernel.get_template_node().get_name()
@@ -81,11 +94,11 @@ class Absorber:
         instance.template, instance.grid = next(instance.variants(pairing, False))
         self._pairings[instance.get_name()] = pairing
 
-    def _take_prologue(self, kernel: Any) -> None:
+    def _read_prologue(self, kernel: Any) -> list[_Prologue]:
         instance = kernel.get_template_node()
         variants = instance.variants(self._pairings[instance.get_name()], True)
         if (best := next(variants, None)) is None:
-            return
+            return []
         staging = best[0].staging
         name = instance.operands[staging.operand].get_name()
         norm = self._schedule.producer(name)
@@ -102,10 +115,23 @@ class Absorber:
         local = self._schedule.local_buffers(nodes)
         program = trace(norm.get_nodes(), local - {name}, {})
         prologue = staged(program, staging, name, is_stored=name not in local)
-        for template, grid in itertools.chain([best], variants):
-            source, _ = render_variant(instance, template, grid, instance.epilogue, prologue)
+        forms = (
+            (*form, render_variant(instance, *form, instance.epilogue, prologue)[0])
+            for form in itertools.chain([best], variants)
+        )
+        first = next(forms)
+        self._fuser.start_build(first[-1], kernel.get_device())
+        return [_Prologue(kernel, norm, name, prologue, itertools.chain([first], forms))]
+
+    def _take_prologue(self, offer: _Prologue) -> None:
+        kernel, norm, instance = offer.kernel, offer.norm, offer.kernel.get_template_node()
+        if self._schedule.producer(offer.rows) is not norm or not self._schedule.can_join(
+            norm, kernel
+        ):
+            raise Unsupported("another template has taken the kernel that makes its rows")
+        for template, grid, source in offer.forms:
             if not self._fuser.try_build(source, kernel.get_device()).spills:
-                instance.prologue, instance.template, instance.grid = prologue, template, grid
+                instance.prologue, instance.template, instance.grid = offer.program, template, grid
                 self._schedule.join([norm, kernel], at=kernel)
                 return
         raise Unsupported("it would spill")

@@ -228,6 +228,7 @@ class _HipScheduling:
         if launch.source:
             wrapper.src_to_kernel[launch.key] = launch.name
             runtime = self._runtime(launch.nodes)
+            self._fuser.start_build(launch.source, launch.nodes[0].get_device())
             define(wrapper, launch.name, launch.source, runtime, f"{origins}\n{details}")
         V.graph.removed_buffers.update(launch.local)
         record = Kernel(increase_kernel_count=False)

@@ -37,6 +37,9 @@ class Chooser:
     def task(self, problem: GemmProblem) -> GemmTask:
         return self._selector.task(problem, self._runtime)
 
+    def is_elementwise(self, matmul: Matmul) -> bool:
+        return self._options.kernels == "auto" and matmul.is_outer_product
+
     def timing(self, problem: GemmProblem) -> Entry | None:
         return self._selector.timing(self.task(problem))
 
@@ -110,6 +113,8 @@ class Chooser:
         yield from first
         grouped = set(self.considered)
         for node, matmul in later_matmuls(self._runtime.device, self._target.chip):
+            if self.is_elementwise(matmul):
+                continue
             yield (problem := matmul.problem())
             if self._options.library_allowed:
                 yield from (widening.problem for widening in self.task(problem).widenings)

@@ -84,7 +84,7 @@ class _GemmLowering:
             task = self._chooser.task((matmul := written.in_memory()).problem())
             choice = self._chooser.select(task, 0)
             return accumulating.lower(self._selector, task, choice, matmul, args[0])
-        if self._options.kernels == "auto" and written.is_outer_product:
+        if self._chooser.is_elementwise(written):
             return written.outer_product()
         is_own_node = node.target is op  # and not, say, a convolution that is lowered as a matmul
         if is_own_node and (output := unread.fused(node, written)) is not None:

@@ -9,6 +9,7 @@ import io
 import json
 import zipfile
 import zlib
+from concurrent.futures import Executor, Future
 from pathlib import Path
 
 from inductor_rocm.cache.files import write_atomically
@@ -17,6 +18,8 @@ from inductor_rocm.runtime.hip.binary import AMD_FLAGS, NVIDIA_FLAGS, Binary, Co
 from inductor_rocm.runtime.hip.source import KernelSource
 
 _FORMAT = 1
+
+_under_way: dict[Path, Future[Binary]] = {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,16 +31,30 @@ class HipSpec:
     compiler: Compiler
     folder: Path  # keeps the source and the code object; processes may share it
 
+    def start(self, threads: Executor) -> None:
+        """Build it meanwhile. `build` then waits for that, and tries again if it failed."""
+        if (stem := self._stem()) not in _under_way and not stem.with_suffix(".zip").exists():
+            _under_way[stem] = build = threads.submit(self._build, stem)
+            build.add_done_callback(lambda _: _under_way.pop(stem, None))
+
     def build(self) -> Binary:
+        if started := _under_way.get(stem := self._stem()):
+            with contextlib.suppress(Exception):
+                return started.result()
+        return self._build(stem)
+
+    def _stem(self) -> Path:
         text = self.source.standalone
         inputs = (_FORMAT, text, self.arch, self.compiler.identity, AMD_FLAGS, NVIDIA_FLAGS)
-        stem = self.folder.absolute() / hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
+        return self.folder.absolute() / hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
+
+    def _build(self, stem: Path) -> Binary:
         stored, path = stem.with_suffix(".zip"), stem.with_suffix(".hip")
         # A zip file has checksums, so a damaged one is built again and never reaches the driver.
         with contextlib.suppress(OSError, EOFError, KeyError, zipfile.BadZipFile, zlib.error):
             return _read(stored)
         self.folder.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, text.encode())
+        write_atomically(path, self.source.standalone.encode())
         binary = self.compiler.compile(path, self.arch)
         write_atomically(stored, _archive(binary))
         return binary
