@@ -9,12 +9,14 @@ import argparse
 import functools
 import gc
 import importlib.util
+import statistics
+import time
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 import torch.nn.functional as F
-from common import describe_machine, empty_tuning_cache, gpu_seconds
+from common import describe_machine, empty_tuning_cache
 
 from inductor_rocm.backend import compile_graph
 from inductor_rocm.support.tables import format_bytes, format_table
@@ -54,6 +56,18 @@ def step(loss: Loss, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
     return torch.autograd.grad(loss(*inputs), [each for each in inputs if each.requires_grad])
 
 
+def median_seconds(calls: Mapping[str, Callable[[], object]], rounds: int = 5) -> dict[str, float]:
+    """By the host's clock, since Liger waits for the GPU. The calls take turns."""
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for name in [*calls] * rounds:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        calls[name]()
+        torch.cuda.synchronize()
+        samples[name].append(time.perf_counter() - start)
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", type=int, nargs=3, default=(16384, 4096, 151936), metavar="N")
@@ -82,7 +96,7 @@ def main() -> None:
             peak = torch.cuda.max_memory_allocated() - before
             figures[name] = format_bytes(peak), f"{(peak - allowed) / 2**30:.2f}", f"{wrong:.1e}"
             print(name, *figures[name], flush=True)
-    seconds = gpu_seconds(calls, rounds=7)
+    seconds = median_seconds(calls)
     header = "", "ms", "beyond the inputs", "beyond gradients and a sum, GiB", "error"
     print(format_table(header, [[x, f"{seconds[x] * 1e3:.1f}", *figures[x]] for x in calls]))
 

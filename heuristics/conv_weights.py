@@ -59,7 +59,10 @@ def rank_weights(
         ranking = _Ranking(target, shape, merged, triton_release(triton))
         roomy_first = sorted(ranking.candidates, key=ranking.may_spill)
         rankings.append([replace(ConvConfig(**vars(x.config)), merged=merged) for x in roomy_first])
-    return tuple(filter(None, itertools.chain(*itertools.zip_longest(*rankings))))
+    ranked = filter(None, itertools.chain(*itertools.zip_longest(*rankings)))
+    # fp32 is summed step by step, which rounds least if a step has the root of all the terms.
+    longest = max(math.isqrt(shape.pixels), MATRIX_SIDE) if shape.dtype == "fp32" else math.inf
+    return tuple(sorted(ranked, key=lambda config: config.block_k > longest))
 
 
 class _Ranking(Ranking):

@@ -1,6 +1,6 @@
 """Check indices in an elementwise kernel, so that a template can trust them.
 
-Each function returns them as int32 in memory, and within bounds even if asserts are turned off.
+Each function returns them in memory, and within bounds even if asserts are turned off.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from torch._inductor.virtualized import ops
 from torch.utils._sympy.functions import Max
 
 from inductor_rocm.compat.ir import Expr, Node, contiguous
+from inductor_rocm.compat.sorted_places import places_from_a_sort
 
 
 def within(indices: Node, size: Expr, message: str, *, wraps: bool = True) -> Node:
@@ -25,7 +26,8 @@ def within(indices: Node, size: Expr, message: str, *, wraps: bool = True) -> No
         index = ops.where(ops.lt(index, zero), ops.add(index, limit), index) if wraps else index
         return index, ops.logical_and(ops.ge(index, zero), ops.lt(index, limit))
 
-    return _checked(indices, size, message, check)
+    known = places_from_a_sort(indices, size)
+    return _checked(indices, size, message, check) if known is None else known
 
 
 def rising(ends: Node, size: Expr, message: str) -> Node:

@@ -84,7 +84,7 @@ class StreamedTask(projection.OnlyInHip, ExpertsTask):
         return [*itertools.islice(usable, projection.MOST_CONFIGS)]
 
     def breadth(self, configs: Sequence[GemmConfig]) -> int:
-        return 2  # as for any streaming kernel
+        return 2  # as for every streaming kernel
 
     def estimated_seconds(self, config: Any) -> float:
         clocks = projection_clocks(self.target, self._all_rows, config, 0)

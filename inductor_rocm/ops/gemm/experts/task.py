@@ -92,7 +92,16 @@ class ExpertsTask(Task[ExpertsProblem, GemmConfig]):
         ranked = in_turns(problem.typical(x).ranked(self.target) for x in SHARES[: 1 + is_grouped])
         # A tile of one row would be very slow if the rows grew.
         least = MATRIX_SIDE if is_grouped and problem.m.dynamic else 1
-        return [config for config in ranked if config.block_m >= least]
+        usable = [config for config in ranked if config.block_m >= least]
+        if not usable or usable[0].block_m > 1:
+            return usable
+        return in_turns(
+            [x for x in usable if (x.block_m == 1) is is_one] for is_one in (True, False)
+        )
+
+    def breadth(self, configs: Sequence[GemmConfig]) -> int:
+        """Tiles of one row build quickly, and the ranking hardly tells them apart."""
+        return 2 if configs and configs[0].block_m == 1 else 1
 
     def rivals(self, prober: Prober) -> Rivals:
         return Rivals.own(library.TITLE) if self.library_allowed else Rivals()

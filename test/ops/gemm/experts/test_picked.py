@@ -87,6 +87,41 @@ def test_an_expert_out_of_range_gives_an_error(arch, bad):
         ours(SPELLINGS["on the left"], arch)(w, x, ids)
 
 
+# From the scores of each of two tokens, the indices and whether a kernel has to check them.
+ROUTERS = {
+    "topk": (lambda s: s[0].topk(3).indices, False),
+    "clamped": (lambda s: s[:1].softmax(-1).topk(3).indices.flatten().clamp(0, E - 1), False),
+    "fewer scores": (lambda s: s[0, :4].argsort()[:3].int(), False),
+    "clamped tighter": (lambda s: s[0].topk(3).indices.clamp(1, E - 2), True),
+    "a later part": (lambda s: s[0].argsort()[1:4], True),
+    "every other": (lambda s: s[0].argsort()[::2], True),
+    "the second token": (lambda s: s.topk(3).indices[1], True),
+    "along the tokens": (lambda s: s.argsort(0)[1, :3], True),
+    "negated": (lambda s: -s[0].topk(3).indices, True),
+    "changed in place": (
+        lambda s: s[0].topk(3).indices.index_fill_(0, s.new_ones(1).long(), 2),
+        True,
+    ),
+    "more scores": (lambda s: F.pad(s[0], (0, 3), value=-99).topk(3).indices, True),
+}
+
+
+@on("gfx1100")
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[sweep] * (at not in (1, 3))) for at, x in enumerate(ROUTERS)]
+)
+def test_one_tokens_best_experts_need_no_check(arch, name, launches):
+    route, is_checked = ROUTERS[name]
+
+    def layer(weights, x, scores):
+        return weights[route(scores)] @ x
+
+    scores = torch.randperm(2 * E, device=DEVICE).float().view(2, E)
+    assert_matches_eager(ours(layer, arch), layer, randn(E, N, K), randn(3, K, 1), scores)
+    assert len(experts_launches(launches)) == 1
+    assert any("index is out of range" in each.source for each in launches) == is_checked
+
+
 @on("gfx1100", sweep=("gfx942",))
 @pytest.mark.parametrize(
     ("name", "way"),

@@ -24,9 +24,11 @@ GATES = {
 
 def stacked(name, experts, dtype):
     """The function that widens all the experts, their stored tensors, and a scale for the input."""
-    formats = [sampled(name, N, K, dtype) for _ in range(experts)]
-    stacks = [*map(torch.stack, zip(*(x[1] for x in formats), strict=True))]
-    widened = torch.vmap(formats[0][0])
+    dequantise, stacks = sampled(name, experts * N, K, dtype)
+
+    def widened(*stored):
+        return dequantise(*stored).view(experts, N, K)
+
     return widened, stacks, 1 / (16 * widened(*stacks).float().std().item())
 
 
@@ -61,7 +63,9 @@ def test_picked_experts_and_their_gate_are_one_launch(arch, name, gate, dtype, l
     exact = widened(*stacks)
     wide = layer(x.double(), exact.double(), bias.double())
     assert_accurate(compiled(x, bias, *stacks), layer(x, exact, bias), wide)
-    assert len(streamed(launched)) == len(launched.hip) == len(launched.triton) == 1  # and a check
+    assert len(streamed(launched)) == len(launched.hip) == 1
+    scalars = sum(each.dim() == 0 and each.is_cpu for each in stacks)  # Inductor stores each first
+    assert len(launched.triton) == 1 + scalars  # which checks the indices
 
 
 @on("gfx942", sweep=("gfx1100",))
