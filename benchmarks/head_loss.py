@@ -56,6 +56,16 @@ def step(loss: Loss, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
     return torch.autograd.grad(loss(*inputs), [each for each in inputs if each.requires_grad])
 
 
+def exact_gradients(
+    x: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor
+) -> list[torch.Tensor]:
+    """In fp32, and a few rows at a time, so that a smaller card has room."""
+    wide = [each.detach().float().requires_grad_(each.requires_grad) for each in (x, weight)]
+    for rows, own in zip(wide[0].split(2048), labels.split(2048), strict=True):
+        (plain(rows, wide[1], own) * len(own) / len(labels)).backward()
+    return [each.grad for each in wide if each.grad is not None]
+
+
 def median_seconds(calls: Mapping[str, Callable[[], object]], rounds: int = 5) -> dict[str, float]:
     """By the host's clock, since Liger waits for the GPU. The calls take turns."""
     samples: dict[str, list[float]] = {name: [] for name in calls}
@@ -79,9 +89,7 @@ def main() -> None:
         x = torch.randn(tokens, hidden).bfloat16().requires_grad_()
         weight = (torch.randn(classes, hidden) / 32).bfloat16().requires_grad_(not args.frozen)
         inputs = x, weight, torch.randint(classes, (tokens,))
-    wide = [each.detach().float().requires_grad_(each.requires_grad) for each in (x, weight)]
-    exact = step(plain, *wide, inputs[2])
-    del wide
+    exact = exact_gradients(*inputs)
     # The gradients, and an fp32 sum for the weight's.
     allowed = x.nbytes + 3 * weight.nbytes * weight.requires_grad
     calls, figures = {}, {}
