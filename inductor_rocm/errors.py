@@ -59,6 +59,10 @@ class NoWorkingKernel(InductorRocmError):
     """Every candidate failed on this GPU, and the options rule out the library."""
 
 
+class KernelFault(InductorRocmError, RuntimeError):
+    """A candidate crashed the GPU while it was tuned. The next run leaves it out."""
+
+
 class WrongResult(InductorRocmError, RuntimeError):
     """A kernel that was tuned on a smaller problem gave a wrong result at its real size."""
 

@@ -35,7 +35,7 @@ class Outcome(str, Enum):
     TOO_FAST = "too-fast"  # its time beats the hardware's limits
     TOO_BIG = "too-big"  # it spills registers or overflows LDS
     FAILED = "failed"  # the build or the launch raised an error
-    CRASHED = "crashed"  # the compiler's process died
+    CRASHED = "crashed"  # the compiler's process died, or the kernel crashed the GPU
     HUNG = "hung"
 
 

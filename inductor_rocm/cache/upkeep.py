@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from inductor_rocm.cache import families, files, probes
+from inductor_rocm.cache import families, files, probes, suspects
 from inductor_rocm.cache.entry import Entry
 from inductor_rocm.cache.errors import CacheIOError, InvalidData, NewerFormat
 from inductor_rocm.cache.selection import Selection
@@ -87,7 +87,7 @@ def prune(store: Store, selection: Selection, *, dry_run: bool = False) -> Remov
 def clear(store: Store, *, newer_too: bool = False) -> Removal:
     """Delete every entry, probe and leftover. A later release's entries need `newer_too`."""
     removal = _sweep(store, lambda entry: newer_too or not _is_newer(entry), dry_run=False)
-    for suffix in (probes.SUFFIX, families.SUFFIX):
+    for suffix in (probes.SUFFIX, families.SUFFIX, suspects.SUFFIX):
         for path in [store.path(each, suffix) for each in store.ids(suffix)]:
             removal.bytes += _size(path)
             _unlink(path)

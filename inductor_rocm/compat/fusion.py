@@ -10,7 +10,7 @@ import torch
 from torch._inductor import config
 from torch._inductor.codecache import PyCodeCache
 
-from inductor_rocm.compat import settings, triton_build
+from inductor_rocm.compat import ir, settings, triton_build
 
 
 class TrialKernel:
@@ -35,6 +35,15 @@ class TrialKernel:
     @property
     def num_warps(self) -> int:
         return self._autotuner.configs[0].num_warps
+
+    @property
+    def loaded_bytes(self) -> float:
+        """What its epilogues read from memory, for each element of the template's output."""
+        template, *epilogues = self._nodes
+        own = {name for node in self._nodes for name in node.get_buffer_names()}
+        reads = {x for node in epilogues for x in node.read_writes.reads if x.name not in own}
+        count = ir.hint(template.node.get_numel())
+        return sum(each.numbytes_hint() for each in reads) / max(count, 1)
 
     def resources(self) -> triton_build.Resources:
         return template_resources(self._autotuner)

@@ -1,6 +1,6 @@
 """Check indices in an elementwise kernel, so that a template can trust them.
 
-Each function returns them in memory, and within bounds even if asserts are turned off.
+Each function returns them as int32 in memory, and within bounds even if asserts are turned off.
 """
 
 from __future__ import annotations
@@ -26,8 +26,13 @@ def within(indices: Node, size: Expr, message: str, *, wraps: bool = True) -> No
         index = ops.where(ops.lt(index, zero), ops.add(index, limit), index) if wraps else index
         return index, ops.logical_and(ops.ge(index, zero), ops.lt(index, limit))
 
+    return _checked(indices, size, message, check)
+
+
+def picked(indices: Node, size: Expr, message: str) -> Node:
+    """As `within`, but those of a sort stay as they are, in whatever integer type."""
     known = places_from_a_sort(indices, size)
-    return _checked(indices, size, message, check) if known is None else known
+    return within(indices, size, message) if known is None else known
 
 
 def rising(ends: Node, size: Expr, message: str) -> Node:
@@ -42,7 +47,7 @@ def rising(ends: Node, size: Expr, message: str) -> Node:
 
 def rows(matrix: Node, indices: Node) -> Node:
     """`matrix[indices]`, once they have been checked."""
-    return lowering.index_impl(matrix, [indices], check=False)
+    return lowering.index_impl(matrix, [lowering.to_dtype(indices, torch.int32)], check=False)
 
 
 def zeros_from(matrix: Node, ends: Node) -> Node:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 from unittest import mock
 
 import sympy
@@ -23,7 +23,7 @@ def places_from_a_sort(indices: Node, size: Expr) -> Node | None:
     at = sympy.Symbol("i", integer=True, nonnegative=True)
     try:
         with (
-            V.set_ops_handler(_UnchangedPlaces()),
+            V.set_ops_handler(cast(Any, _UnchangedPlaces())),
             mock.patch.object(inductor_ir.FlexibleLayout, "allow_indexing", True),
         ):
             places = indices.make_loader()([at]).value
@@ -68,7 +68,9 @@ class _UnchangedPlaces:
         if name in V.graph.mutated_buffers:
             raise _Changed
         if isinstance(made, inductor_ir.Sort) and made.output_index == 1:
-            return _Places(name, sympy.sympify(index), int(made.sort_ranges[0]))
+            if not ir.is_constant(length := made.sort_ranges[0]):
+                raise _Changed
+            return _Places(name, sympy.sympify(index), ir.hint(length))
         if type(made) is not inductor_ir.Pointwise or not _is_a_list(V.graph.get_buffer(name)):
             raise _Changed
         return made.inner_fn([sympy.S.Zero if size == 1 else index for size in made.ranges]).value

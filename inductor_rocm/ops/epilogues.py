@@ -15,6 +15,7 @@ aten = torch.ops.aten
 
 LAUNCH_SECONDS = 1e-6  # the gap between two kernels that are already queued
 _SAFE_ACCUMULATORS = 16  # per lane; the main loop's registers are free again for so few
+_LIGHT_BYTES = 3  # for each output; a 16-bit residual and a bias fit beside the largest tile
 RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
 CASTS = (torch.ops.prims.convert_element_type.default,)
 
@@ -25,13 +26,24 @@ def epilogue_judge(target_of: Callable[[torch.device], Target | None]) -> Fusion
 
     def may_fuse(before: TrialKernel, after: TrialKernel) -> bool:
         target = target_of(before.device)
-        if target is None or target.chip.backend != "hip":  # PTX does not show its spills
+        if target is None:
             return True
+        if target.chip.backend != "hip":  # PTX does not show its spills
+            return after.loaded_bytes < _LIGHT_BYTES or _seems_to_fit(after, target)
         if after.source not in verdicts:
             verdicts[after.source] = _still_fits(before, after, target)
         return verdicts[after.source]
 
     return may_fuse
+
+
+def _seems_to_fit(kernel: TrialKernel, target: Target) -> bool:
+    """A lane holds its sums and all that it loads at once. A spill can cost 9 times the time."""
+    if "TEMPLATE" not in kernel.constants:
+        return True
+    tile = kernel.constants.get("BLOCK_M", 1) * kernel.constants.get("BLOCK_N", 1)
+    sums = tile / (kernel.num_warps * target.chip.wave_size)
+    return sums * (1 + kernel.loaded_bytes / 4) < target.chip.max_vgprs
 
 
 def _still_fits(before: TrialKernel, after: TrialKernel, target: Target) -> bool:

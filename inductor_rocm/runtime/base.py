@@ -114,6 +114,10 @@ class Runtime(ABC):
     def forget_error(self) -> None:  # noqa: B027
         """Call this after a launch or a load has failed, and before the next."""
 
+    def has_crashed(self) -> bool:
+        """Whether a kernel has left the device unusable for this process."""
+        return False
+
     def stopwatch(self, flush: torch.Tensor | None) -> Stopwatch:
         """It reads `flush` before each launch. Only a runtime that `has_clock` has one."""
         return Stopwatch(flush)

@@ -53,6 +53,13 @@ class GpuRuntime(Runtime):
         with contextlib.suppress(MissingDependency):
             find_driver(self.target.chip.backend).forget_error()
 
+    def has_crashed(self) -> bool:
+        try:
+            torch.cuda.synchronize(self.device)
+        except RuntimeError:
+            return True
+        return False
+
     def _triton_launcher(
         self, spec: TritonSpec, grid: Grid, arguments: Sequence[object]
     ) -> Callable[[], object]:

@@ -4,18 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import threading
 from collections.abc import Iterator
 
 _NEVER = 2**30
+
+_lock = threading.Lock()
+_usual: list[int] = []  # the user's threshold, once for each block that any thread is in
 
 
 @contextlib.contextmanager
 def without_full_collections() -> Iterator[None]:
     """Young objects are still collected. A full pass visits millions, many times a compile."""
-    young, middle, old = gc.get_threshold()
-    gc.set_threshold(young, middle, _NEVER)
+    with _lock:
+        young, middle, old = gc.get_threshold()
+        _usual.append(_usual[0] if _usual else old)
+        gc.set_threshold(young, middle, _NEVER)
     try:
         yield
     finally:
-        if old != _NEVER:  # or an outer block, perhaps of another thread, restores it
-            gc.set_threshold(*gc.get_threshold()[:2], old)
+        with _lock:
+            old = _usual.pop()
+            if not _usual:
+                gc.set_threshold(*gc.get_threshold()[:2], old)

@@ -11,8 +11,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from inductor_rocm.cache.entry import Config, Entry, Key, Outcome, Status, Trial
+from inductor_rocm.cache.suspects import Suspects
 from inductor_rocm.compat import settings
 from inductor_rocm.compat.triton_build import Resources
+from inductor_rocm.errors import KernelFault
 from inductor_rocm.runtime import memory
 from inductor_rocm.runtime.build_pool import BuildFailure
 from inductor_rocm.support.tables import format_bytes
@@ -42,6 +44,7 @@ class Job:
         self,
         task: Task[Any, Any],
         faults: Iterable[Trial],
+        suspects: Suspects,
         build: Submit,
         deadline: float,
         relative: Entry | None,
@@ -54,7 +57,9 @@ class Job:
         self.problem, self._task, self._runtime = task.problem, task, task.runtime
         self._build, self._deadline, self._relative = build, deadline, relative
         self._trials: dict[Entrant, Trial] = {t.config: t for t in faults if t.config}
-        self._rendered = rendered
+        self._rendered, self.suspects = rendered, suspects
+        for config in filter(suspects.__contains__, task.configs):
+            self._record(config, Outcome.CRASHED, detail="an earlier run ended while it ran")
         self._builds: dict[Config, Build] = {}
         self._best: Config | None = None
         self._libraries: Sequence[str | None] = ()
@@ -207,6 +212,12 @@ class Job:
                 enter(entrant)
             except Exception as raised:
                 self._runtime.forget_error()
+                if entrant in self._builds and self._runtime.has_crashed():
+                    raise KernelFault(
+                        f"the candidate {entrant} for {self.problem} crashed the GPU, which this "
+                        "process can no longer use. Run the program again: the tuner will leave "
+                        "that candidate out. Please report this message."
+                    ) from raised
                 # Triton 3.8's launcher for AMD sets its error but returns, which Python wraps.
                 error = (isinstance(raised, SystemError) and raised.__cause__) or raised
                 if memory.is_out_of_memory(error):
@@ -224,7 +235,8 @@ class Job:
                 self._reason = _OUT_OF_TIME
                 self._record(config, Outcome.NOT_TIMED, detail=_OUT_OF_TIME)
             else:
-                try_to_enter(config)
+                with self.suspects.running(config):
+                    try_to_enter(config)
         if launches:
             self._timed = operands.problem
             stopwatch = self._runtime.stopwatch(operands.flush)

@@ -19,6 +19,7 @@ import psutil
 from inductor_rocm.cache import families
 from inductor_rocm.cache.entry import Entry, Key, Status
 from inductor_rocm.cache.store import Store
+from inductor_rocm.cache.suspects import Suspects
 from inductor_rocm.options import Options
 from inductor_rocm.runtime.base import Runtime
 from inductor_rocm.support.environment import redacted
@@ -229,7 +230,8 @@ class Tuner:
         earlier = self._stored(key, task)
         faults = [trial for trial in earlier.trials if trial.is_fault] if earlier else []
         rendered = self._rendered.setdefault((task.problem, task.runtime), {})
-        return Job(task, faults, build, deadline, self._relative(key, task), rendered)
+        suspects = Suspects(self._store, key)
+        return Job(task, faults, suspects, build, deadline, self._relative(key, task), rendered)
 
     def _tune(self, batch: dict[Key, AnyTask], builder: Builder, deadline: float) -> None:
         self._await_probe()
@@ -248,6 +250,7 @@ class Tuner:
                         job.widen()
                     if not job.waiting:
                         self._keep(jobs.pop(key).entry(key, _distributed_run()), earlier[key])
+                        job.suspects.forget()
                         if (family := batch[key].family()) and not self._relative(key, batch[key]):
                             families.save(self._store, key, family)
         finally:

@@ -233,3 +233,14 @@ def test_weight_norm_trains_in_fp16(arch):
         torch.nn.Linear(24, 8, device=DEVICE)
     ).half()
     assert_trains_like_eager(ours(layer, arch), layer, randn(3, 24))
+
+
+@on("gfx1100")
+@LANGUAGES
+def test_a_sum_of_booleans_asks_whether_any_is_true(arch, kernels):
+    def sums(x):
+        rows = x[:, :4] > 0, x[:, :0], x[:, :2], x > 0
+        return [*(each.sum(-1, dtype=torch.bool) for each in rows), rows[0].sum(dtype=torch.bool)]
+
+    x = torch.tensor([[1.0, -1] * 8, [0] * 16], device=DEVICE)
+    check(sums, arch, x, kernels=kernels)

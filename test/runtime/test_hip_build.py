@@ -6,6 +6,8 @@ import os
 import struct
 import sys
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -263,3 +265,18 @@ def test_a_new_thread_can_launch_and_a_bad_launch_raises():
     assert_same(args[-1], expected)
     with pytest.raises(LaunchFailed, match="reverse"):
         load(dataclasses.replace(REVERSE, threads=2048), None).run(GRID, *args)
+
+
+@pytest.mark.parametrize("has_threads", [True, False], ids=["meanwhile", "after the main thread"])
+def test_a_build_that_was_started_is_not_done_again(has_threads, tmp_path):
+    binary = Binary(code=b"code", assembly="", vgprs=1, spills=0, lds_bytes=0)
+    compiler = mock.Mock(identity="any")
+    compiler.compile.side_effect = lambda *_: time.sleep(0.2) or binary
+    spec = HipSpec(REVERSE, "gfx1100", compiler, tmp_path)
+    with ThreadPoolExecutor(2) as threads:
+        if not has_threads:
+            threads.shutdown()
+        spec.start(threads)
+        spec.start(threads)
+        assert spec.build() == binary
+    assert compiler.compile.call_count == 1

@@ -81,6 +81,13 @@ def test_clear_losers_are_dropped_early():
     assert race(Clock(), launches, libraries=["library"], out_of_time=lambda: False) == times
     assert [calls.count(key) for key in times] == [21, 21, 21, 5, 2]
 
+    del launches["close"]
+    for seconds, rounds in [(9e-5, 7), (1.05e-5, 21)]:
+        times["library"] = seconds
+        calls.clear()
+        race(Clock(), launches, libraries=["library"], out_of_time=lambda: False)
+        assert calls.count("library") == calls.count("best") == rounds
+
 
 def test_a_graphs_problems_are_built_together_and_each_once(rig):
     def three(a, b):

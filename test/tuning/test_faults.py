@@ -11,9 +11,11 @@ from rig import TARGET
 from inductor_rocm import errors
 from inductor_rocm.cache.entry import Outcome, Status
 from inductor_rocm.cache.store import Store
+from inductor_rocm.cache.suspects import Suspects
 from inductor_rocm.ops.gemm.shapes import dense_problem
 from inductor_rocm.runtime import build_pool
 from inductor_rocm.tuning import builder
+from inductor_rocm.tuning.job import Job
 
 M, N, K = 40, 48, 512
 PROBLEM = dense_problem((M, N, K), "fp16", "rr", bias=False)
@@ -170,3 +172,33 @@ def test_the_time_budget_cuts_a_hang_short(rig):
     assert time.monotonic() - start < 5
     assert (entry.status, entry.reason) == (Status.UNTIMED, "the time budget ran out")
     assert outcomes(entry)[2] is Outcome.NOT_TIMED
+
+
+class Abort(BaseException):
+    """Stands for the end of the process, after which nothing is written."""
+
+
+@pytest.mark.parametrize("ending", [errors.KernelFault, Abort, KeyboardInterrupt])
+def test_a_candidate_that_crashed_the_gpu_is_left_out_of_the_next_run(ending, rig, monkeypatch):
+    """AMD's runtime aborts the process, and NVIDIA's fails every later call."""
+    load = Job._load
+
+    def run_with_a_crash_in(crashing):
+        def crash():
+            if ending is Abort:
+                patches.setattr(Suspects, "_save", lambda *_: None)
+            patches.setattr(type(rig.runtime), "has_crashed", lambda _: True)
+            raise RuntimeError("illegal access") if ending is errors.KernelFault else ending
+
+        with monkeypatch.context() as patches:
+            patches.setattr(Job, "_load", lambda *a: crash if a[1] == crashing else load(*a))
+            with pytest.raises(ending):
+                rig.tune(PROBLEM)
+
+    for config in RANKED[:2]:
+        run_with_a_crash_in(config)
+    entry = rig.tune(PROBLEM)
+    crashed = {place for place, outcome in outcomes(entry).items() if outcome is Outcome.CRASHED}
+    assert crashed == (set() if ending is KeyboardInterrupt else {0, 1})
+    assert (entry.status, len(outcomes(entry))) == (Status.COMPLETE, 3 + len(crashed))
+    assert not [*Store().folder.glob("*.running")]

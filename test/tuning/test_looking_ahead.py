@@ -1,6 +1,7 @@
 """The probe and the builds start before the tuner needs them, and end with the compile."""
 
 import concurrent.futures
+import gc
 import threading
 from types import SimpleNamespace
 
@@ -64,6 +65,25 @@ def test_a_layer_is_foreseen_and_tuned_as_one_batch(rig, asked):
     assert_matches_eager(rig.compile(layer), layer, *layer_inputs())
     assert asked.batches == [asked.foreseen]
     assert any(" gates " in problem for problem in asked.foreseen)
+
+
+def test_an_outer_product_is_neither_tuned_nor_probed_for(rig, asked):
+    def rotated(x, weight, positions, frequencies):
+        return x @ weight.T @ weight * (positions @ frequencies).cos()
+
+    angles = randn(40, 1, dtype=torch.float32), randn(1, 64, dtype=torch.float32)
+    assert_matches_eager(rig.compile(rotated), rotated, randn(40, 64), randn(48, 64), *angles)
+    assert not any("fp32" in problem for problem in asked.foreseen.union(*asked.batches))
+    assert [each["dtype"] for each in rig.probe.requests] == ["fp16"]
+
+
+def test_full_collections_wait_for_the_end_of_a_compile(rig, asked, monkeypatch):
+    seen, before = [], gc.get_threshold()
+    monkeypatch.setattr(Gemm, "prepare", lambda *_: seen.append(gc.get_threshold()))
+    rig.compile(torch.mm)(randn(40, 64), randn(64, 48))
+    assert seen[-1][:2] == before[:2]
+    assert seen[-1][2] > 10**6
+    assert gc.get_threshold() == before
 
 
 def test_every_op_is_foreseen_at_once(rig, asked):

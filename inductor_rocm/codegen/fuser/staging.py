@@ -23,7 +23,7 @@ from inductor_rocm.support.quantities import power_of_two
 _STAGED = "staged"
 _WIDTH = 8  # elements of a vector, and of the gap after each run
 _MOST_VECTORS = 8  # that a thread loads at once, and keeps in registers
-_MOST_LOADED_BYTES = 24  # for each element; every workgroup loads them again
+_MOST_LOADED_BYTES = 16  # for each element; every workgroup loads them again
 
 
 @dataclass(frozen=True)

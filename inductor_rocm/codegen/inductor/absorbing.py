@@ -116,8 +116,8 @@ class Absorber:
         program = trace(norm.get_nodes(), local - {name}, {})
         prologue = staged(program, staging, name, is_stored=name not in local)
         forms = (
-            (*form, render_variant(instance, *form, instance.epilogue, prologue)[0])
-            for form in itertools.chain([best], variants)
+            (form, grid, render_variant(instance, form, grid, instance.epilogue, prologue)[0])
+            for form, grid in itertools.chain([best], variants)
         )
         first = next(forms)
         self._fuser.start_build(first[-1], kernel.get_device())

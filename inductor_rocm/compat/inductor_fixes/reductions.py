@@ -1,4 +1,4 @@
-"""Reductions at their edges: the variance and mean of no elements or of one, and `any`."""
+"""Reductions at their edges: the variance and mean of no elements or of one, and booleans."""
 
 from __future__ import annotations
 
@@ -61,8 +61,17 @@ def _any(stock: Callable[..., Any], x: Any, dim: Any = None, *args: Any, **kwarg
     return to_dtype(result, torch.uint8) if x.get_dtype() is torch.uint8 else result
 
 
+def _sum(stock: Callable[..., Any], x: Any, dim: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """Triton's sum of booleans wraps round, where eager's asks whether any is true."""
+    if kwargs.get("dtype") is not torch.bool:
+        return stock(x, dim, *args, **kwargs)
+    counts = stock(to_dtype(x, torch.bool), dim, *args, **kwargs | {"dtype": torch.int64})
+    return to_dtype(counts, torch.bool)
+
+
 LOWERINGS: dict[Any, Callable[..., Any]] = {
     aten.var_mean.correction: _var_mean,
     aten.var.correction: _var,
+    **dict.fromkeys((aten.sum.default, aten.sum.dim_IntList), _sum),
     **dict.fromkeys((aten.any.default, aten.any.dim, aten.any.dims), _any),
 }

@@ -6,7 +6,6 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch.fx import Graph, GraphModule, Node
 
 from inductor_rocm.compat import graphs, joint_graph, settings, tape
@@ -19,7 +18,7 @@ from inductor_rocm.ops.gemm.experts import lowering as experts
 from inductor_rocm.ops.gemm.experts.custom_op import experts_mm
 from inductor_rocm.ops.gemm.experts.fallback import make_differentiable
 from inductor_rocm.ops.gemm.experts.rewrite import ExpertsRewrite
-from inductor_rocm.ops.gemm.experts.sums import lower_sum
+from inductor_rocm.ops.gemm.experts.sums import SUMS, lower_sum
 from inductor_rocm.ops.gemm.lowering import gemm_lowerings
 from inductor_rocm.ops.gemm.packed.rewrite import Rewrite
 from inductor_rocm.ops.gemm.thin.rewrite import pair_thin_matmuls
@@ -73,9 +72,9 @@ class Gemm(Op):
         pair_thin_matmuls(module, selector.runtime)
 
     def lowerings(self, selector: Selector) -> Mapping[Any, Lowering]:
-        of_experts = {
+        of_experts: dict[Any, Lowering] = {
             experts_mm: experts.ExpertsLowering(selector),
-            torch.ops.aten.sum.dim_IntList: lower_sum,
+            **dict.fromkeys(SUMS, lower_sum),
         }
         return gemm_lowerings(selector) | of_experts
 

@@ -9,10 +9,11 @@ from inductor_rocm.compat.joint_graph import Circumstances
 from inductor_rocm.heuristics.targets import MIB
 
 # Each chunk reads all the weights. If they learn, it also reads and writes their fp32 gradient,
-# which takes about 10% of the time of 2,048 rows' matmuls, and overlaps with them.
+# which adds about 10% to the time of 2,048 rows' matmuls.
 ROWS = {False: 1024, True: 2048}
 ROW_MULTIPLE = 16
 LEAST_SAVING = 256 * MIB
+_FEW_CHUNKS = 4
 _MOST_CHUNKS = 16  # the graph has a copy of the kernels for each
 
 
@@ -32,6 +33,8 @@ def plan(rows: Any, row_bytes: int, sum_bytes: int, circumstances: Circumstances
     if (rows if may_guard else traced) < least:
         return None
     number = min(-(-traced // usual), _MOST_CHUNKS)
+    if sum_bytes and number > _FEW_CHUNKS:  # a small share of the rows, even if half as long again
+        number = min(max(-(-2 * traced // (3 * usual)), _FEW_CHUNKS), _MOST_CHUNKS)
     if may_guard and number < _MOST_CHUNKS:
         bool(rows <= 2 * number * usual)
     together = number * ROW_MULTIPLE

@@ -81,8 +81,8 @@ class Sweep:
         # Otherwise the partitioner could leave the gradients to the backward pass.
         return Results(after(_taken(torch.cat(losses), places), earlier), [whole, *sums], unit)
 
-    def _range(self, count: Any) -> Tensor:
-        return torch.arange(count, device=self.x.device)
+    def _range(self, count: Any, dtype: torch.dtype = torch.int64) -> Tensor:
+        return torch.arange(count, dtype=dtype, device=self.x.device)
 
     def _logits(self, x: Tensor, weight: Tensor, rows: Tensor) -> list[Any]:
         """Before each step and after the last, as far as they are known."""
@@ -102,7 +102,9 @@ class Sweep:
         """The rows' losses, and their derivatives by the logits."""
         largest = logits.amax(-1, keepdim=True)
         log_sum = (logits - largest).exp().sum(-1, keepdim=True).log()
-        is_label = self._range(logits.shape[1]) == _taken(self.labels, rows)[:, None]
+        is_label = (
+            self._range(logits.shape[1], self.labels.dtype) == _taken(self.labels, rows)[:, None]
+        )
         at_label = logits.where(is_label, 0).sum(-1, keepdim=True)
         own = _taken(self.own, rows)[:, None]
         loss, mass, target = own * (log_sum - (at_label - largest)), own, own.where(is_label, 0)

@@ -7,6 +7,7 @@ import dataclasses
 import hashlib
 import io
 import json
+import os
 import zipfile
 import zlib
 from concurrent.futures import Executor, Future
@@ -19,7 +20,7 @@ from inductor_rocm.runtime.hip.source import KernelSource
 
 _FORMAT = 1
 
-_under_way: dict[Path, Future[Binary]] = {}
+_under_way: dict[tuple[int, Path], Future[Binary]] = {}  # a forked process has none of the threads
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,12 +34,14 @@ class HipSpec:
 
     def start(self, threads: Executor) -> None:
         """Build it meanwhile. `build` then waits for that, and tries again if it failed."""
-        if (stem := self._stem()) not in _under_way and not stem.with_suffix(".zip").exists():
-            _under_way[stem] = build = threads.submit(self._build, stem)
-            build.add_done_callback(lambda _: _under_way.pop(stem, None))
+        key = os.getpid(), (stem := self._stem())
+        if key not in _under_way and not stem.with_suffix(".zip").exists():
+            with contextlib.suppress(RuntimeError):  # no thread starts once the main one has ended
+                _under_way[key] = build = threads.submit(self._build, stem)
+                build.add_done_callback(lambda _: _under_way.pop(key, None))
 
     def build(self) -> Binary:
-        if started := _under_way.get(stem := self._stem()):
+        if started := _under_way.get((os.getpid(), stem := self._stem())):
             with contextlib.suppress(Exception):
                 return started.result()
         return self._build(stem)

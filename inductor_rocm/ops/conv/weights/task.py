@@ -86,6 +86,7 @@ class WeightsTask(ConvTask):
             "GROUP_COARSE": coarse,
             "GROUP_FINE": fine,
             "TAPS": problem.taps,
+            "HIDES_RANGE": self.target.chip.backend == "cuda",
             "TILES_M": down,
             "TILES_N": across,
             "TILES": down * across * problem.groups // config.merged,

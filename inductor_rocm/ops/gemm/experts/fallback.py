@@ -37,6 +37,8 @@ class _GroupedMm(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:
         x, weight, ends = context.saved_tensors
+        if x.numel() == 0 or upstream.numel() == 0:
+            return torch.zeros_like(x), torch.zeros_like(weight), None
         if weight.stride(-1) == 1:
             of_weight = torch._grouped_mm(x.T, upstream, ends.int())
         else:

@@ -113,7 +113,7 @@ class ExpertsLowering:
 
         rows = given.a.get_size()[0] if given.a_rows is None else given.a_rows.get_size()[0]
         if form.kind is Kind.PICKED:
-            checked("groups", indices.within, form.experts, "an expert's index is out of range")
+            checked("groups", indices.picked, form.experts, "an expert's index is out of range")
         else:
             length = given.a.get_size()[1] if form.kind is Kind.DEPTH else rows * form.repeats
             what = "the offsets of a grouped matmul must not fall, or lie outside its operand"
@@ -123,7 +123,7 @@ class ExpertsLowering:
             ("bias_rows", given.bias, "an expert's index is out of range"),
         ):
             if name in tensors:
-                checked(name, indices.within, tensor.get_size()[0], what)
+                checked(name, indices.picked, tensor.get_size()[0], what)
         if given.out_rows is not None:
             tensors["out_rows"] = ir.contiguous(given.out_rows)
         return tensors

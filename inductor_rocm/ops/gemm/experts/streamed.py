@@ -49,7 +49,7 @@ class StreamedProblem(ExpertsProblem):
         is_few = problem.m.value <= min(_MOST_ROWS_EACH * problem.busy_experts, _MOST_ROWS)
         if not (problem.form.packing and is_static and is_few):
             return None
-        return cls(**vars(problem) | {"halves": ()})
+        return cls(**vars(replace(problem, halves=())))
 
     @property
     def one_row(self) -> PackedProblem:

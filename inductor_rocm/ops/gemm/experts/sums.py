@@ -14,6 +14,8 @@ from inductor_rocm.ops.gemm.experts.custom_op import experts_mm
 
 aten = torch.ops.aten
 
+SUMS = (aten.sum.default, aten.sum.dim_IntList)
+
 _MOST_TERMS = 16  # experts for each token
 _REACH = 24  # ops before the sum
 _SOURCES = (experts_mm, aten.sort.stable)  # which `topk` has become

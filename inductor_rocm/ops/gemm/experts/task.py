@@ -125,7 +125,7 @@ class ExpertsTask(Task[ExpertsProblem, GemmConfig]):
         while not problem.halves and problem.form.experts >= 2 * _FEWEST_EXPERTS:
             yield (problem := problem.with_half_the_experts())
 
-    def family(self) -> str:
+    def family(self) -> str | None:
         problem = self.problem
         gathered = problem.gathered and problem.gathered.rounded_up
         return str(replace(problem, m=problem.m.rounded_up, gathered=gathered))

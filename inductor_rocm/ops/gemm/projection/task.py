@@ -58,8 +58,9 @@ class OnlyInHip(Task[Any, Any]):
     def stand_ins(self) -> Iterator[Any]:
         yield self.problem
 
-    def family(self) -> None:
+    def family(self) -> str | None:
         """An epilogue may need any of its configs, so all are timed."""
+        return None
 
 
 @serves(ProjectionProblem)

@@ -144,3 +144,16 @@ def test_no_kernel_of_a_large_block_spills(arch, tokens, implementation):
     assert [each.template for each in report.kernels].count("experts_gemm") == 2
     assert not any(each.spills for each in report.kernels)
     assert not report.library_calls
+
+
+@pytest.mark.skipif(ON_GPU, reason="`explain` needs clang, and no GPU")
+def test_the_sum_over_eight_experts_takes_no_launch_of_its_own():
+    def block(x, weights, scores):
+        best, ids = scores.topk(8)
+        results = (weights[ids] @ x)[..., 0] * (best / best.sum())[:, None]
+        return torch.rms_norm(results.sum(0), [256])
+
+    with torch.device("meta"):
+        args = torch.empty(8, 64, 1), torch.empty(32, 256, 64), torch.empty(32)
+    report = inductor_rocm.explain(block, args, arch="gfx1100")
+    assert [each.template for each in report.kernels] == [None, "experts_gemm", None]

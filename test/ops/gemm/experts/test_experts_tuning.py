@@ -71,3 +71,18 @@ def test_the_ranking_is_the_tuners(capsys):
     )
     assert main(command.split()) == 0
     assert json.loads(capsys.readouterr().out)["configs"][0]["built"]["vgprs"] > 0
+
+
+@pytest.mark.sweep
+def test_pytorchs_kernel_takes_rows_straight_from_a_sort(rig, launches, monkeypatch):
+    def block(multiply, x, weights, keys, ends):
+        return multiply(x[keys.argsort(stable=True)], weights, ends)
+
+    monkeypatch.setattr(library, "takes", lambda *_: True)
+    rig.claimed_by_problem = lambda _, is_library: 1e-3 if is_library else 2e-3
+    keys = torch.arange(48, device=DEVICE) % 3
+    args = matrix(48, 16), matrix(3, 16, 32), keys, ends_of(16, 16, 16)
+    with torch._inductor.config.patch(fx_graph_cache=False):
+        result = rig.compile(block)(torch._grouped_mm, *args)
+    assert_accurate(result, block(in_a_loop, *args), block(in_a_loop, *in_float64(args)))
+    assert not experts_launches(launches)

@@ -122,6 +122,16 @@ def test_one_tokens_best_experts_need_no_check(arch, name, launches):
     assert any("index is out of range" in each.source for each in launches) == is_checked
 
 
+@on(sweep=("gfx1100",))
+def test_a_sort_of_dynamic_length_is_checked(arch, launches):
+    def layer(weights, x, scores):
+        return weights[scores.argsort()[:3]] @ x
+
+    torch._dynamo.mark_dynamic(scores := randn(E), 0, min=4, max=E + 1)
+    assert_matches_eager(ours(layer, arch), layer, randn(E, N, K), randn(3, K, 1), scores)
+    assert any("index is out of range" in each.source for each in launches)
+
+
 @on("gfx1100", sweep=("gfx942",))
 @pytest.mark.parametrize(
     ("name", "way"),
