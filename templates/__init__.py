@@ -47,5 +47,4 @@ def with_headers(source: str) -> str:
 
 @functools.cache
 def parsed(source: str) -> jinja2.Template:
-    """For rendering outside Inductor."""
     return jinja2.Template(source, undefined=jinja2.StrictUndefined)

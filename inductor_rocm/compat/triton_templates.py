@@ -22,6 +22,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._sympy.functions import ModularIndexing
 
 from inductor_rocm.compat.ir import Epilogue, Expr, Node
+from inductor_rocm.templates import parsed
 
 _SMALL_TENSOR = ["tt.pointer_range", 32]
 
@@ -56,6 +57,7 @@ class _TemplateKernel(TritonTemplateKernel):
 
 class _Template(TritonTemplate):
     kernel_type = _TemplateKernel
+    _template_from_string = staticmethod(parsed)  # the tuner has most likely parsed it
 
 
 @functools.cache
