@@ -27,7 +27,7 @@ _DOUBT, _VECTOR_DOUBT = 0.25, 0.08  # the estimate of the registers may be too h
 _LIKELY_FIT = 0.1
 _LEAST_EXCESS = 0.03  # a config that spills at all is replaced, after a wasted build
 _LAST_RESORTS = 4
-_SLICE_WIDTH, _LONG_ROW_BYTES = 32, 384
+_SLICE_WIDTH, _LONG_ROW_BYTES = 32, 320
 _TWO_WAVE_VGPRS = range(176, 257)
 
 
@@ -66,6 +66,8 @@ def shapes(chip: Chip, kernel: KernelTraits, triton: tuple[int, int]) -> tuple[S
         found.append(Shape(tile, needs, limit.direct, max(resident, 1), excess, key_parts))
     found.sort(key=lambda shape: shape.excess)
     doubt = _DOUBT if kernel.arithmetic in chip.matrix_dtypes else _VECTOR_DOUBT
+    if kernel.name == "dkdv" and chip.matrix_operand_copies > 1 and _may_slice(chip, kernel):
+        doubt = 0  # as built for gfx1100, these do spill, and slices are there to take their place
     if found and found[0].excess > (0 if found[0].tile.slice_width else min(doubt, _LIKELY_FIT)):
         return tuple(found[:_LAST_RESORTS])
     return tuple(x for x in found if x.excess <= (0 if x.tile.slice_width else doubt))

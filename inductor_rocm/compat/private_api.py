@@ -79,7 +79,7 @@ _CHECKED: Mapping[str, str] = {
     "torch._inductor.scheduler": "is_gpu",
     "torch._inductor.scheduler:BaseSchedulerNode": "is_cpu",
     "torch._inductor.scheduler:Scheduler": "update_zero_dim_cpu_tensor",
-    "torch._inductor.select_algorithm:TritonTemplate": "kernel_type",
+    "torch._inductor.select_algorithm:TritonTemplate": "_template_from_string kernel_type",
     "torch._inductor.select_algorithm:TritonTemplateKernel": "index_dtype jit_lines store",
     "torch._subclasses.fake_impls": "op_implementations_dict",
     "torch._subclasses.fake_tensor:FakeTensorMode": "dispatch supports_higher_order_operators",

@@ -288,7 +288,7 @@ def test_backward_kernels_that_read_their_rows_in_slices(arch, launches):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("width", [128, 256])
+@pytest.mark.parametrize("width", [80, 128, 256])
 @pytest.mark.parametrize("arch", ["gfx1030", "gfx1100", "gfx1201"])
 def test_backward_kernels_do_not_spill_on_rdna(arch, width):
     sizes = dict.fromkeys(["queries", "keys"], Dim(4096)) | {"batch": Dim(2), "heads": Dim(32)}

@@ -28,6 +28,7 @@ OTHER_FORMS = {
     "conv/depthwise": "conv/strips",
     "conv/depthwise-backward": "conv/weight_strips",
     "experts/routing": "routing/sort",
+    "hip-gemm/experts": "gemm/packed/experts.hip.jinja",
 }
 # What these checks put in the slots of the GEMM's templates, or run beside them.
 SLOTS = {

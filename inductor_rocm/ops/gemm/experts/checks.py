@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from inductor_rocm.ops.check import Case, in_triton, randn, sized
+from inductor_rocm.ops.check import Case, in_hip, in_triton, randn, sized
 from inductor_rocm.ops.gemm.experts.task import NAME
+from inductor_rocm.ops.gemm.packed.formats import FORMATS
 from inductor_rocm.runtime.base import Runtime
 from inductor_rocm.tuning.verify import tolerance
 
@@ -63,8 +64,26 @@ def _picked(runtime: Runtime) -> Case:
     return Case(lambda weights, ids, x: weights[ids] @ x, inputs, tolerance("fp16", k))
 
 
+def _streamed(runtime: Runtime) -> Case:
+    (experts, n, k), row = sized(runtime, (8, 1024, 2048), (4, 64, 256)), FORMATS["mxfp4"]
+    stored = row.sample(experts * n, k, torch.half, "cpu")
+    wide = row.weight(stored, experts * n, torch.half).view(experts, n, k).double()
+
+    def layer(x: Tensor, ids: Tensor, *stored: Tensor) -> Tensor:
+        weights = row.weight(stored, experts * n, x.dtype).view(experts, n, k)
+        return _swiglu((weights[ids] @ x)[..., 0])
+
+    return Case(
+        layer,
+        [randn(3, k, 1) / (wide.std().item() * k**0.5), torch.tensor([3, 0, 2]), *stored],
+        2 * tolerance("fp16", k),
+        reference=lambda x, ids, *_: _swiglu((wide.to(x.device)[ids] @ x)[..., 0]),
+    )
+
+
 CHECKS = {
     "experts/grouped": in_triton(_grouped, NAME),
     "experts/gradient": in_triton(_gradient, NAME),
     "experts/picked": in_triton(_picked, NAME),
+    "hip-gemm/experts": in_hip(_streamed, f"{NAME}.hip.jinja"),
 }
