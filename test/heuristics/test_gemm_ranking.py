@@ -5,31 +5,16 @@ import math
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from nvidia_cards import nvidia
 
 from inductor_rocm import errors
 from inductor_rocm.heuristics import rank_gemm
 from inductor_rocm.heuristics.chips import CHIPS, MAX_WORKGROUP_THREADS
 from inductor_rocm.heuristics.config import ITEM_BYTES, LAYOUTS
 from inductor_rocm.heuristics.gemm.ranking import best_seconds
-from inductor_rocm.heuristics.nvidia import nvidia_device_target
 from inductor_rocm.heuristics.targets import MIB, PRODUCTS, amd_device_target, find_target
 
 LARGE = {"m": 4096, "n": 4096, "k": 4096}
-
-
-def nvidia(capability, processors, shared):
-    return nvidia_device_target(
-        name="NVIDIA",
-        capability=capability,
-        processors=processors,
-        threads_per_processor=2048,
-        shared_per_block=shared - 1024,
-        shared_per_processor=shared,
-        clock_ghz=1.98,
-        l2_bytes=50 * MIB,
-        memory_bytes=2**36,
-        bandwidth_gbs=4800,
-    )
 
 
 def partition(processors):

@@ -4,6 +4,7 @@ import dataclasses
 import random
 
 import pytest
+from nvidia_cards import H200
 
 from inductor_rocm.cache.configs import decode_config, encode_config
 from inductor_rocm.errors import InvalidValue, UnknownArch
@@ -11,7 +12,6 @@ from inductor_rocm.heuristics import head_parts, rank_attention
 from inductor_rocm.heuristics.attention.problem import DTYPES, KERNELS, AttentionShape
 from inductor_rocm.heuristics.attention.ranking import attention_ranking
 from inductor_rocm.heuristics.chips import CHIPS
-from inductor_rocm.heuristics.nvidia import nvidia_device_target
 from inductor_rocm.heuristics.targets import find_target
 
 PREFILL = {
@@ -24,18 +24,6 @@ PREFILL = {
 }
 DECODE = {"kernel": "decode", "batch": 1, "kv_heads": 8, "seqlen_q": 1, "seqlen_k": 32768}
 RDNA = [arch for arch, chip in CHIPS.items() if chip.matrix_unit == "wmma"]
-H200 = nvidia_device_target(
-    name="H200",
-    capability=(9, 0),
-    processors=132,
-    threads_per_processor=2048,
-    shared_per_block=227 * 1024,
-    shared_per_processor=228 * 1024,
-    clock_ghz=1.98,
-    l2_bytes=50 * 2**20,
-    memory_bytes=140 * 2**30,
-    bandwidth_gbs=4800,
-)
 TARGETS = pytest.mark.parametrize("target", [*map(find_target, CHIPS), H200], ids=lambda t: t.arch)
 
 

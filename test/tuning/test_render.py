@@ -38,6 +38,7 @@ def test_a_template_with_helpers_and_two_stores():
     )
     (kernel,) = standalone.render([launch], tensors, tensors, runtime).kernels
     x, y = torch.randn(2, 3, 40, device=DEVICE)
+    assert kernel.tensors == ("x", "y", *["x"] * 10)  # the rest fill unused parameters
     arguments = [{"x": x, "y": y}[name] for name in kernel.tensors]
     runtime.launcher(kernel.spec, kernel.grid, [*arguments, *kernel.numbers])()
     assert torch.equal(y, torch.cat([2 * x[:1], -x[1:]]))

@@ -11,7 +11,7 @@ from typing import Any
 
 from inductor_rocm import templates
 from inductor_rocm.codegen.fuser.dtypes import cpp_type
-from inductor_rocm.codegen.template import HipTemplate, Pairing
+from inductor_rocm.codegen.template import Pairing
 from inductor_rocm.heuristics import GemmConfig
 from inductor_rocm.heuristics.gemm.packed import Lanes, Streamed
 from inductor_rocm.heuristics.gemm.projection import (
@@ -44,10 +44,10 @@ class StreamedProblem(ExpertsProblem):
 
     @classmethod
     def of(cls, problem: ExpertsProblem) -> StreamedProblem | None:
-        tensors = problem.tensors().values()
-        is_static = not any(dim.dynamic for x in tensors for dim in (*x.shape, *x.strides))
-        is_few = problem.m.value <= min(_MOST_ROWS_EACH * problem.busy_experts, _MOST_ROWS)
-        if not (problem.form.packing and is_static and is_few):
+        most_rows = min(_MOST_ROWS_EACH * problem.busy_experts, _MOST_ROWS)
+        if not problem.form.packing or problem.m.value > most_rows:
+            return None
+        if any(dim.dynamic for x in problem.tensors().values() for dim in (*x.shape, *x.strides)):
             return None
         return cls(**vars(replace(problem, halves=())))
 
@@ -94,26 +94,8 @@ class StreamedTask(projection.OnlyInHip, ExpertsTask):
         return [templates.text(_BODY), *projection.shared_sources()]
 
     def launches(self, config: Any) -> Sequence[HipLaunch]:
-        problem = self.problem
-        lanes = packed.LANES[Lanes(config.lanes)][1]
-        template = HipTemplate(
-            name=NAME,
-            config=vars(config),
-            threads=config.teams * config.num_warps * self.target.chip.wave_size,
-            headers=[*packed.headers(problem.one_row), lanes, projection.HEADER],
-            max_width=1,
-            body=self._body(config),
-            hands_pairs=True,
-        )
-        launch = HipLaunch(
-            template=template,
-            constants={"SPAN": config.teams * config.block_n},
-            grid=_grid,
-            arguments=[name for name in problem.tensors() if name != "out"],
-            scalars={},
-            output="out",
-        )
-        return [launch]
+        own = {"name": NAME, "config": vars(config), "body": self._body(config)}
+        return [self._launch(config, self.problem.one_row, _grid, **own)]
 
     def _body(self, config: ProjectionConfig) -> str:
         problem, form, one = self.problem, self.problem.form, self.problem.one_row

@@ -22,12 +22,13 @@ from inductor_rocm.heuristics.gemm.projection import (
 )
 from inductor_rocm.ops.gemm import hip_launches, launches
 from inductor_rocm.ops.gemm.packed import launches as packed
+from inductor_rocm.ops.gemm.packed.problem import PackedProblem
 from inductor_rocm.ops.gemm.packed.task import PackedTask
 from inductor_rocm.ops.gemm.projection.problem import ProjectionProblem
-from inductor_rocm.tuning.launch import Arithmetic, HipLaunch
+from inductor_rocm.tuning.launch import Arithmetic, GridRule, HipLaunch
 from inductor_rocm.tuning.task import Shortlist, Task, serves
 
-_BODY, HEADER = "gemm/packed/projection.hip.jinja", "gemm/packed/projection.h"
+_BODY, _HEADER = "gemm/packed/projection.hip.jinja", "gemm/packed/projection.h"
 MOST_CONFIGS = 64
 
 
@@ -62,6 +63,24 @@ class OnlyInHip(Task[Any, Any]):
         """An epilogue may need any of its configs, so all are timed."""
         return None
 
+    def _launch(self, tiles: Any, weights: PackedProblem, grid: GridRule, **own: Any) -> HipLaunch:
+        """`own` has the template's name, its config for the report, and its body."""
+        template = HipTemplate(
+            threads=tiles.teams * tiles.num_warps * self.target.chip.wave_size,
+            headers=[*packed.headers(weights), packed.LANES[Lanes(tiles.lanes)][1], _HEADER],
+            max_width=1,
+            hands_pairs=True,
+            **own,
+        )
+        return HipLaunch(
+            template=template,
+            constants={"SPAN": tiles.teams * tiles.block_n},
+            grid=grid,
+            arguments=[name for name in self.problem.tensors() if name != "out"],
+            scalars={},
+            output="out",
+        )
+
 
 @serves(ProjectionProblem)
 class ProjectionTask(OnlyInHip, PackedTask):
@@ -88,26 +107,17 @@ class ProjectionTask(OnlyInHip, PackedTask):
         return [templates.text(_BODY), *shared_sources()]
 
     def launches(self, config: Any) -> Sequence[HipLaunch]:
-        problem, chip = self.problem, self.target.chip
+        problem = self.problem
         parts: Any = problem.named_parts()
         is_dense = all(len(part.recipe.tensors) == 1 and part.bits >= 16 for part in parts.values())
-        template = HipTemplate(
+        launch = self._launch(
+            config,
+            problem,
+            _grid,
             name=launches.NAME if is_dense else packed.NAME,
             config=vars(config) | {"siblings": len(problem.siblings)},
-            threads=config.teams * config.num_warps * chip.wave_size,
-            headers=[*packed.headers(problem), packed.LANES[Lanes(config.lanes)][1], HEADER],
-            max_width=1,
             body=self._body(config),
-            hands_pairs=True,
             staging=problem.staging,
-        )
-        launch = HipLaunch(
-            template=template,
-            constants={"SPAN": config.teams * config.block_n},
-            grid=_grid,
-            arguments=[name for name in problem.tensors() if name != "out"],
-            scalars={},
-            output="out",
         )
         return [launch]
 
@@ -144,7 +154,7 @@ def settings_of(config: ProjectionConfig, columns: int, pairing: Pairing) -> dic
 
 
 def shared_sources() -> list[str]:
-    headers = (*dict(packed.LANES.values()).values(), HEADER)
+    headers = (*dict(packed.LANES.values()).values(), _HEADER)
     included = templates.with_headers("".join(f'#include "{name}"\n' for name in headers))
     return [included, *packed.decoders()]
 
