@@ -207,6 +207,9 @@ def lora_train(setup: Setup) -> Workload:
 def resnet_train(setup: Setup) -> Workload:
     """ResNet-50 on 64 images of 224x224, in channels-last."""
     model = transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000))
+    for name, scale in model.named_parameters():
+        if name.endswith("layer.2.normalization.weight"):  # the last of each residual branch
+            nn.init.constant_(scale, 0.1)  # at 1, rounding alone changes the gradients entirely
     model, images = (
         each.to(memory_format=torch.channels_last) for each in (model, torch.randn(64, 3, 224, 224))
     )

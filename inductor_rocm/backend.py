@@ -42,6 +42,7 @@ with private_api.named(), without_full_collections():
     from inductor_rocm.ops.epilogues import epilogue_judge
     from inductor_rocm.ops.registry import OPS
     from inductor_rocm.options import Options, parse_options
+    from inductor_rocm.runtime import head_start
     from inductor_rocm.runtime.base import Runtime
     from inductor_rocm.runtime.emulated import EmulatedRuntime
     from inductor_rocm.runtime.gpu import GpuRuntime
@@ -81,6 +82,7 @@ compile_graph = _Backend()
 inductor_fixes.claim(lambda backend: backend == compile_graph.__name__)
 with private_api.named():
     virtual_tracing.claim(_emulates)
+    inductor.before_tracing(head_start.begin)
 
 
 def compile_with(
@@ -153,6 +155,7 @@ class _Compile:
             foresight.start_probe(module, self._ops, selector)
             if any(map(selector.is_timed, self._runtimes)):
                 options |= foresight.starting_builds(self._ops, selector, self._runtimes, options)
+            head_start.finish()
             compiled = inductor.compile_extended(
                 module,
                 inputs,

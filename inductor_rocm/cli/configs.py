@@ -148,7 +148,8 @@ def _build(target: Target, listing: Listing, configs: list[Any]) -> list[dict[st
         waves = chip.waves_per_simd(
             vgprs=built.vgprs or 0, lds_bytes=built.lds_bytes, num_warps=config.num_warps
         )
-        figures.append(asdict(built) | {"waves_per_simd": waves, "rejected": misfit(built, chip)})
+        used = {"lds_bytes": built.lds_bytes, "vgprs": built.vgprs, "spills": built.spills}
+        figures.append(used | {"waves_per_simd": waves, "rejected": misfit(built, chip)})
     return figures
 
 

@@ -87,6 +87,11 @@ def copy_of_graph(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
     return copy.deepcopy(module, {id(x): x for x in tree_leaves(kept) if isinstance(x, shared)})
 
 
+def before_tracing(call: Callable[[], None]) -> None:
+    """Call this whenever Dynamo starts on a frame, until `torch.compiler.reset()`."""
+    torch._dynamo.on_compile_start(lambda _: call())
+
+
 def forget_cached_code() -> None:
     """Call this after moving the caches' folders."""
     clear_caches()

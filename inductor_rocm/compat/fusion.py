@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch._inductor import config
 from torch._inductor.codecache import PyCodeCache
 
 from inductor_rocm.compat import ir, settings, triton_build
+from inductor_rocm.compat.triton_templates import Tile
 
 
 class TrialKernel:
@@ -24,17 +25,10 @@ class TrialKernel:
     def source(self) -> str:
         return self._scheduler.generate_kernel_code_from_nodes(self._nodes, benchmark_kernel=False)
 
-    @functools.cached_property
-    def _autotuner(self) -> Any:
-        return PyCodeCache.load(self.source).triton_
-
     @property
-    def constants(self) -> Mapping[str, Any]:
-        return self._autotuner.inductor_meta.get("config_args", {})
-
-    @property
-    def num_warps(self) -> int:
-        return self._autotuner.configs[0].num_warps
+    def tile(self) -> Tile | None:
+        """None if the template is one of Inductor's own."""
+        return getattr(self._nodes[0].node, "tile", None)
 
     @property
     def loaded_bytes(self) -> float:
@@ -46,7 +40,7 @@ class TrialKernel:
         return sum(each.numbytes_hint() for each in reads) / max(count, 1)
 
     def resources(self) -> triton_build.Resources:
-        return template_resources(self._autotuner)
+        return template_resources(PyCodeCache.load(self.source).triton_)
 
 
 def template_resources(autotuner: Any) -> triton_build.Resources:

@@ -59,6 +59,13 @@ def hip_cache_folder() -> Path:
     return Path(cache_dir(), "hip")
 
 
+def triton_cache_folder() -> str:
+    """The one that Inductor gives Triton, which it does only as it loads its first kernel."""
+    from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
+
+    return triton_cache_dir(torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
+
+
 # The public functions build objects and check state, which takes as long as a launch.
 def current_device() -> int:
     return torch._C._cuda_getDevice()

@@ -97,6 +97,12 @@ def written_input(node: torch.fx.Node) -> torch.fx.Node | None:
     return base if base.op == "placeholder" else None
 
 
+def writes_own_copy(node: torch.fx.Node) -> bool:
+    """Whether an op changes only what was gathered for it, as a sliding cache is when it rolls."""
+    written: Any = node.target in _WRITES and node.args[0]
+    return bool(written) and written.target is aten.index.Tensor and len(written.users) == 1
+
+
 def join_lazily(cat: torch.fx.Node) -> None:
     """Have a later `cat` computed where it is used, and not stored part by part."""
     is_lowered = not fallback_node_due_to_unsupported_type(cat)

@@ -106,7 +106,7 @@ _CHECKED: Mapping[str, str] = {
     # What builds and times a candidate. The tuner would blame the candidate, and keep the library.
     "torch.cuda": "_sleep",
     "triton.backends.compiler": "GPUTarget",
-    "triton.compiler": "ASTSource",
+    "triton.compiler": "ASTSource CompiledKernel",
     "triton.runtime.cache": "triton_key",
 }
 # What every launch of a HIP kernel calls. A CPU build of torch has neither.

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import torch
 from torch._guards import detect_fake_mode
+from torch._inductor.fx_passes import post_grad
 from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
 from torch.fx import Graph, GraphModule, map_arg
@@ -31,6 +32,7 @@ def rehearsing(graph: Graph) -> Iterator[GraphModule]:
     with sizes.suppress_guards(), sizes.ignore_fresh_unbacked_symbols():
         with mode:
             _retrace_views(module.graph)
+            post_grad.remove_noop_ops(module.graph)
         lowering = GraphLowering(module, shape_env=sizes, layout_opt=False)
         for node in module.graph.find_nodes(op="placeholder"):
             if torch.is_tensor(node.meta.get("val")):

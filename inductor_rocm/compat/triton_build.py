@@ -7,7 +7,7 @@ import linecache
 import re
 import sys
 import types
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -23,12 +23,13 @@ class TritonSpec:
     backend: str
     arch: str
     wave_size: int
+    stored: Stored | None = field(default=None, compare=False, repr=False)
 
     def build(self) -> Any:
         """Return Triton's compiled kernel. Its disk cache makes a second build, anywhere, quick."""
         import triton
         from triton.backends.compiler import GPUTarget
-        from triton.compiler import ASTSource
+        from triton.compiler import ASTSource, CompiledKernel
 
         from inductor_rocm.compat.triton_fixes.base import Origin
         from inductor_rocm.compat.triton_fixes.front_end import corrected
@@ -42,9 +43,12 @@ class TritonSpec:
                 attributes.setdefault((index,), []).append(["tt.divisibility", 16])
             if name in self.within_2gib:
                 attributes.setdefault((index,), []).append(["tt.pointer_range", 32])
+        source = ASTSource(function, self.signature, {}, attributes)
+        if self.stored:
+            return CompiledKernel(source, self.stored.files, self.stored.key)
         arch = self.arch if self.backend == "hip" else int(self.arch.removeprefix("sm_"))
         return triton.compile(
-            ASTSource(function, self.signature, {}, attributes),
+            source,
             target=GPUTarget(self.backend, arch, self.wave_size),
             # As Inductor builds a template. From 3.10 on, Triton fuses no multiply-add unasked.
             options={"enable_fp_fusion": True, **self.options, "sanitize_overflow": False},
@@ -52,6 +56,17 @@ class TritonSpec:
 
     def resources(self) -> Resources:
         return resources(self.build())
+
+    def store(self) -> Stored:
+        binary = self.build()
+        return Stored(**vars(resources(binary)), key=binary.hash, files=binary.metadata_group)
+
+    def prepare_launcher(self) -> None:
+        """Triton 3.6 runs a C compiler for each new signature. This needs the GPU's driver."""
+        from triton.runtime import driver
+
+        binary = self.build()
+        driver.active.launcher_cls(binary.src, binary.metadata)
 
 
 @dataclass(frozen=True)
@@ -61,6 +76,18 @@ class Resources:
     lds_bytes: int
     vgprs: int | None
     spills: int | None
+
+
+@dataclass(frozen=True)
+class Stored(Resources):
+    """Where Triton's cache has a kernel.
+
+    Another process may well compute another key for it. Inductor changes Triton's assembler as it
+    goes, for one, and each process remembers the version that it saw first.
+    """
+
+    key: str
+    files: dict[str, str]
 
 
 def resources(binary: Any) -> Resources:
@@ -94,10 +121,11 @@ def warm_up() -> None:
     triton_key()
 
 
-def cache_directory() -> str:
-    import triton
+def load_driver() -> None:
+    """In an empty cache, this runs a C compiler."""
+    from triton.runtime import driver
 
-    return triton.knobs.cache.dir
+    driver.active.get_current_target()
 
 
 def version() -> str:

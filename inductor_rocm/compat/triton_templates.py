@@ -135,6 +135,13 @@ class OwnEpilogue(NamedTuple):
         return ir.ComputedBuffer(name=None, layout=ir.FlexibleLayout(device, dtype, []), data=data)
 
 
+class Tile(NamedTuple):
+    """How an instance of one of our templates divides its work."""
+
+    constants: Mapping[str, Any]
+    num_warps: int
+
+
 def template_call(
     template: TritonTemplate,
     *,
@@ -148,10 +155,12 @@ def template_call(
     config: Any,
     constants: Mapping[str, Any],
     takes_epilogue: bool,
+    epilogue_key: str | None = None,
 ) -> Node:
     """Add one instance of a template to the graph. Inductor may fuse more into its epilogue.
 
-    Besides its output, it fills those of its operands that are `written`.
+    Besides its output, it fills those of its operands that are `written`. With an `epilogue_key`,
+    which tells one `epilogue` from another, equal layers share the text that is rendered here.
     """
     compiler_options = config.compiler_options()
     choice = template.generate(
@@ -162,6 +171,8 @@ def template_call(
         num_warps=config.num_warps,
         prefix_args=len(epilogue_operands),
         epilogue_fn=epilogue,
+        epilogue_fn_hash=epilogue_key,
+        generate_with_caching=True,
         subgraphs=[each.subgraph() for each in own_epilogues] or None,
         # torch 2.11 takes the AMD options from the constants, and later versions only from here.
         triton_meta={"backend_options": compiler_options} if compiler_options else None,
@@ -169,6 +180,7 @@ def template_call(
     )
     result = choice.output_node()
     result.data.data.takes_epilogue = takes_epilogue
+    result.data.data.tile = Tile(constants, config.num_warps)
     # Inductor looks only at the output for symbols. It would not compute in time, or at all, an
     # operand's offset that depends on data.
     layouts = [node.get_layout() for node in (*epilogue_operands, *operands)]

@@ -25,11 +25,15 @@ def epilogue_judge(target_of: Callable[[torch.device], Target | None]) -> Fusion
     verdicts: dict[str, bool] = {}  # a model's layers repeat
 
     def may_fuse(before: TrialKernel, after: TrialKernel) -> bool:
-        target = target_of(before.device)
-        if target is None:
+        target, tile = target_of(before.device), after.tile
+        if target is None or tile is None:
             return True
+        sides = [tile.constants.get(f"BLOCK_{axis}", 0) for axis in "MNK"]
+        sums = sides[0] * sides[1] / (tile.num_warps * target.chip.wave_size)  # of each lane
         if target.chip.backend != "hip":  # PTX does not show its spills
-            return after.loaded_bytes < _LIGHT_BYTES or _seems_to_fit(after, target)
+            return _seems_to_fit(sums, after.loaded_bytes, target)
+        if all(sides) and sums <= _SAFE_ACCUMULATORS:
+            return True
         if after.source not in verdicts:
             verdicts[after.source] = _still_fits(before, after, target)
         return verdicts[after.source]
@@ -37,22 +41,12 @@ def epilogue_judge(target_of: Callable[[torch.device], Target | None]) -> Fusion
     return may_fuse
 
 
-def _seems_to_fit(kernel: TrialKernel, target: Target) -> bool:
+def _seems_to_fit(sums: float, loaded_bytes: float, target: Target) -> bool:
     """A lane holds its sums and all that it loads at once. A spill can cost 9 times the time."""
-    if "TEMPLATE" not in kernel.constants:
-        return True
-    tile = kernel.constants.get("BLOCK_M", 1) * kernel.constants.get("BLOCK_N", 1)
-    sums = tile / (kernel.num_warps * target.chip.wave_size)
-    return sums * (1 + kernel.loaded_bytes / 4) < target.chip.max_vgprs
+    return loaded_bytes < _LIGHT_BYTES or sums * (1 + loaded_bytes / 4) < target.chip.max_vgprs
 
 
 def _still_fits(before: TrialKernel, after: TrialKernel, target: Target) -> bool:
-    if "TEMPLATE" not in after.constants:  # one of Inductor's own
-        return True
-    threads = after.num_warps * target.chip.wave_size
-    tile = [after.constants.get(f"BLOCK_{axis}") for axis in "MNK"]
-    if all(tile) and tile[0] * tile[1] <= _SAFE_ACCUMULATORS * threads:  # type: ignore[operator]
-        return True
     used = after.resources()
     if used.lds_bytes > target.chip.lds_per_workgroup:
         return False

@@ -99,6 +99,7 @@ class _Graph(NamedTuple):
             written=[self.tensors[name] for name in launch.writes],
             epilogue_operands=operands,
             epilogue=epilogue,
+            epilogue_key=repr(launch.finish),
             own_epilogues=self.epilogues,
             size=output.size,
             dtype=output.dtype,

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from typing import NamedTuple
 
-from inductor_rocm.compat import settings, triton_build
-from inductor_rocm.compat.triton_build import Resources, TritonSpec
+from inductor_rocm.compat import gpu, settings, triton_build
+from inductor_rocm.compat.triton_build import Resources, Stored, TritonSpec
 from inductor_rocm.runtime.build_pool import BuildFailure, BuildPool
 from inductor_rocm.runtime.hip.build import HipSpec
 
@@ -16,6 +20,13 @@ _MOST_STARTED_IDLE = 16  # a layer has about so many candidates
 
 Spec = TritonSpec | HipSpec
 Build = Future[Resources | BuildFailure]
+
+
+class _Place(NamedTuple):
+    """In the queue. Slow builds go first, so that no process is left to finish one alone."""
+
+    is_guess: bool
+    is_quick: bool
 
 
 def ranks_on_host() -> int:
@@ -31,10 +42,14 @@ def share_of_processes() -> int:
 class Builder:
     """Runs up to `processes` builds at once. Leaving the `with` block abandons the rest."""
 
-    def __init__(self, processes: int) -> None:
+    def __init__(self, processes: int, *, for_launching: bool = False) -> None:
+        """If the kernels are `for_launching` on a GPU, their launchers are built too."""
         self._threads = ThreadPoolExecutor(processes, thread_name_prefix="inductor_rocm_build")
-        self._pool, self._processes = BuildPool(), processes
-        self._foreseen: dict[str, tuple[Spec, Build]] = {}
+        self._pool, self._processes, self._for_launching = BuildPool(), processes, for_launching
+        self._lock = threading.Lock()
+        self._builds: dict[str, Build] = {}
+        self._waiting: dict[Build, tuple[_Place, Spec]] = {}
+        self._signatures: set[tuple[str, ...]] = set()  # whose launchers have been begun
 
     def __enter__(self) -> Builder:
         return self
@@ -42,6 +57,8 @@ class Builder:
     def __exit__(self, *exception: object) -> None:
         self._pool.close()
         self._threads.shutdown(cancel_futures=True)
+        for build in self._waiting:
+            build.cancel()
 
     def warm_up(self) -> None:
         """Start the processes, each of which takes a second before it can build."""
@@ -50,27 +67,49 @@ class Builder:
 
     def foresee(self, spec: Spec) -> Build:
         """Start a build that `submit` may ask for later. It gives way to those that are needed."""
-        if (name := repr(spec)) not in self._foreseen:
-            self._foreseen[name] = spec, self._queue(spec)
-        return self._foreseen[name][1]
+        return self._queue(spec, is_guess=True)
 
     def submit(self, spec: Spec) -> Build:
         """Start a build. If it succeeds, the kernel is in its compiler's disk cache."""
-        _, build = self._foreseen.pop(repr(spec), (spec, None))
-        build = self._queue(spec) if build is None or build.cancel() else build
-        for name, (other, waiting) in self._foreseen.items():
-            if waiting.cancel():
-                self._foreseen[name] = other, self._queue(other)
+        return self._queue(spec, is_guess=False)
+
+    def _queue(self, spec: Spec, *, is_guess: bool) -> Build:
+        place = _Place(is_guess, is_quick=isinstance(spec, TritonSpec))
+        with self._lock:
+            if (build := self._builds.get(name := repr(spec))) is None:
+                build = self._builds[name] = Future()
+                self._waiting[build] = place, spec
+                self._threads.submit(self._build_the_next)
+            elif build in self._waiting and not is_guess:
+                del self._waiting[build]  # it goes behind those that are needed already
+                self._waiting[build] = place, spec
         return build
 
-    def _queue(self, spec: Spec) -> Build:
-        return self._threads.submit(
-            self._pool.run,
-            spec.resources,
+    def _build_the_next(self) -> None:
+        with self._lock:
+            build = min(self._waiting, key=lambda each: self._waiting[each][0])
+            _, spec = self._waiting.pop(build)
+        try:
+            build.set_result(self._build(spec))
+        except BaseException as error:
+            build.set_exception(error)
+
+    def _build(self, spec: Spec) -> Resources | BuildFailure:
+        if not isinstance(spec, TritonSpec):
+            return self._pool.run(spec.resources, BUILD_TIMEOUT_SECONDS)
+        stored = self._pool.run(
+            spec.store,
             BUILD_TIMEOUT_SECONDS,
-            variables={"TRITON_CACHE_DIR": triton_build.cache_directory()},
-            warm_up=triton_build.warm_up if isinstance(spec, TritonSpec) else tuple,
+            variables={"TRITON_CACHE_DIR": gpu.triton_cache_folder()},
+            warm_up=triton_build.warm_up,
         )
+        signature = tuple("*" if kind[0] == "*" else kind for kind in spec.signature.values())
+        is_wanted = self._for_launching and signature not in self._signatures
+        if is_wanted and isinstance(stored, Stored):
+            self._signatures.add(signature)
+            with contextlib.suppress(Exception):  # loading the kernel will say what is wrong
+                replace(spec, stored=stored).prepare_launcher()
+        return stored
 
 
 Submit = Callable[[Spec], Build]

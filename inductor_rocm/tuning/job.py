@@ -60,7 +60,8 @@ class Job:
         self._rendered, self.suspects = rendered, suspects
         for config in filter(suspects.__contains__, task.configs):
             self._record(config, Outcome.CRASHED, detail="an earlier run ended while it ran")
-        self._builds: dict[Config, Build] = {}
+        self._builds: dict[Config, list[Build]] = {}  # of each of its kernels
+        self._built: dict[Config, Candidate] = {}
         self._best: Config | None = None
         self._libraries: Sequence[str | None] = ()
         self._plan: Plan[Any] | None = None
@@ -76,6 +77,11 @@ class Job:
     def waiting(self) -> bool:
         """Whether candidates are building or built, and have yet to be measured."""
         return bool(self._builds)
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether `measure` would wait for no build."""
+        return all(build.done() for builds in self._builds.values() for build in builds)
 
     def _make_plan(self, limit: int | None) -> None:
         previous, available = self._plan, self._runtime.available_bytes(limit)
@@ -113,8 +119,7 @@ class Job:
             if (config, timed.problem) not in self._rendered:
                 self._rendered[config, timed.problem] = self._task.candidate(config, timed.problem)
             candidate = self._rendered[config, timed.problem]
-            # Loading finds the kernels after the first in Triton's cache.
-            self._builds[config], *_ = [self._build(k.spec) for k in candidate.kernels]
+            self._builds[config] = [self._build(k.spec) for k in candidate.kernels]
 
     def widen(self) -> None:
         """Start on the best-ranked configs that differ from the best so far in one setting."""
@@ -147,11 +152,11 @@ class Job:
         """Leave only finished, good builds. Each that fails gives its place to the next in rank."""
         while not self._out_of_time():
             patience = None if self._deadline == math.inf else self._deadline - time.monotonic()
-            concurrent.futures.wait(self._builds.values(), patience)
+            concurrent.futures.wait(itertools.chain(*self._builds.values()), patience)
             failures = {
                 config: failure
-                for config, build in self._builds.items()
-                if build.done() and (failure := self._failure(build.result()))
+                for config, builds in self._builds.items()
+                if all(build.done() for build in builds) and (failure := self._collect(config))
             }
             if not failures:
                 return
@@ -163,11 +168,17 @@ class Job:
             if not self._best and not self._reason:
                 self._replace(len(failures))
 
-    def _failure(self, built: Resources | BuildFailure) -> BuildFailure | None:
-        if isinstance(built, BuildFailure):
-            return built
-        why = misfit(built, self._task.target.chip)
-        return BuildFailure(Outcome.TOO_BIG, why) if why else None
+    def _collect(self, config: Config) -> BuildFailure | None:
+        """Keep a candidate whose builds have ended, or return what is wrong with it."""
+        assert self._plan is not None
+        results = [build.result() for build in self._builds[config]]
+        if failure := next((each for each in results if isinstance(each, BuildFailure)), None):
+            return failure
+        assert isinstance(results[0], Resources)
+        if why := misfit(results[0], self._task.target.chip):
+            return BuildFailure(Outcome.TOO_BIG, why)
+        self._built[config] = self._rendered[config, self._plan.problem].as_built(results)
+        return None
 
     def _replace(self, count: int) -> None:
         if sum(trial.is_fault for trial in self._trials.values()) <= _MAX_REPLACEMENTS:
@@ -250,7 +261,7 @@ class Job:
     def _load(self, config: Config, operands: Operands[Any]) -> Callable[[], object] | None:
         """The kernel is built and fits, so a failure here is the machine's: no C compiler, say."""
         try:
-            return self._rendered[config, operands.problem].load(self._runtime, operands)
+            return self._built[config].load(self._runtime, operands)
         except Exception as error:
             self._runtime.forget_error()
             if memory.is_out_of_memory(error):

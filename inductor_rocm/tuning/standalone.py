@@ -10,12 +10,12 @@ import ast
 import math
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from inductor_rocm.codegen.template import template_source
 from inductor_rocm.compat import ir, settings
-from inductor_rocm.compat.triton_build import TritonSpec
+from inductor_rocm.compat.triton_build import Stored, TritonSpec
 from inductor_rocm.heuristics.chips import Chip
 from inductor_rocm.runtime.base import Runtime
 from inductor_rocm.runtime.hip.build import HipSpec
@@ -60,6 +60,16 @@ class Candidate:
     @property
     def spec(self) -> TritonSpec | HipSpec:
         return self.kernels[0].spec
+
+    def as_built(self, results: Sequence[object]) -> Candidate:
+        """Given what the build of each kernel returned, load those very files."""
+        kernels = (
+            replace(kernel, spec=replace(kernel.spec, stored=result))
+            if isinstance(kernel.spec, TritonSpec) and isinstance(result, Stored)
+            else kernel
+            for kernel, result in zip(self.kernels, results, strict=True)
+        )
+        return replace(self, kernels=tuple(kernels))
 
     def load(self, runtime: Runtime, operands: Operands[Any]) -> Callable[[], list[object]]:
         """Return a function that launches them all."""

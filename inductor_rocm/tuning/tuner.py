@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import math
 import os
@@ -82,7 +83,7 @@ class Tuner:
             if self._inquiry:
                 self._early.callback(self._inquiry.abandon)
                 if self._options.tune != "off":  # with no probe on record, nothing is tuned yet
-                    self._started_builder()
+                    self._started_builder(runtime)
 
     def _await_probe(self) -> None:
         """Its process must have left the GPU before memory is planned, or anything is timed."""
@@ -99,7 +100,8 @@ class Tuner:
             due = {key: task for key, task in keyed if not self._looks_tuned(key, task)}
             for key in due:
                 if key not in self._foreseen:
-                    self._job(key, due[key], self._build_early, deadline)
+                    build = functools.partial(self._build_early, due[key].runtime)
+                    self._job(key, due[key], build, deadline)
             self._foreseen.update(due)
         return bool(due)
 
@@ -110,12 +112,12 @@ class Tuner:
         entry = self._stored(key, task) or self._borrowed(key, task)
         return entry is not None and self._is_thorough(entry)
 
-    def _build_early(self, spec: Spec) -> Build:
-        return self._started_builder().foresee(spec)
+    def _build_early(self, runtime: Runtime, spec: Spec) -> Build:
+        return self._started_builder(runtime).foresee(spec)
 
-    def _started_builder(self) -> Builder:
+    def _started_builder(self, runtime: Runtime) -> Builder:
         if self._builder is None:
-            self._builder = self._early.enter_context(Builder(share_of_processes()))
+            self._builder = self._early.enter_context(_new_builder(runtime))
             self._builder.warm_up()
         return self._builder
 
@@ -179,7 +181,7 @@ class Tuner:
                 is_ours = locks.enter_context(self._store.lock(other_key, timeout=0))
                 if is_ours and not self._cached(other_key, other):
                     batch[other_key] = other
-            builder = self._builder or locks.enter_context(Builder(share_of_processes()))
+            builder = self._builder or locks.enter_context(_new_builder(task.runtime))
             self._tune(batch, builder, deadline)
         return self._results[key]
 
@@ -242,7 +244,7 @@ class Tuner:
         libraries = {key: self.rivals(task).names for key, task in batch.items()}
         try:
             for may_widen in (self._options.tune == "full", False):
-                for key, job in list(jobs.items()):
+                for key, job in _as_they_are_built(dict(jobs)):
                     done = len(batch) - len(jobs)
                     _show(f"inductor_rocm: tuned {done} of {len(batch)}, now {job.problem}")
                     job.measure(libraries[key])
@@ -266,6 +268,17 @@ class Tuner:
             entry = dataclasses.replace(earlier, trials=(*earlier.trials, *faults), run=entry.run)
         self._results[entry.key] = entry
         self._store.put(entry)
+
+
+def _new_builder(runtime: Runtime) -> Builder:
+    return Builder(share_of_processes(), for_launching=runtime.device.type != "cpu")
+
+
+def _as_they_are_built(jobs: dict[Key, Job]) -> Iterator[tuple[Key, Job]]:
+    """Those that are ready go first, so that they are timed while the others build."""
+    while jobs:
+        key = max(jobs, key=lambda each: jobs[each].is_ready)
+        yield key, jobs.pop(key)
 
 
 def _show(progress: str) -> None:

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import gc
+import sys
 import threading
 from types import SimpleNamespace
 
@@ -9,6 +10,7 @@ import psutil
 import pytest
 import torch
 import torch.nn.functional as F
+import triton
 from harness import DEVICE, assert_matches_eager, randn
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -16,9 +18,12 @@ from inductor_rocm.cache import probes
 from inductor_rocm.cache.entry import Outcome
 from inductor_rocm.cache.store import Store
 from inductor_rocm.compat import compile as inductor
+from inductor_rocm.compat import triton_build
 from inductor_rocm.compat.graphs import graph_modules
 from inductor_rocm.compat.rehearsal import rehearsing
 from inductor_rocm.ops.gemm.op import Gemm
+from inductor_rocm.ops.gemm.shapes import dense_problem
+from inductor_rocm.runtime import head_start
 from inductor_rocm.runtime.build_pool import BuildFailure, BuildPool
 from inductor_rocm.tuning.builder import Builder
 from inductor_rocm.tuning.tuner import Tuner
@@ -32,7 +37,7 @@ def asked(monkeypatch):
     job, tune = Tuner._job, Tuner._tune
 
     def note_job(tuner, key, task, build, deadline):
-        if build.__name__ == "_build_early":
+        if getattr(build, "func", None) == tuner._build_early:
             asked.foreseen.add(key.problem)
         return job(tuner, key, task, build, deadline)
 
@@ -217,3 +222,22 @@ def test_a_needed_build_goes_before_foreseen_ones_and_none_is_repeated(monkeypat
         may_end.set()
         concurrent.futures.wait([*builds, builder.foresee(second)])
     assert order == [*"adcb"]
+
+
+def test_a_candidate_is_loaded_from_the_files_that_its_worker_wrote(rig, monkeypatch):
+    monkeypatch.setattr(triton, "compile", lambda *_, **__: pytest.fail("it was built again"))
+    entry = rig.tune(dense_problem((40, 48, 512), "fp16", "rr", bias=False))
+    assert len([trial for trial in entry.trials if trial.config and trial.seconds]) == 3
+
+
+def test_triton_is_hashed_once_while_dynamo_traces(monkeypatch):
+    threads, usual = [], sys.getswitchinterval()
+    monkeypatch.setattr(head_start, "_hashing", None)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(triton_build, "warm_up", lambda: threads.append(threading.get_ident()))
+    for _ in range(2):
+        head_start.begin()
+        head_start.finish()
+    assert len(threads) == 1
+    assert threads != [threading.get_ident()]
+    assert sys.getswitchinterval() == usual

@@ -26,6 +26,9 @@ class Generated:
     arguments: list[str]  # of `Kernel.run`, in Python
 
     def named(self, name: str) -> KernelSource:
+        """Its source under that name, unless it has been given one."""
+        if self.source.name != _UNNAMED:
+            return self.source
         text = self.source.text.replace(_UNNAMED, name, 1)
         return dataclasses.replace(self.source, name=name, text=text)
 

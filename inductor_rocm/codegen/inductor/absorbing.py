@@ -8,9 +8,10 @@ are still left share a launch.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import itertools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from inductor_rocm.codegen.fuser.fuser import Fuser
@@ -18,7 +19,7 @@ from inductor_rocm.codegen.fuser.generate import side_by_side
 from inductor_rocm.codegen.fuser.ir import Op, Program, Unsupported
 from inductor_rocm.codegen.fuser.staging import staged
 from inductor_rocm.codegen.inductor import pairs
-from inductor_rocm.codegen.inductor.templates import render_variant
+from inductor_rocm.codegen.inductor.templates import is_hip_template, render, render_variant
 from inductor_rocm.codegen.inductor.tracing import trace
 from inductor_rocm.codegen.template import HipTemplate, Pairing
 from inductor_rocm.compat import schedule
@@ -27,6 +28,7 @@ from inductor_rocm.runtime.hip.source import KernelSource
 
 log = logging.getLogger(__name__)
 
+_SHARED = "hip_side_by_side"  # under a name of Inductor's, it would be built a second time
 _MOST_SIDE_BY_SIDE = 128  # their arguments must fit in 4 KiB
 
 
@@ -52,12 +54,13 @@ class Absorber:
             self._schedule.sort()
 
     def after_fusion(self) -> None:
-        if not self._pairings:
-            return
         offers = []
         for kernel in self._with_variants():  # all are read first, so that their builds overlap
             with _noting_refusal(kernel, "takes no prologue"):
                 offers += self._read_prologue(kernel)
+        self._start_builds(but={offer.kernel for offer in offers})
+        if not self._pairings:
+            return
         for offer in offers:
             with _noting_refusal(offer.kernel, "takes no prologue"):
                 self._take_prologue(offer)
@@ -68,6 +71,14 @@ class Absorber:
                 self._share_a_launch([x for x in users if _is_small_user(x, kernel, result)])
             self._share_a_launch([*filter(self._is_counter, self._schedule.kernels)])
         self._schedule.sort()
+
+    def _start_builds(self, but: Container[Any]) -> None:
+        """Those of the HIP templates that will stay as they are now."""
+        for kernel in filter(is_hip_template, self._schedule.kernels):
+            if kernel not in but:
+                nodes = kernel.get_nodes()
+                source, _ = render(nodes, self._schedule.local_buffers(nodes))
+                self._fuser.start_build(source, kernel.get_device())
 
     def _with_variants(self) -> list[Any]:
         kernels = self._schedule.kernels
@@ -168,6 +179,7 @@ class Absorber:
                 groups = [each.get_nodes() for each in chosen]
                 programs = [trace(x, self._schedule.local_buffers(x), {}) for x in groups]
                 generated = side_by_side(programs, runtime.target)  # type: ignore[union-attr]
+                generated = dataclasses.replace(generated, source=generated.named(_SHARED))
                 self._fuser.try_build(generated.source, chosen[0].get_device())
                 self._schedule.join(chosen, at=chosen[-1]).generated = generated
 

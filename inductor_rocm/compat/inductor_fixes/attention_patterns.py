@@ -23,6 +23,7 @@ from inductor_rocm.compat import sdpa
 
 aten = torch.ops.aten
 
+PREFIX = "_sfdp"  # of their functions' names
 _TAKE_AXES = (aten.permute, aten.amax, aten.sum, aten.any)  # other ops' lists are their sizes
 _SEE_STRIDES = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter)
 
@@ -37,13 +38,16 @@ class _Known(NamedTuple):
     pattern: Any
 
 
-def checks() -> dict[int, Callable[[Any, Any], bool]]:
-    """By the `id` of each attention pattern, a check of the matcher's entry and of a match."""
-    everything = (  # they are tuples in torch 2.11
+def known_patterns() -> list[_Known]:
+    return [  # they are tuples in torch 2.11
         _Known(*(each if isinstance(each, tuple) else vars(each).values()))
         for each in pattern_matcher._known_precompiled_patterns
-    )
-    attention = (known for known in everything if known.search.__name__.startswith("_sfdp"))
+    ]
+
+
+def checks() -> dict[int, Callable[[Any, Any], bool]]:
+    """By the `id` of each attention pattern, a check of the matcher's entry and of a match."""
+    attention = (known for known in known_patterns() if known.search.__name__.startswith(PREFIX))
     return {id(known.pattern): functools.partial(_accept, known) for known in attention}
 
 

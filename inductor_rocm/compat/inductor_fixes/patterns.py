@@ -10,12 +10,15 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch._inductor import pattern_matcher
+from torch._inductor import config, pattern_matcher
 
 from inductor_rocm.compat import graphs
 from inductor_rocm.compat.inductor_fixes import attention_patterns
 from inductor_rocm.compat.inductor_fixes.scope import corrects
 
+aten = torch.ops.aten
+
+_PADDING = ("mm_pattern", "bmm_pattern", "addmm_pattern")
 # A pattern ignores any keyword that it does not name, which is right only for these values.
 _DEFAULTS = {"alpha": 1, "beta": 1, "value": 1, "rounding_mode": None}
 
@@ -54,14 +57,29 @@ def _apply_vetted(stock: Callable[..., int], matcher: Any, graph: Any) -> int:
         check = attention.get(id(entry.pattern))
         return check(entry, match) if check else entry.extra_check(match)
 
-    matcher = copy.copy(matcher)
+    matcher, idle = copy.copy(matcher), _idle_patterns(getattr(graph, "graph", graph))
     tables, matcher.patterns = matcher.patterns, collections.defaultdict(list)
     for root, entries in tables.items():
         matcher.patterns[root] = [
             dataclasses.replace(each, extra_check=functools.partial(accept, each))
             for each in entries
+            if id(each.pattern) not in idle
         ]
     return stock(matcher, graph)
+
+
+def _idle_patterns(graph: torch.fx.Graph) -> set[int]:
+    """The `id` of each that cannot apply. Trying them takes up to a tenth of a compile."""
+
+    def calls(op: Any) -> list[torch.fx.Node]:
+        return graph.find_nodes(op="call_function", target=op, sort=False)
+
+    terms = (user for node in calls(aten.exp.default) for user in node.users)
+    has_softmax = any(each.target is aten.div.Tensor for each in terms)
+    names: tuple[str, ...] = () if config.shape_padding else _PADDING
+    names += () if has_softmax and calls(aten.bmm.default) else (attention_patterns.PREFIX,)
+    known = attention_patterns.known_patterns()
+    return {id(each.pattern) for each in known if each.search.__name__.startswith(names)}
 
 
 def _drops_a_keyword(match: Any) -> bool:

@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 from harness import (
+    DEVICE,
     assert_accurate,
     assert_matches_eager,
     assert_trains_like_eager,
@@ -150,6 +151,22 @@ def test_no_sibling_runs_ahead_of_a_write_to_its_operands(arch, written, launche
     reference = interrupted(*in_float64(args))
     assert_accurate(result, interrupted(*args), reference)
     assert siblings(launches) == [1, 0]
+
+
+@on("gfx1100")
+@pytest.mark.parametrize("written", ["cache", "input"])
+def test_a_sibling_runs_ahead_of_a_rolled_cache_only(arch, written, launches):
+    def sliding(x, cache, order, q, k, v):
+        x = x[order]
+        before = LINEAR(x, q), LINEAR(x, k)
+        rolled = x if written == "input" else cache[order]
+        rolled[order[:1]] = before[1][:1]
+        return *before, rolled, LINEAR(x, v)
+
+    rows = [randn(8, 32), randn(8, 32), torch.arange(8, device=DEVICE).roll(1)]
+    with forced(grouped=True):
+        assert_matches_eager(ours(sliding, arch), sliding, *rows, *(randn(32, 32) for _ in "qkv"))
+    assert (siblings(launches) == [2]) == (written == "cache")
 
 
 @on("gfx1100")
