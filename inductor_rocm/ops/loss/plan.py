@@ -33,8 +33,8 @@ def plan(rows: Any, row_bytes: int, sum_bytes: int, circumstances: Circumstances
     if (rows if may_guard else traced) < least:
         return None
     number = min(-(-traced // usual), _MOST_CHUNKS)
-    if sum_bytes and number > _FEW_CHUNKS:  # a small share of the rows, even if half as long again
-        number = min(max(-(-2 * traced // (3 * usual)), _FEW_CHUNKS), _MOST_CHUNKS)
+    if sum_bytes and number > _FEW_CHUNKS:  # a small share of the rows, even if twice as long
+        number = min(max(-(-traced // (2 * usual)), _FEW_CHUNKS), _MOST_CHUNKS)
     if may_guard and number < _MOST_CHUNKS:
         bool(rows <= 2 * number * usual)
     together = number * ROW_MULTIPLE

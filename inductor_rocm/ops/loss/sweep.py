@@ -63,10 +63,10 @@ class Sweep:
             rows = places.clamp(max=count - 1)
             x, is_counted = _taken(self.x, rows), _taken(self.is_counted, rows) & (places < count)
             known = self._logits(x, weight, rows)
-            loss, slope = self._cross_entropy(known[-1], rows, is_counted)
-            losses.append(loss)
+            factor = is_counted.float() * (1 if upstream is None else _taken(upstream, rows))
+            loss, slope = self._cross_entropy(known[-1], rows, factor)
+            losses.append(loss := loss.where(is_counted, 0))
             if any(wanted):
-                slope = slope if upstream is None else slope * _taken(upstream, rows)[:, None]
                 slope, parts = steps.gradients(self.steps, known, slope, wanted[2:])
                 slope = F.pad((slope * (1 / unit)).to(x.dtype), (0, more))
                 of_x += [slope @ weight.T] if wanted[0] else []
@@ -96,23 +96,22 @@ class Sweep:
             return steps.values(self.steps, 1, torch.addmm(bias, x, weight)[:, :classes].float())
         return steps.values(self.steps, 0, (x @ weight)[:, :classes].float())
 
-    def _cross_entropy(
-        self, logits: Tensor, rows: Tensor, is_counted: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """The rows' losses, and their derivatives by the logits."""
+    def _cross_entropy(self, logits: Tensor, rows: Tensor, factor: Tensor) -> tuple[Tensor, Tensor]:
+        """The rows' losses, and their derivatives by the logits, times each row's `factor`."""
+        labels, own = _taken(self.labels, rows), _taken(self.own, rows)
+        at_label = torch.ops.aten._unsafe_index(logits, [self._range(rows.shape[0]), labels])
+        # Inductor writes the slopes over the logits if they come last, and read few other tensors.
+        labels, own, factor = (after(x, [at_label])[:, None] for x in (labels, own, factor))
+        is_label = self._range(logits.shape[1], labels.dtype) == labels
         largest = logits.amax(-1, keepdim=True)
         log_sum = (logits - largest).exp().sum(-1, keepdim=True).log()
-        is_label = (
-            self._range(logits.shape[1], self.labels.dtype) == _taken(self.labels, rows)[:, None]
-        )
-        at_label = logits.where(is_label, 0).sum(-1, keepdim=True)
-        own = _taken(self.own, rows)[:, None]
-        loss, mass, target = own * (log_sum - (at_label - largest)), own, own.where(is_label, 0)
+        loss = own * (log_sum - (at_label[:, None] - largest))
+        mass, target = own, own.where(is_label, 0)
         if self.spread is not None:
             loss = loss + (self.spread * (log_sum - (logits - largest))).sum(-1, keepdim=True)
             mass, target = mass + self.spread.sum(), target + self.spread
         slope = (logits - largest - log_sum).exp() * mass - target
-        return loss[:, 0].where(is_counted, 0), slope * is_counted[:, None]
+        return loss[:, 0], slope * factor
 
     def _unit(self, upstream: Tensor | None) -> Tensor:
         """The loss's scale is not known yet. So fill fp16's range, as far as nothing overflows."""

@@ -32,7 +32,7 @@ def test_a_large_head_takes_little_memory(learns, returns):
     model = capped if returns else lambda *args: capped(*args)[0]
     report = inductor_rocm.explain(model, (x, weight, labels), backward=True, arch="RX 9070 XT")
     needed = 2 * x.nbytes + weight.nbytes * (1 + 3 * learns) + returns * labels.numel() * 151936 * 2
-    assert report.peak_bytes - needed < 1.5 * GIB
+    assert report.peak_bytes - needed < (1.5 if returns else 0.5) * GIB  # one chunk, in place
     assert not report.library_calls
     assert any("chunks of" in note for note in report.notes)
 
