@@ -35,26 +35,25 @@ Times = Mapping[tuple[str, str], float]  # by the start and the compiler
 
 def first_call(name: str, setup: Setup, backend: str, caches: Path, device: str = "cuda") -> float:
     """The time includes importing the backend, and starting Inductor's workers."""
-    for variable in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "INDUCTOR_ROCM_CACHE_DIR"):
-        os.environ[variable] = str(caches / variable)
+    for cache in ("torchinductor", "triton", "inductor_rocm"):  # as `models.py` names them
+        os.environ[f"{cache.upper()}_CACHE_DIR"] = str(caches / cache)
     work = build(name, setup, device)
     work.run(work.model)[0].cpu()  # which loads the libraries
     work.rewind()
     start = time.perf_counter()
-    work.run(torch.compile(work.model, backend=backend))[0].cpu()
+    work.run(torch.compile(work.model, backend=backend, dynamic=False))[0].cpu()
     return time.perf_counter() - start
 
 
-def measure(name: str, setup: Setup) -> Times:
+def measure(name: str, setup: Setup, caches: Path) -> Times:
     """A forked child has the imports, and nothing of the GPU or of an earlier compile."""
     times = {}
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        for start in STARTS:
-            for compiler, backend in BACKENDS.items():
-                with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
-                    timing = child.submit(first_call, name, setup, backend, Path(folder, compiler))
-                    times[start, compiler] = seconds = timing.result()
-                print(f"{name}, {start}, {compiler}: {seconds:.1f} s", flush=True)
+    for start in STARTS:
+        for compiler, backend in BACKENDS.items():
+            with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
+                timing = child.submit(first_call, name, setup, backend, caches / name / compiler)
+                times[start, compiler] = seconds = timing.result()
+            print(f"{name}, {start}, {compiler}: {seconds:.1f} s", flush=True)
     return times
 
 
@@ -78,7 +77,10 @@ def main() -> None:
     parser.add_argument("models", nargs="*", metavar="MODEL", help=f"default: {' '.join(SUITE)}")
     parser.add_argument("--cores", type=int, help="use only so many of the host's cores")
     parser.add_argument("--layers", type=int, help="cut the transformers to this depth")
+    parser.add_argument("--caches", type=Path, help="leave the caches here, for `models.py`")
     args = parser.parse_args()
+    if args.caches and any((args.caches / name).exists() for name in args.models or SUITE):
+        parser.error(f"{args.caches} has an earlier run's caches: name an empty folder")
     if unknown := set(args.models) - set(SUITE):
         parser.error(f"unknown model {min(unknown)!r}: choose from {', '.join(SUITE)}")
     if any(count is not None and count < 1 for count in (args.cores, args.layers)):
@@ -89,7 +91,9 @@ def main() -> None:
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
         print(child.submit(describe_machine).result(), flush=True)
     setup = Setup(torch.bfloat16, args.layers)
-    print(report({name: measure(name, setup) for name in args.models or SUITE}))
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as empty:
+        caches = (args.caches or Path(empty)).absolute()
+        print(report({name: measure(name, setup, caches) for name in args.models or SUITE}))
 
 
 if __name__ == "__main__":

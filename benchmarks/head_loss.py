@@ -67,9 +67,14 @@ def exact_gradients(
 
 
 def median_seconds(calls: Mapping[str, Callable[[], object]], rounds: int = 5) -> dict[str, float]:
-    """By the host's clock, since Liger waits for the GPU. The calls take turns."""
+    """By the host's clock, since Liger waits for the GPU. The calls take turns.
+
+    Each is timed after two runs of its own. Otherwise the call before would set the card's clock.
+    """
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for name in [*calls] * rounds:
+        for _ in range(2):
+            calls[name]()
         torch.cuda.synchronize()
         start = time.perf_counter()
         calls[name]()

@@ -11,6 +11,7 @@ from torch._inductor.fx_passes import post_grad
 from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
 from torch.fx import Graph, GraphModule, map_arg
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from inductor_rocm.compat import ir, joint_graph
@@ -22,7 +23,7 @@ def rehearsing(graph: Graph) -> Iterator[GraphModule]:
     """In this block a copy of the graph is being lowered, and has got as far as its inputs."""
     copy = Graph()
     copy.output(copy.graph_copy(graph, {}))
-    module = GraphModule(graph.owning_module or {}, copy)
+    module = _LazyGraphModule(graph.owning_module or {}, copy)  # which writes no code for itself
     for name, body in module.named_children():
         if isinstance(body, GraphModule):
             setattr(module, name, copy_of_graph(body))

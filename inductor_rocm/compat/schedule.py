@@ -106,6 +106,11 @@ class Schedule:
         is_beside = places[0] == places[1] and first.get_device() == second.get_device()
         return is_beside and not self._scheduler.will_fusion_create_cycle(first, second)
 
+    def follows_each_element(self, kernel: Any, user: Any) -> bool:
+        """Whether `user` is elementwise, and reads a kernel's results where they are written."""
+        is_alike = is_loop(user) and not user.is_reduction() and user.group == kernel.group
+        return is_alike and self._scheduler.can_fuse_vertical(kernel, user)
+
     def are_apart(self, one: Any, other: Any) -> bool:
         """Whether they can be joined, and neither waits for the other."""
         waits = one.ancestors & other.get_operation_names() or (

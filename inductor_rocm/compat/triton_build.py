@@ -125,7 +125,7 @@ def load_driver() -> None:
     """In an empty cache, this runs a C compiler."""
     from triton.runtime import driver
 
-    driver.active.get_current_target()
+    _ = driver.active.utils
 
 
 def version() -> str:

@@ -1,6 +1,6 @@
 """Do a process's one-off chores in threads, while Dynamo traces its first graph.
 
-A compile for a GPU hashes Triton's files, builds Triton's driver and looks for the HIP compiler.
+A compile for a GPU hashes Triton's files, builds Triton's driver and looks for HIP's libraries.
 That takes over a second, and needs the interpreter for little of it.
 """
 
@@ -15,6 +15,7 @@ from collections.abc import Callable
 import torch
 
 from inductor_rocm.compat import triton_build
+from inductor_rocm.runtime.hip.driver import find_driver
 from inductor_rocm.runtime.hip.rtc import find_rtc
 
 # A thread waits this long for the interpreter after each of its reads, of which there are hundreds.
@@ -28,7 +29,8 @@ def begin() -> None:
     if _hashing is None and torch.cuda.is_initialized():
         _hashing = _start(_hash_triton)
         _start(triton_build.load_driver)
-        _start(functools.partial(find_rtc, "hip" if torch.version.hip else "cuda"))
+        for find in (find_rtc, find_driver):
+            _start(functools.partial(find, "hip" if torch.version.hip else "cuda"))
 
 
 def finish() -> None:

@@ -46,8 +46,8 @@ class Builder:
         """If the kernels are `for_launching` on a GPU, their launchers are built too."""
         self._threads = ThreadPoolExecutor(processes, thread_name_prefix="inductor_rocm_build")
         self._pool, self._processes, self._for_launching = BuildPool(), processes, for_launching
-        self._lock = threading.Lock()
-        self._builds: dict[str, Build] = {}
+        self._lock, self._folder = threading.Lock(), gpu.triton_cache_folder()
+        self._builds: dict[tuple[str, str], Build] = {}
         self._waiting: dict[Build, tuple[_Place, Spec]] = {}
         self._signatures: set[tuple[str, ...]] = set()  # whose launchers have been begun
 
@@ -75,8 +75,9 @@ class Builder:
 
     def _queue(self, spec: Spec, *, is_guess: bool) -> Build:
         place = _Place(is_guess, is_quick=isinstance(spec, TritonSpec))
+        name = repr(spec), spec.source.text if isinstance(spec, HipSpec) else ""
         with self._lock:
-            if (build := self._builds.get(name := repr(spec))) is None:
+            if (build := self._builds.get(name)) is None:
                 build = self._builds[name] = Future()
                 self._waiting[build] = place, spec
                 self._threads.submit(self._build_the_next)
@@ -100,7 +101,7 @@ class Builder:
         stored = self._pool.run(
             spec.store,
             BUILD_TIMEOUT_SECONDS,
-            variables={"TRITON_CACHE_DIR": gpu.triton_cache_folder()},
+            variables={"TRITON_CACHE_DIR": self._folder},
             warm_up=triton_build.warm_up,
         )
         signature = tuple("*" if kind[0] == "*" else kind for kind in spec.signature.values())

@@ -25,6 +25,8 @@ from inductor_rocm.ops.gemm.op import Gemm
 from inductor_rocm.ops.gemm.shapes import dense_problem
 from inductor_rocm.runtime import head_start
 from inductor_rocm.runtime.build_pool import BuildFailure, BuildPool
+from inductor_rocm.runtime.hip.build import HipSpec
+from inductor_rocm.runtime.hip.source import KernelSource
 from inductor_rocm.tuning.builder import Builder
 from inductor_rocm.tuning.tuner import Tuner
 from inductor_rocm.tuning.vendor import health, probe
@@ -241,3 +243,11 @@ def test_triton_is_hashed_once_while_dynamo_traces(monkeypatch):
     assert len(threads) == 1
     assert threads != [threading.get_ident()]
     assert sys.getswitchinterval() == usual
+
+
+def test_hip_kernels_that_differ_only_in_their_text_are_both_built(monkeypatch):
+    monkeypatch.setattr(BuildPool, "run", lambda _, call, *__: call.__self__.source.text)
+    sources = (KernelSource(name="kernel", parameters={}, threads=64, text=each) for each in "ab")
+    with Builder(1) as builder:
+        builds = [builder.submit(HipSpec(each, "gfx942", None, None)) for each in sources]
+        assert [build.result() for build in builds] == ["a", "b"]

@@ -11,15 +11,15 @@ import contextlib
 import dataclasses
 import itertools
 import logging
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from inductor_rocm.codegen.fuser.fuser import Fuser
 from inductor_rocm.codegen.fuser.generate import side_by_side
 from inductor_rocm.codegen.fuser.ir import Op, Program, Unsupported
 from inductor_rocm.codegen.fuser.staging import staged
-from inductor_rocm.codegen.inductor import pairs
-from inductor_rocm.codegen.inductor.templates import is_hip_template, render, render_variant
+from inductor_rocm.codegen.inductor import early_builds, pairs
+from inductor_rocm.codegen.inductor.templates import render_variant
 from inductor_rocm.codegen.inductor.tracing import trace
 from inductor_rocm.codegen.template import HipTemplate, Pairing
 from inductor_rocm.compat import schedule
@@ -29,6 +29,7 @@ from inductor_rocm.runtime.hip.source import KernelSource
 log = logging.getLogger(__name__)
 
 _SHARED = "hip_side_by_side"  # under a name of Inductor's, it would be built a second time
+_FORMS_AT_ONCE = 2  # with a norm and an epilogue, the fastest may spill
 _MOST_SIDE_BY_SIDE = 128  # their arguments must fit in 4 KiB
 
 
@@ -52,13 +53,14 @@ class Absorber:
             self._take_epilogue(template)
         if templates:
             self._schedule.sort()
+        early_builds.with_epilogues(self._schedule, self._fuser)
 
     def after_fusion(self) -> None:
         offers = []
         for kernel in self._with_variants():  # all are read first, so that their builds overlap
             with _noting_refusal(kernel, "takes no prologue"):
                 offers += self._read_prologue(kernel)
-        self._start_builds(but={offer.kernel for offer in offers})
+        early_builds.as_they_stand(self._schedule, self._fuser, but={x.kernel for x in offers})
         if not self._pairings:
             return
         for offer in offers:
@@ -71,14 +73,6 @@ class Absorber:
                 self._share_a_launch([x for x in users if _is_small_user(x, kernel, result)])
             self._share_a_launch([*filter(self._is_counter, self._schedule.kernels)])
         self._schedule.sort()
-
-    def _start_builds(self, but: Container[Any]) -> None:
-        """Those of the HIP templates that will stay as they are now."""
-        for kernel in filter(is_hip_template, self._schedule.kernels):
-            if kernel not in but:
-                nodes = kernel.get_nodes()
-                source, _ = render(nodes, self._schedule.local_buffers(nodes))
-                self._fuser.start_build(source, kernel.get_device())
 
     def _with_variants(self) -> list[Any]:
         kernels = self._schedule.kernels
@@ -130,9 +124,10 @@ class Absorber:
             (form, grid, render_variant(instance, form, grid, instance.epilogue, prologue)[0])
             for form, grid in itertools.chain([best], variants)
         )
-        first = next(forms)
-        self._fuser.start_build(first[-1], kernel.get_device())
-        return [_Prologue(kernel, norm, name, prologue, itertools.chain([first], forms))]
+        first = [*itertools.islice(forms, _FORMS_AT_ONCE)]
+        for *_, source in first:
+            self._fuser.start_build(source, kernel.get_device())
+        return [_Prologue(kernel, norm, name, prologue, itertools.chain(first, forms))]
 
     def _take_prologue(self, offer: _Prologue) -> None:
         kernel, norm, instance = offer.kernel, offer.norm, offer.kernel.get_template_node()
