@@ -41,7 +41,8 @@ class _Choices:
         template = next((node for node in first.get_nodes() if node.is_template()), None)
         if template is None:
             return self._inner.can_fuse(scheduler, first, second, shared_data_score)
-        if not getattr(template.node, "takes_epilogue", True):
+        # Joined to one member of a `foreach` op, it would have the others taken for its epilogue.
+        if not getattr(template.node, "takes_epilogue", True) or second.is_foreach():
             return False
         # Other workgroups write the template's further outputs, so no epilogue can read those.
         further = {output.get_name() for output in template.node.get_outputs()[1:]}

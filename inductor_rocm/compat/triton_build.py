@@ -6,9 +6,12 @@ import hashlib
 import linecache
 import re
 import sys
+import threading
 import types
 from dataclasses import dataclass, field
 from typing import Any
+
+_defining = threading.Lock()  # equal sources share a name in `sys.modules`
 
 
 @dataclass(frozen=True)
@@ -105,12 +108,13 @@ def _define(source: str) -> Any:
     """Run `source` and return its `kernel`. Triton reads the text back through `linecache`."""
     module = types.ModuleType(f"inductor_rocm_{hashlib.sha256(source.encode()).hexdigest()[:16]}")
     filename = f"<{module.__name__}>"
-    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-    sys.modules[module.__name__] = module
-    try:
-        exec(compile(source, filename, "exec"), vars(module))
-    finally:
-        del sys.modules[module.__name__], linecache.cache[filename]
+    with _defining:
+        linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+        sys.modules[module.__name__] = module
+        try:
+            exec(compile(source, filename, "exec"), vars(module))
+        finally:
+            del sys.modules[module.__name__], linecache.cache[filename]
     return module.kernel
 
 

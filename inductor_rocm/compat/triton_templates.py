@@ -69,7 +69,12 @@ def register(name: str, source: str, grid: Callable[..., Any]) -> TritonTemplate
         return grid(output_size, constants, cdiv, max)
 
     unique = f"rocm_{name}_{hashlib.sha256(source.encode()).hexdigest()[:8]}"
-    return _Template(name=unique, grid=SymbolicGridFn(symbolic_grid), source=source)
+    return _Template(
+        name=unique,
+        grid=SymbolicGridFn(symbolic_grid),
+        source=source,
+        cache_codegen_enabled_for_template=True,
+    )
 
 
 @functools.cache

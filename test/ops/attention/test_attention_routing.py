@@ -267,7 +267,7 @@ def test_a_kernel_that_spills_serves_if_the_rest_do_not_build(
     failures = iter(
         [BuildFailure(Outcome.HUNG, "planted"), BuildFailure(Outcome.TOO_BIG, "planted")]
     )
-    monkeypatch.setattr(Job, "_failure", lambda *_: next(failures))
+    monkeypatch.setattr(Job, "_collect", lambda *_: next(failures))
     with sdpa_kernel(SDPBackend.MATH):
         assert step(rig, launches, trains=False) == ["attention"]
 
