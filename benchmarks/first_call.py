@@ -37,6 +37,7 @@ def first_call(name: str, setup: Setup, backend: str, caches: Path, device: str 
     """The time includes importing the backend, and starting Inductor's workers."""
     for cache in ("torchinductor", "triton", "inductor_rocm"):  # as `models.py` names them
         os.environ[f"{cache.upper()}_CACHE_DIR"] = str(caches / cache)
+    torch.backends.cudnn.allow_tf32 = False  # as in `models.py`, or it could not use these caches
     work = build(name, setup, device)
     work.run(work.model)[0].cpu()  # which loads the libraries
     work.rewind()

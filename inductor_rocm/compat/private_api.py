@@ -36,7 +36,7 @@ _CHECKED: Mapping[str, str] = {
     ),
     "torch._inductor.codecache": "write",
     "torch._inductor.codegen.triton:TritonKernel": (
-        "device_assert_async gen_common_triton_imports reduction"
+        "device_assert_async gen_common_triton_imports reduction sort"
     ),
     "torch._inductor.codegen.triton:TritonOverrides": "floordiv mod neg truncdiv",
     "torch._inductor.codegen.triton:TritonScheduling": (

@@ -34,7 +34,8 @@ def rehearsing(graph: Graph) -> Iterator[GraphModule]:
         with mode:
             _retrace_views(module.graph)
             post_grad.remove_noop_ops(module.graph)
-        lowering = GraphLowering(module, shape_env=sizes, layout_opt=False)
+        trains = any(map(joint_graph.is_given_gradient, module.graph.nodes))
+        lowering = GraphLowering(module, shape_env=sizes, is_inference=not trains)
         for node in module.graph.find_nodes(op="placeholder"):
             if torch.is_tensor(node.meta.get("val")):
                 lowering.graph_inputs[node.target] = lowering.env[node] = ir.as_traced(node)

@@ -23,6 +23,7 @@ class Plan(Generic[P]):
     tensors: Mapping[str, Tensor]
     scratch_bytes: int  # for partial sums, and then for the library's answer, a slice at a time
     flush_bytes: int
+    spare_bytes: int = 0  # what the budget has left, for temporaries that only save time
 
     @property
     def arena_bytes(self) -> int:

@@ -15,6 +15,7 @@ _CUTS = {2: 1.3, 5: 1.08}
 _MIN_ROUNDS, _MAX_ROUNDS = 3, 21
 _SETTLED_ROUNDS = 7  # suffice once no two that are left are close
 _ENOUGH_SECONDS = 0.03  # of the leader's kernel time; long kernels need few rounds
+_PATIENCE_IF_CLOSE = 10  # with the library; under a long kernel the card's clock swings by 7%
 
 
 def contenders(times: Mapping[Key, float]) -> list[Key]:
@@ -42,7 +43,9 @@ def race(
         sides = {key: key in libraries for key in running}
         leaders = {key: min(fastest[k] for k in running if sides[k] == sides[key]) for key in sides}
         leader = min(fastest.values())
-        if out_of_time() or (done >= _MIN_ROUNDS and done * leader >= _ENOUGH_SECONDS):
+        is_close = len({sides[key] for key in contenders(fastest)}) > 1 and done < _SETTLED_ROUNDS
+        enough = _ENOUGH_SECONDS * (_PATIENCE_IF_CLOSE if is_close else 1)
+        if out_of_time() or (done >= _MIN_ROUNDS and done * leader >= enough):
             break
         if cut := _CUTS.get(done):
             running = [key for key in running if fastest[key] <= cut * leaders[key]]

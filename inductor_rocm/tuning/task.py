@@ -195,7 +195,7 @@ class Task(ABC, Generic[P, C]):
             least, useful = task._scratch_range(self._extremes)
             spare = room - task._fixed_bytes()
             if shares := share_out(spare, least, useful, memory.flush_bytes(self.target)):
-                return Plan(task.problem, task.arena_tensors(), *shares)
+                return Plan(task.problem, task.arena_tensors(), *shares, spare - sum(shares))
         return None
 
     def least_bytes(self) -> int:

@@ -100,6 +100,16 @@ def test_every_op_is_foreseen_at_once(rig, asked):
     assert len(rig.probe.requests) == 1
 
 
+def test_convolutions_are_foreseen_in_the_format_that_inductor_will_keep(rig, asked):
+    def two_layers(image, first, second):
+        return F.conv2d(F.conv2d(image, first, padding=1).relu(), second)
+
+    inputs = randn(1, 16, 8, 8), randn(32, 16, 3, 3), randn(16, 32, 3, 3)
+    assert_matches_eager(rig.compile(two_layers, conv="templates"), two_layers, *inputs)
+    assert set().union(*asked.batches) == asked.foreseen
+    assert all("channels_last" in problem for problem in asked.foreseen)
+
+
 def test_attention_that_is_written_out_is_one_problem(rig, asked):
     def attend(q, k, v):
         return (torch.tanh(q @ k.mT / 8) * 2).softmax(-1) @ v

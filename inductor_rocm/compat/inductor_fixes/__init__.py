@@ -1,7 +1,8 @@
 """Correct the results that Inductor gets wrong, inside our compiles only.
 
-Each module has one kind of fault. It offers `LOWERINGS`, registers a fix with `corrects`, or has an
-`install` for a table of Inductor's. Fixes are put in once, and pass through for any other compile.
+Each module has one kind of fault, or of needless slowness. It offers `LOWERINGS`, registers a fix
+with `corrects`, or has an `install` for a table of Inductor's. Fixes are put in once, and pass
+through for any other compile.
 """
 
 from __future__ import annotations
@@ -33,6 +34,7 @@ from inductor_rocm.compat.inductor_fixes import (  # noqa: F401  # importing reg
     shared_values,
     signed_division,
     size_division,
+    sorting,
     unique,
     weight_norm,
 )

@@ -40,6 +40,7 @@ E2M1_VALUES = (
 )
 SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their bytes
 CHUNK_WEIGHTS, BYTES_FOR_A_WEIGHT = 2**19, 64  # while `widen` works on a chunk
+_LARGEST_CHUNK = 2**22  # from here on the GPU sets the pace, and not Python
 
 
 def _checked(index: Tensor, length: Tensor) -> Tensor:
@@ -122,9 +123,10 @@ def _apply(expr: Apply, operands: Sequence[Tensor]) -> Tensor:
     return OPS[expr.op](*widened).to(expr.dtype)
 
 
-def widen(recipe: Recipe, tensors: Sequence[Tensor], out: Tensor) -> Tensor:
-    """Write every weight into `out`, a few columns at a time."""
+def widen(recipe: Recipe, tensors: Sequence[Tensor], out: Tensor, spare_bytes: int = 0) -> Tensor:
+    """Write every weight into `out`, a few columns at a time. With bytes to spare it takes more."""
     k = torch.arange(recipe.k, device=out.device)
-    for n in torch.arange(recipe.n, device=out.device).split(max(CHUNK_WEIGHTS // recipe.k, 1)):
+    chunk = min(max(spare_bytes // (2 * BYTES_FOR_A_WEIGHT), CHUNK_WEIGHTS), _LARGEST_CHUNK)
+    for n in torch.arange(recipe.n, device=out.device).split(max(chunk // recipe.k, 1)):
         out[:, n] = weights(recipe, tensors, k, n).to(out.dtype)
     return out

@@ -49,9 +49,8 @@ class PackedOperands(GemmOperands):
                 part.sampled_weights(self.tensors, number, [columns]).std(correction=0).item(),
             )
             if (wide := self.tensors.get(f"b{number}")) is not None:
-                reference.widen(
-                    part.recipe, [self.tensors[x] for x in part.weight_names(number)], wide
-                )
+                stored = [self.tensors[name] for name in part.weight_names(number)]
+                reference.widen(part.recipe, stored, wide, plan.spare_bytes)
         # The outputs get about unit variance, unless A would then be subnormal in fp16.
         if 0 < largest < math.inf:
             factor = min(max(1 / (largest * math.sqrt(self.problem.k.value)), 2**-10), 2**10)
