@@ -37,7 +37,6 @@ def first_call(name: str, setup: Setup, backend: str, caches: Path, device: str 
     """The time includes importing the backend, and starting Inductor's workers."""
     for cache in ("torchinductor", "triton", "inductor_rocm"):  # as `models.py` names them
         os.environ[f"{cache.upper()}_CACHE_DIR"] = str(caches / cache)
-    torch.backends.cudnn.allow_tf32 = False  # as in `models.py`, or it could not use these caches
     work = build(name, setup, device)
     work.run(work.model)[0].cpu()  # which loads the libraries
     work.rewind()
@@ -91,6 +90,7 @@ def main() -> None:
     importlib.import_module("transformers.modeling_utils")  # or each child would
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
         print(child.submit(describe_machine).result(), flush=True)
+    torch.backends.cudnn.allow_tf32 = False  # as in `models.py`, or it could not use these caches
     setup = Setup(torch.bfloat16, args.layers)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as empty:
         caches = (args.caches or Path(empty)).absolute()
