@@ -91,16 +91,14 @@ def base_of(node: Any) -> torch.fx.Node:
     return node
 
 
-def written_input(node: torch.fx.Node) -> torch.fx.Node | None:
-    """The input of the graph that an op changes, if it is known to change nothing else."""
+def written_tensor(node: torch.fx.Node) -> torch.fx.Node | None:
+    """What an op changes, if it is known to change nothing else.
+
+    That is an input of the graph, or what was gathered for this op alone, as when a cache rolls.
+    """
     base = base_of(node) if node.target in _WRITES else node
-    return base if base.op == "placeholder" else None
-
-
-def writes_own_copy(node: torch.fx.Node) -> bool:
-    """Whether an op changes only what was gathered for it, as a sliding cache is when it rolls."""
-    written: Any = node.target in _WRITES and node.args[0]
-    return bool(written) and written.target is aten.index.Tensor and len(written.users) == 1
+    is_own = base.target is aten.index.Tensor and [*base.users] == [node]
+    return base if base.op == "placeholder" or is_own else None
 
 
 def join_lazily(cat: torch.fx.Node) -> None:

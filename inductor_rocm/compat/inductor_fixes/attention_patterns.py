@@ -23,7 +23,6 @@ from inductor_rocm.compat import sdpa
 
 aten = torch.ops.aten
 
-PREFIX = "_sfdp"  # of their functions' names
 _TAKE_AXES = (aten.permute, aten.amax, aten.sum, aten.any)  # other ops' lists are their sizes
 _SEE_STRIDES = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter)
 
@@ -47,7 +46,7 @@ def known_patterns() -> list[_Known]:
 
 def checks() -> dict[int, Callable[[Any, Any], bool]]:
     """By the `id` of each attention pattern, a check of the matcher's entry and of a match."""
-    attention = (known for known in known_patterns() if known.search.__name__.startswith(PREFIX))
+    attention = (known for known in known_patterns() if known.search.__name__.startswith("_sfdp"))
     return {id(known.pattern): functools.partial(_accept, known) for known in attention}
 
 

@@ -6,7 +6,7 @@ import collections
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -57,7 +57,7 @@ def _apply_vetted(stock: Callable[..., int], matcher: Any, graph: Any) -> int:
         check = attention.get(id(entry.pattern))
         return check(entry, match) if check else entry.extra_check(match)
 
-    matcher, idle = copy.copy(matcher), _idle_patterns(getattr(graph, "graph", graph))
+    matcher, idle = copy.copy(matcher), _idle_patterns(getattr(graph, "graph", graph), attention)
     tables, matcher.patterns = matcher.patterns, collections.defaultdict(list)
     for root, entries in tables.items():
         matcher.patterns[root] = [
@@ -68,18 +68,17 @@ def _apply_vetted(stock: Callable[..., int], matcher: Any, graph: Any) -> int:
     return stock(matcher, graph)
 
 
-def _idle_patterns(graph: torch.fx.Graph) -> set[int]:
-    """The `id` of each that cannot apply. Trying them takes up to a tenth of a compile."""
+def _idle_patterns(graph: torch.fx.Graph, attention: Iterable[int]) -> set[int]:
+    """The `id` of each that cannot apply. Trying them took 6% of a Llama's compile."""
 
     def calls(op: Any) -> list[torch.fx.Node]:
         return graph.find_nodes(op="call_function", target=op, sort=False)
 
     terms = (user for node in calls(aten.exp.default) for user in node.users)
     has_softmax = any(each.target is aten.div.Tensor for each in terms)
-    names: tuple[str, ...] = () if config.shape_padding else _PADDING
-    names += () if has_softmax and calls(aten.bmm.default) else (attention_patterns.PREFIX,)
-    known = attention_patterns.known_patterns()
-    return {id(each.pattern) for each in known if each.search.__name__.startswith(names)}
+    idle = set[int](() if has_softmax and calls(aten.bmm.default) else attention)
+    known = () if config.shape_padding else attention_patterns.known_patterns()
+    return idle | {id(x.pattern) for x in known if x.search.__name__.startswith(_PADDING)}
 
 
 def _drops_a_keyword(match: Any) -> bool:

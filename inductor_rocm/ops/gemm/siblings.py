@@ -148,8 +148,8 @@ def _later_projections(
             operands = [_source(other), *other.all_input_nodes, *(each.args[0] for each in casts)]
             if written.isdisjoint(map(inputs.base_of, operands)):
                 yield other
-        elif ir.may_write(other) and not inputs.writes_own_copy(other):  # as into a KV cache
-            written.add(inputs.written_input(other))
+        elif ir.may_write(other):  # such as a write into a KV cache
+            written.add(inputs.written_tensor(other))
             if None in written:
                 return
 
