@@ -1,7 +1,7 @@
 """Sort a short row of floats as one row of integers, each of which holds a value and its place.
 
-Inductor's own sort moves the two apart. That takes three times the instructions, and for a router's
-128 scores it takes longer to build than the rest of the layer.
+Inductor's own sort moves the two apart. For a router's 128 scores, that makes about three times as
+much assembly, and takes three to five times as long to build.
 """
 
 from __future__ import annotations

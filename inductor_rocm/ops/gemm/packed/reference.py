@@ -40,7 +40,7 @@ E2M1_VALUES = (
 )
 SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their bytes
 CHUNK_WEIGHTS, BYTES_FOR_A_WEIGHT = 2**19, 64  # while `widen` works on a chunk
-_LARGEST_CHUNK = 2**22  # from here on the GPU sets the pace, and not Python
+_LARGEST_CHUNK = 2**22  # whose temporaries take 256 MiB
 
 
 def _checked(index: Tensor, length: Tensor) -> Tensor:
