@@ -113,9 +113,29 @@ class Selector:
         if entry and entry.best:
             return entry.best.config
         skip = frozenset(_ruled_out(entry, task)) if entry else frozenset()
-        key = task.problem, task.runtime, skip
+        return self._first_that_fits(task, skip)
+
+    def refitted(self, task: AnyTask, config: Config, variant: AnyTask) -> Any:
+        """Return `config`, which is `task`'s best, unless it spills in `variant`.
+
+        A variant has a factor or a term that tuning leaves out. Only AMD's builds show spills.
+        """
+        if variant is task or task.target.chip.backend != "hip":
+            return config
+        entry = self.timing(task)
+        if not entry or not entry.best:
+            skip = frozenset(_ruled_out(entry, task) if entry else ())
+            return self._first_that_fits(variant, skip, (config, *task.shortlist.preferred))
+        passed = (t for t in entry.trials if t.config and t.seconds and not t.is_fault)
+        by_time = [trial.config for trial in sorted(passed, key=lambda t: t.seconds or 0)]
+        return self._first_that_fits(variant, among=(config, *filter(None, by_time)))
+
+    def _first_that_fits(
+        self, task: AnyTask, skip: frozenset[Any] = frozenset(), among: tuple[Config, ...] = ()
+    ) -> Any:
+        key = task.problem, task.runtime, skip, among
         if key not in self._by_rank:
-            self._by_rank[key] = first_that_fits(task, skip)
+            self._by_rank[key] = first_that_fits(task, skip, among)
         return self._by_rank[key]
 
 

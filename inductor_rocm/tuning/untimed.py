@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -23,10 +23,15 @@ def misfit(resources: Resources, chip: Chip) -> str | None:
     return f"it spills {resources.spills} registers" if resources.spills else None
 
 
-def first_that_fits(task: Task[Any, Any], skip: Container[Config | None] = ()) -> Any:
-    """Return the best-ranked config that fits the chip, or else the one that spills least."""
+def first_that_fits(
+    task: Task[Any, Any], skip: Container[Config | None] = (), among: Sequence[Config] = ()
+) -> Any:
+    """Return the best-ranked config that fits the chip, or else the one that spills least.
+
+    `among` takes the place of the ranking.
+    """
     spills, chip = {}, task.target.chip
-    for config in [c for c in task.shortlist.preferred if c not in skip][:_MAX_ATTEMPTS]:
+    for config in [c for c in among or task.shortlist.preferred if c not in skip][:_MAX_ATTEMPTS]:
         try:
             resources = task.candidate(config).spec.resources()
         except BuildFailed as error:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from inductor_rocm.compat import ir
 from inductor_rocm.compat.hooks import define
+from inductor_rocm.heuristics import GemmConfig
 from inductor_rocm.ops.gemm.matmul import Matmul
 from inductor_rocm.ops.gemm.task import GemmTask
 from inductor_rocm.ops.launching import launch
@@ -45,7 +46,11 @@ def read(total: ir.Node | None, a: ir.Node, b: ir.Node) -> Matmul:
 
 
 def lower(
-    selector: Selector, task: GemmTask, choice: object, matmul: Matmul, total: ir.Node | None
+    selector: Selector,
+    task: GemmTask,
+    choice: GemmConfig | LibraryChoice,
+    matmul: Matmul,
+    total: ir.Node | None,
 ) -> ir.Node:
     """`choice` is for `task`, which leaves `total` out."""
     if total is not None and not _is_last_use(ir.current_fx_node()):
@@ -57,10 +62,13 @@ def lower(
         in_place = functools.partial(ir.call_in_place, op, *operands, beta, choice.library)
         ir.library_call(in_place, choice.reason)
         return total
+    so_far = total or ir.placeholder(matmul.size, torch.float32, task.runtime.device)
+    with_total = replace(matmul, bias=so_far).in_memory()
+    adding = task.about(with_total.problem())
+    config = selector.refitted(task, choice, adding)  # for the first term too, which is checked
     if total is None:
-        return launch(selector, task, choice, matmul.tensors())["out"]
-    matmul = replace(matmul, bias=total).in_memory()
-    added = launch(selector, task.about(matmul.problem()), choice, matmul.tensors(), repeats=True)
+        return launch(selector, task, config, matmul.tensors())["out"]
+    added = launch(selector, adding, config, with_total.tensors(), repeats=True)
     return ir.overwritten(total, added["out"])
 
 

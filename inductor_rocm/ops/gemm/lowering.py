@@ -126,8 +126,9 @@ class _GemmLowering:
                 written, as_stock = self._widened(matmul, task)
             by_library = functools.partial(_by_library, written, choice, as_stock)
             return ir.library_call(by_library, choice.reason)
-        task = task.about(replace(task.problem, alpha=matmul.alpha, beta=matmul.beta))
-        return launch(self._selector, task, choice, matmul.tensors())["out"]
+        scaled = task.about(replace(task.problem, alpha=matmul.alpha, beta=matmul.beta))
+        config = self._selector.refitted(task, choice, scaled)
+        return launch(self._selector, scaled, config, matmul.tensors())["out"]
 
     def _widened(self, matmul: Matmul, task: PackedTask) -> tuple[Matmul, Callable[[], ir.Node]]:
         """Write the weights out. Return the matmul of those, and Inductor's own lowering of it."""

@@ -57,7 +57,8 @@ def together(
     scaled = replace(thin.problem(), alpha=thin.alpha)
     final = task.about(replace(fused.problem, beta=matmul.beta, thin=scaled))
     tensors = matmul.tensors() | {"thin_a": thin.a, "thin_b": thin.b}
-    ir.settle(next(iter(node.users)), launch(selector, final, selector.best(fused), tensors)["out"])
+    config = selector.refitted(fused, selector.best(fused), final)
+    ir.settle(next(iter(node.users)), launch(selector, final, config, tensors)["out"])
     return ir.placeholder(matmul.size, matmul.out_dtype, task.runtime.device)
 
 
