@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from inductor_rocm.ops.loss.plan import Chunks
 
 _FP16_ROOM = 2**14  # for a row's largest gradient, whose terms add up to twice that
 _ALIGNED_CLASSES = 16
+_LOG2_E = math.log2(math.e)
 
 
 class Stored(NamedTuple):
@@ -104,13 +106,16 @@ class Sweep:
         labels, own, factor = (after(x, [at_label])[:, None] for x in (labels, own, factor))
         is_label = self._range(logits.shape[1], labels.dtype) == labels
         largest = logits.amax(-1, keepdim=True)
-        log_sum = (logits - largest).exp().sum(-1, keepdim=True).log()
+        # Given `exp`, Inductor saves a pass but takes three slow exponentials for each logit.
+        shares = ((logits - largest) * _LOG2_E).exp2()
+        total = shares.sum(-1, keepdim=True)
+        log_sum = total.log()
         loss = own * (log_sum - (at_label[:, None] - largest))
         mass, target = own, own.where(is_label, 0)
         if self.spread is not None:
             loss = loss + (self.spread * (log_sum - (logits - largest))).sum(-1, keepdim=True)
             mass, target = mass + self.spread.sum(), target + self.spread
-        slope = (logits - largest - log_sum).exp() * mass - target
+        slope = shares * (mass / total) - target
         return loss[:, 0], slope * factor
 
     def _unit(self, upstream: Tensor | None) -> Tensor:
