@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import functools
 import re
 from pathlib import Path
@@ -11,6 +12,9 @@ import jinja2
 _FOLDER = Path(__file__).parent
 _JINJA_INCLUDE = re.compile(r'\s*{%- include "([\w/]+)" %}')
 _HIP_INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
+_DATA = "data: "
+_ENVIRONMENT = jinja2.Environment(undefined=jinja2.StrictUndefined)
+_compiled = functools.cache(_ENVIRONMENT.compile)
 
 
 @functools.cache
@@ -45,6 +49,15 @@ def with_headers(source: str) -> str:
     return _HIP_INCLUDE.sub(expand, source)
 
 
+def with_data(source: str, **data: object) -> str:
+    """Give a template some variables. They are a part of its text, and so of its name and keys."""
+    return f"{_DATA}{data!r}\n{source}"
+
+
 @functools.cache
 def parsed(source: str) -> jinja2.Template:
-    return jinja2.Template(source, undefined=jinja2.StrictUndefined)
+    """Templates that differ only in their data share the work of parsing."""
+    data, _, rest = source.removeprefix(_DATA).partition("\n")
+    data, source = (data, rest) if source.startswith(_DATA) else ("{}", source)
+    variables = _ENVIRONMENT.make_globals(ast.literal_eval(data))
+    return jinja2.Template.from_code(_ENVIRONMENT, _compiled(source), variables)

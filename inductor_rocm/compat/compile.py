@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch._functorch import config as functorch_config
-from torch._inductor.codecache import FxGraphCache
+from torch._inductor.codecache import FxGraphCache, torch_key
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.utils import clear_caches
 from torch._subclasses import FakeTensorMode
@@ -90,6 +90,11 @@ def copy_of_graph(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
 def before_tracing(call: Callable[[], None]) -> None:
     """Call this whenever Dynamo starts on a frame, until `torch.compiler.reset()`."""
     torch._dynamo.on_compile_start(lambda _: call())
+
+
+def hash_torch() -> None:
+    """Inductor hashes PyTorch's files once, for its cache keys."""
+    torch_key()
 
 
 def forget_cached_code() -> None:

@@ -118,11 +118,18 @@ def _define(source: str) -> Any:
     return module.kernel
 
 
-def warm_up() -> None:
+def warm_up() -> str:
     """Pay Triton's start-up costs: importing it, and hashing its own files for its cache keys."""
     from triton.runtime.cache import triton_key
 
-    triton_key()
+    return triton_key()
+
+
+def warm_up_worker(digest: str) -> None:
+    """Take what `warm_up` gave the parent. Triton's files have hundreds of megabytes."""
+    from triton.runtime import cache
+
+    cache.triton_key = lambda: digest
 
 
 def load_driver() -> None:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from inductor_rocm.compat import gpu, settings, triton_build
 from inductor_rocm.compat.triton_build import Resources, Stored, TritonSpec
@@ -18,6 +19,7 @@ from inductor_rocm.runtime.hip.build import HipSpec
 BUILD_TIMEOUT_SECONDS = 60.0  # a GEMM builds in a second or two
 _MOST_STARTED_IDLE = 16  # a layer has about so many candidates
 
+T = TypeVar("T")
 Spec = TritonSpec | HipSpec
 Build = Future[Resources | BuildFailure]
 
@@ -47,6 +49,7 @@ class Builder:
         self._threads = ThreadPoolExecutor(processes, thread_name_prefix="inductor_rocm_build")
         self._pool, self._processes, self._for_launching = BuildPool(), processes, for_launching
         self._lock, self._folder = threading.Lock(), gpu.triton_cache_folder()
+        self._hashing = threading.Lock()
         self._builds: dict[tuple[str, str], Build] = {}
         self._waiting: dict[Build, tuple[_Place, Spec]] = {}
         self._signatures: set[tuple[str, ...]] = set()  # whose launchers have been begun
@@ -61,9 +64,9 @@ class Builder:
             build.cancel()
 
     def warm_up(self) -> None:
-        """Start the processes, each of which takes a second before it can build."""
+        """Start the processes, each of which must import Triton before it can build."""
         for _ in range(min(self._processes, _MOST_STARTED_IDLE)):
-            self._threads.submit(self._pool.run, tuple, 60, warm_up=triton_build.warm_up)
+            self._threads.submit(self._with_triton, tuple)
 
     def foresee(self, spec: Spec) -> Build:
         """Start a build that `submit` may ask for later. It gives way to those that are needed."""
@@ -98,12 +101,7 @@ class Builder:
     def _build(self, spec: Spec) -> Resources | BuildFailure:
         if not isinstance(spec, TritonSpec):
             return self._pool.run(spec.resources, BUILD_TIMEOUT_SECONDS)
-        stored = self._pool.run(
-            spec.store,
-            BUILD_TIMEOUT_SECONDS,
-            variables={"TRITON_CACHE_DIR": self._folder},
-            warm_up=triton_build.warm_up,
-        )
+        stored = self._with_triton(spec.store)
         signature = tuple("*" if kind[0] == "*" else kind for kind in spec.signature.values())
         is_wanted = self._for_launching and signature not in self._signatures
         if is_wanted and isinstance(stored, Stored):
@@ -111,6 +109,12 @@ class Builder:
             with contextlib.suppress(Exception):  # loading the kernel will say what is wrong
                 replace(spec, stored=stored).prepare_launcher()
         return stored
+
+    def _with_triton(self, call: Callable[[], T]) -> T | BuildFailure:
+        with self._hashing:  # once, and not by each thread
+            warm_up = functools.partial(triton_build.warm_up_worker, triton_build.warm_up())
+        variables = {"TRITON_CACHE_DIR": self._folder}
+        return self._pool.run(call, BUILD_TIMEOUT_SECONDS, variables=variables, warm_up=warm_up)
 
 
 Submit = Callable[[Spec], Build]

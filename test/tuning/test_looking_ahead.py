@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import gc
+import functools
 import sys
 import threading
 from types import SimpleNamespace
@@ -14,6 +15,7 @@ import triton
 from harness import DEVICE, assert_matches_eager, randn
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from inductor_rocm import templates
 from inductor_rocm.cache import probes
 from inductor_rocm.cache.entry import Outcome
 from inductor_rocm.cache.store import Store
@@ -21,10 +23,13 @@ from inductor_rocm.compat import compile as inductor
 from inductor_rocm.compat import triton_build
 from inductor_rocm.compat.graphs import graph_modules
 from inductor_rocm.compat.rehearsal import rehearsing
+from inductor_rocm.heuristics.targets import find_target
 from inductor_rocm.ops.gemm.op import Gemm
-from inductor_rocm.ops.gemm.shapes import dense_problem
+from inductor_rocm.ops.gemm.packed.task import PackedTask
+from inductor_rocm.ops.gemm.shapes import dense_problem, packed_problem
 from inductor_rocm.runtime import head_start
 from inductor_rocm.runtime.build_pool import BuildFailure, BuildPool
+from inductor_rocm.runtime.emulated import EmulatedRuntime
 from inductor_rocm.runtime.hip.build import HipSpec
 from inductor_rocm.runtime.hip.source import KernelSource
 from inductor_rocm.tuning.builder import Builder
@@ -242,16 +247,24 @@ def test_a_candidate_is_loaded_from_the_files_that_its_worker_wrote(rig, monkeyp
     assert len([trial for trial in entry.trials if trial.config and trial.seconds]) == 3
 
 
-def test_triton_is_hashed_once_while_dynamo_traces(monkeypatch):
+def test_a_worker_takes_its_parents_hash_of_triton(monkeypatch):
+    monkeypatch.setattr(triton_build, "warm_up", lambda: "the parent's")
+    ask = functools.partial(eval, "__import__('triton').runtime.cache.triton_key()")
+    with Builder(1) as builder:
+        assert builder._with_triton(ask) == "the parent's"
+
+
+def test_triton_and_torch_are_hashed_once_while_dynamo_traces(monkeypatch):
     threads, usual = [], sys.getswitchinterval()
     monkeypatch.setattr(head_start, "_hashing", None)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(triton_build, "warm_up", lambda: threads.append(threading.get_ident()))
+    monkeypatch.setattr(inductor, "torch_key", triton_build.warm_up)
     for _ in range(2):
         head_start.begin()
         head_start.finish()
-    assert len(threads) == 1
-    assert threads != [threading.get_ident()]
+    assert len(threads) == 2
+    assert threading.get_ident() not in threads
     assert sys.getswitchinterval() == usual
 
 
@@ -261,3 +274,12 @@ def test_hip_kernels_that_differ_only_in_their_text_are_both_built(monkeypatch):
     with Builder(1) as builder:
         builds = [builder.submit(HipSpec(each, "gfx942", None, None)) for each in sources]
         assert [build.result() for build in builds] == ["a", "b"]
+
+
+def test_packed_configs_share_the_parsing_of_their_template():
+    runtime = EmulatedRuntime.of(find_target("gfx1100"))
+    task = PackedTask(packed_problem((64, 256, 256), "bf16", "int4"), runtime)
+    before = templates._compiled.cache_info().misses
+    sources = {task.launches(config)[0].template.source for config in task.triton_configs()[:12]}
+    assert len({*map(templates.parsed, sources)}) > 1
+    assert templates._compiled.cache_info().misses <= before + 1

@@ -147,9 +147,9 @@ class ExpertsTask(Task[ExpertsProblem, GemmConfig]):
     def launches(self, config: GemmConfig) -> Sequence[Launch]:
         problem, form, chip = self.problem, self.problem.form, self.target.chip
         typical, halves = problem.typical(), problem.halves or [range(0)]
-        header = (
-            packed.decoders_for(typical, config, chip) if isinstance(typical, PackedProblem) else ""
-        )
+        source = self._source()
+        if isinstance(typical, PackedProblem):
+            source = packed.with_decoders(source, typical, config, chip)
         constants = launches.constants(typical, launches.for_each_matmul(typical, config), chip)
         constants |= {
             "KIND": repr(form.kind.value),
@@ -174,7 +174,7 @@ class ExpertsTask(Task[ExpertsProblem, GemmConfig]):
         later = (x for x in ("scale_a", "scale_b", "bias", "bias_rows", "out_rows") if x in tensors)
         first = (x for x in ("a", "groups", "a_rows") if x in tensors)
         launch = TritonLaunch(
-            template=TritonTemplate(NAME, header + self._source(), _grid),
+            template=TritonTemplate(NAME, source, _grid),
             config=config,
             constants=constants,
             arguments=[*first, *problem.weight_names * len(halves), *later],

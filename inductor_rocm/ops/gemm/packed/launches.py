@@ -58,27 +58,29 @@ def tile_decoder(
 
 
 def triton_launches(problem: PackedProblem, config: GemmConfig, chip: Chip) -> list[Launch]:
-    source = decoders_for(problem, config, chip) + launches.source(problem, "packed")
+    source = with_decoders(launches.source(problem, "packed"), problem, config, chip)
     template = TritonTemplate(NAME, source, launches.grid)
     return launches.triton_launches(problem, config, chip, template)
 
 
-def decoders_for(problem: PackedProblem, config: GemmConfig, chip: Chip) -> str:
-    """The line that goes in front of the Triton template."""
+def with_decoders(source: str, problem: PackedProblem, config: GemmConfig, chip: Chip) -> str:
+    """Give a Triton template the statements that decode each matmul's weights."""
     tile = config.block_k, launches.for_each_matmul(problem, config).block_n
-    return _decoders(problem, config.block_m == 1, tile, chip)
+    return templates.with_data(source, decoders=_decoders(problem, config.block_m == 1, tile, chip))
 
 
 @functools.lru_cache(maxsize=256)
-def _decoders(problem: PackedProblem, is_one_row: bool, tile: tuple[int, int], chip: Chip) -> str:
-    generated = []
+def _decoders(
+    problem: PackedProblem, is_one_row: bool, tile: tuple[int, int], chip: Chip
+) -> list[dict[str, object]]:
+    generated: list[dict[str, object]] = []
     for number, part in _named_parts(problem).items():
         pointers, decoder = tile_decoder(part, number, tile, chip)
         shape, statements, total = decoder.one_row() if is_one_row else ("", decoder.weights(), "")
         generated.append(
             {"arguments": pointers, "shape": shape, "statements": statements, "total": total}
         )
-    return f"{{%- set decoders = {generated!r} -%}}\n"
+    return generated
 
 
 def unit_for(part: PackedProblem, config: HipConfig, chip: Chip) -> Unit | None:
