@@ -34,7 +34,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("models", nargs="*", metavar="MODEL", help=f"default: {' '.join(SUITE)}")
-    add("--compilers", nargs="+", choices=COMPILERS, default=list(COMPILERS))
+    add("--compilers", nargs="+", choices=[*COMPILERS, models_report.FULL], default=list(COMPILERS))
     add("--dtype", choices=_DTYPES, default="bf16")
     add("--layers", type=int, help="cut the transformers to this depth, which compiles sooner")
     add("--no-capture", action="store_true", help="launch each kernel from Python")

@@ -14,10 +14,12 @@ from unittest import mock
 
 import torch
 from common import copy_bandwidth
+from models_report import FULL
 from models_suite import Setup, build
 from turns import alone, tune_in_turns
 
 from inductor_rocm.tools.compare.measure import (
+    ROUNDS,
     call,
     captured,
     compiled,
@@ -27,6 +29,7 @@ from inductor_rocm.tools.compare.measure import (
 )
 
 Run = dict[str, Any]
+_LONG_SECONDS, _FEW_ROUNDS = 0.1, 5  # so long a step varies little
 
 
 @dataclass(frozen=True)
@@ -53,12 +56,16 @@ def measure(name: str, method: Method) -> dict[str, Run]:
     torch.compile(lambda x: x.sin())(torch.ones(8, device="cuda"))  # and this, the compiler
 
     runs: dict[str, Run] = {compiler: {} for compiler in method.compilers}
-    steps = {}
+    steps, rounds = {}, ROUNDS
     for compiler, run in runs.items():
         use_caches(method.folder / name / compiler)
         with _noting_failure(run):
-            model = compiled(work.model, compiler)
-            run |= figures(call(work, model), call(work, model), reference)
+            how = ("ours", {"tune": "full"}) if compiler == FULL else (compiler,)
+            model = compiled(work.model, *how)
+            first, later = call(work, model), call(work, model)
+            run |= figures(first, later, reference)
+            rounds = _FEW_ROUNDS if later.seconds > _LONG_SECONDS else rounds
+            del first, later
             steps[compiler] = functools.partial(work.run, model)
             print(
                 f"{name}, {compiler}: first call in {run['first_call_seconds']:.1f} s", flush=True
@@ -73,7 +80,7 @@ def measure(name: str, method: Method) -> dict[str, Run]:
             if runs[compiler]["is_captured"]:
                 with _noting_failure(runs[compiler]):
                     steps[compiler] = captured(steps.pop(compiler))
-        for compiler, seconds in latencies(work, steps).items():
+        for compiler, seconds in latencies(work, steps, rounds).items():
             runs[compiler]["seconds"] = seconds
         for compiler, step in steps.items() if method.profiles else ():
             runs[compiler]["kernels"] = _kernels(step)

@@ -11,6 +11,7 @@ from inductor_rocm.support.tables import format_bytes, format_table
 
 Results = Mapping[str, Mapping[str, Mapping[str, Any]]]  # by model, then by compiler
 
+FULL = "ours-full"  # with `tune="full"`, to show what the quick search gives away
 _STOCK = ("stock", "max-autotune")
 
 
@@ -36,6 +37,8 @@ def table(results: Results) -> str:
             times = f"{run['seconds'] * 1e3:.3f}{mark}", f"{run['first_call_seconds']:.1f}"
             peaks = format_bytes(run["first_call_peak_bytes"]), format_bytes(run["peak_bytes"])
             gain = f"{ratios[model]:.2f}x stock" if name == "ours" and model in ratios else ""
+            if name == FULL and (quick := runs.get("ours", {}).get("seconds")):
+                gain = f"{quick / run['seconds']:.3f}x ours"
             share = f"{run['share_of_a_copy']:.0%}" if "share_of_a_copy" in run else ""
             rows.append([model, name, *times, *peaks, f"{run['error']:.1e}", share, gain])
     lines = [format_table((*header, "of a copy's bandwidth", ""), rows), *failures]
@@ -51,23 +54,29 @@ def kernel_table(kernels: list[dict[str, Any]]) -> str:
 
 
 def plot(results: Results, title: str, path: Path) -> None:
-    """Bars of each compiler's speed, over that of the first: eager, unless it was left out."""
-    from matplotlib import rc_context
+    """A row for each model, with each compiler's speed over that of the faster stock mode."""
+    from matplotlib import rc_context, ticker
     from matplotlib.figure import Figure
 
-    compilers = list(next(iter(results.values())))
-    figure = Figure(figsize=(2 + 1.4 * len(results), 4), layout="constrained")
-    axes, width = figure.subplots(), 0.85 / len(compilers)
-    for place, name in enumerate(compilers):
-        bars = {
-            at + (place - (len(compilers) - 1) / 2) * width: base / runs[name]["seconds"]
-            for at, runs in enumerate(results.values())
-            if "seconds" in runs[name] and (base := runs[compilers[0]].get("seconds"))
-        }
-        axes.bar_label(axes.bar([*bars], [*bars.values()], width, label=name), fmt="%.2f", size=7)
-    axes.set_xticks(range(len(results)), results)
-    axes.set_ylabel(f"speed over {compilers[0]}")
+    speeds: dict[str, dict[int, float]] = {}
+    for row, runs in enumerate(results.values()):
+        seconds = {name: run["seconds"] for name, run in runs.items() if "seconds" in run}
+        base = min((seconds[name] for name in _STOCK if name in seconds), default=None)
+        for name in seconds if base else ():
+            speeds.setdefault(name, {})[row] = base / seconds[name]
+    figure = Figure(figsize=(9, 1.6 + 0.28 * len(results)), layout="constrained")
+    axes = figure.subplots()
+    for (name, by_row), marker in zip(speeds.items(), "sD^ov", strict=False):
+        axes.plot([*by_row.values()], [*by_row], marker, label=name, markersize=5)
+    for row, speed in speeds.get("ours", {}).items():
+        axes.annotate(f"{speed:.2f}", (speed, row), (7, -3), textcoords="offset points", size=8)
+    axes.axvline(1, color="grey", linewidth=0.8, zorder=0)
+    axes.set(xscale="log", xlabel="speed over the faster stock mode", ylim=(len(results), -1))
+    axes.xaxis.set_major_formatter(ticker.FormatStrFormatter("%g"))
+    axes.set_yticks(range(len(results)), results)
+    axes.grid(axis="y", linewidth=0.3)
     axes.set_title(title, size=9)
-    figure.legend(loc="outside lower center", ncols=len(compilers), frameon=False)
+    if speeds:
+        figure.legend(loc="outside lower center", ncols=len(speeds), frameon=False)
     with rc_context({"svg.fonttype": "none"}):
         figure.savefig(path)
