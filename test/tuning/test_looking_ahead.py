@@ -1,8 +1,8 @@
 """The probe and the builds start before the tuner needs them, and end with the compile."""
 
 import concurrent.futures
-import gc
 import functools
+import gc
 import sys
 import threading
 from types import SimpleNamespace

@@ -3,6 +3,7 @@
 import itertools
 import random
 import warnings
+from dataclasses import replace
 
 import pytest
 import torch
@@ -18,13 +19,16 @@ from harness import (
     randn,
     runtime_of,
 )
+from nvidia_cards import H200
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
 from inductor_rocm.errors import IgnoredOptionWarning
 from inductor_rocm.ops.conv.task import ConvTask
 from inductor_rocm.ops.conv.weights.problem import WeightsProblem
+from inductor_rocm.ops.conv.weights.task import WeightsTask
 from inductor_rocm.options import Options
+from inductor_rocm.runtime.emulated import EmulatedRuntime
 from inductor_rocm.tuning.untimed import first_that_fits, misfit
 
 sweep = pytest.mark.sweep
@@ -159,3 +163,17 @@ def test_no_kernel_for_a_real_layer_spills(arch):
         task = task_of(WeightsProblem.of(problem) if is_weights else problem, arch)
         resources = task.candidate(first_that_fits(task)).spec.resources()
         assert misfit(resources, task.target.chip) is None, task.problem
+
+
+@pytest.mark.skipif(bool(torch.version.hip), reason="it reads NVIDIA's assembly")
+def test_nvidias_weight_gradient_has_wide_loads_and_no_pairs_of_short_integers():
+    def ptx(before, kernel, stride, **tile):
+        named = {"stride": stride, "dtype": "bf16", "bias": False, "channels_last": True}
+        problem = WeightsProblem.of(dense_conv(64, (224, 224), before, 64, kernel, **named))
+        task = WeightsTask(problem, EmulatedRuntime(torch.device("cpu"), H200))
+        return task.candidate(replace(task.configs[0], **tile)).spec.build().asm["ptx"]
+
+    stem, later = ptx(3, 7, 2, block_n=256, block_k=16, num_warps=8), ptx(64, 3, 1)
+    assert "s16x2" not in stem + later  # from which ptxas 12.8 drops the padding
+    assert "cp.async" in later
+    assert "ld.global.b16" not in later
