@@ -115,6 +115,9 @@ def experts_step(setup: Setup, make: Callable[..., nn.Module], way: str, step: s
     """One token with a static cache, a prefill of 2,048 tokens, or their gradients."""
     model, tokens = setup.cast(make(setup.depth(2), way)).eval(), torch.randint(1024, (1, 2048))
     if step == "decode":
+        for name, bias in model.named_parameters():
+            if name.endswith("router.bias"):  # or rounding could send the one token elsewhere
+                bias.data[model.config.num_experts_per_tok :] = -16
         model.set_experts_implementation("grouped_mm")  # the prompt's copies would not fit
         work = _decoding(model, lambda out: out.last_hidden_state)
         model.set_experts_implementation(way)

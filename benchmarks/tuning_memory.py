@@ -80,7 +80,8 @@ def run(shape: tuple[int, int, int], headroom: int | None, budget: int | None) -
             result = torch.compile(layer, backend=backend)(x)
         finally:
             torch.cuda.set_per_process_memory_fraction(1.0)
-        ((_, entry),) = Store().entries()
+        own = f" {rows}x{outputs}x{inputs} "  # a ragged size is also tuned with padding
+        (entry,) = (each for _, each in Store().entries() if own in each.key.problem)
     error, winner = worst_error(result, layer, x), entry.winner()
     ok = error <= 2**-6 and (budget is None or tuning_peak <= budget * MIB)
     return [

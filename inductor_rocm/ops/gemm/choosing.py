@@ -10,6 +10,7 @@ import torch
 
 from inductor_rocm.cache.entry import Entry
 from inductor_rocm.heuristics import GemmConfig
+from inductor_rocm.ops.epilogues import LAUNCH_SECONDS, epilogue_seconds
 from inductor_rocm.ops.gemm.halves import find_halves
 from inductor_rocm.ops.gemm.libraries import keeping_subnormals
 from inductor_rocm.ops.gemm.lookahead import later_matmuls
@@ -32,6 +33,7 @@ class Chooser:
         self._selector, self._options = selector, selector.options
         self._runtime, self._target = runtime, runtime.target
         self.considered: set[torch.fx.Node] = set()  # as members of a group
+        self._gated: set[torch.fx.Node] = set()
         self._readers = functools.cache(readers_of)
 
     def task(self, problem: GemmProblem) -> GemmTask:
@@ -48,6 +50,19 @@ class Chooser:
             return choice
         upcoming = self.upcoming(task.problem.parts())
         return self._selector.select(task, library_surcharge=surcharge, upcoming=upcoming)
+
+    def consider(self, group: Group) -> None:
+        self.considered.update(group.nodes)
+        self._gated.update(group.nodes if group.problem.gated else ())
+
+    def epilogue_seconds(self, node: torch.fx.Node, problem: GemmProblem) -> float:
+        """What a library loses because it cannot fuse an epilogue.
+
+        A gated pair that is launched apart saves only a launch. Its first matmul is stored anyway,
+        and on an H200 the second's epilogue reads that no faster than a kernel of its own does.
+        """
+        seconds = epilogue_seconds(node, problem, self._target)
+        return min(seconds, LAUNCH_SECONDS) if node in self._gated else seconds
 
     def widening_seconds(self, task: GemmTask) -> float:
         """What a library loses because the weights must first be written out for it."""

@@ -13,7 +13,6 @@ import torch
 from inductor_rocm.cache.entry import Entry
 from inductor_rocm.compat import blas, hooks, ir
 from inductor_rocm.errors import KernelDoesNotFit, NoWorkingKernel
-from inductor_rocm.ops.epilogues import epilogue_seconds
 from inductor_rocm.ops.gemm import accumulating, no_blas
 from inductor_rocm.ops.gemm.choosing import Chooser
 from inductor_rocm.ops.gemm.group_launches import launch_group
@@ -95,9 +94,8 @@ class _GemmLowering:
             ir.store_result(residual)  # as this matmul's epilogue
         if is_own_node and (output := self._with_thin(matmul) or self._together(node, matmul)):
             return output
-        surcharge = epilogue_seconds(node, problem, target) + self._chooser.widening_seconds(
-            self._chooser.task(problem)
-        )
+        surcharge = self._chooser.epilogue_seconds(node, problem)
+        surcharge += self._chooser.widening_seconds(self._chooser.task(problem))
         padding = self._chooser.padding(node, problem) if is_own_node else None
         if padding is None or not self._chooser.padding_pays(padding):
             return self._compute(written, matmul, as_stock, surcharge)
@@ -159,7 +157,7 @@ class _GemmLowering:
         chooser = self._chooser
         if node in chooser.considered or (group := chooser.group(node, matmul)) is None:
             return None
-        chooser.considered.update(group.nodes)
+        chooser.consider(group)
         alone = chooser.task(group.problem.parts()[0])
         if self._selector.trusts_library(alone) or keeping_subnormals(alone, self._selector):
             return None

@@ -10,6 +10,7 @@ from packed_helpers import sampled
 from projection_helpers import weights
 
 import inductor_rocm
+from inductor_rocm.ops.gemm import choosing
 
 
 def swiglu(x, matrices, biases):
@@ -152,3 +153,20 @@ def test_siblings_under_autocast(arch, launches):
     assert launches.gemms[0].constants["SIBLINGS"] == 2
     eager, _ = step(project, x), layers.double()
     assert_accurate(result, eager, step(project, x.double()))
+
+
+@pytest.mark.parametrize("is_pair", [False, True])
+def test_a_pair_that_is_launched_apart_gets_no_credit_for_its_epilogue(
+    is_pair, rig, launches, monkeypatch
+):
+    def model(x, gate, up):
+        return F.silu(x @ gate.T) * (x @ up.T if is_pair else 2)
+
+    def claimed(problem, is_library):
+        return 9e-3 if problem.siblings else 1e-3 if is_library else 1.1e-3
+
+    monkeypatch.setattr(choosing, "epilogue_seconds", lambda *_: 2e-4)
+    rig.claimed_by_problem = claimed
+    inputs = randn(64, 64), *weights(64, 64, k=64, dtype=torch.float16)
+    assert_matches_eager(rig.compile(model), model, *inputs)
+    assert any("gemm" in (each.template or "") for each in launches) != is_pair
