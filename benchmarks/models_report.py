@@ -70,6 +70,7 @@ def plot(results: Results, title: str, path: Path) -> None:
         axes.plot([*by_row.values()], [*by_row], marker, label=name, markersize=5)
     for row, speed in speeds.get("ours", {}).items():
         axes.annotate(f"{speed:.2f}", (speed, row), (7, -3), textcoords="offset points", size=8)
+    axes.margins(x=0.08)
     axes.axvline(1, color="grey", linewidth=0.8, zorder=0)
     axes.set(xscale="log", xlabel="speed over the faster stock mode", ylim=(len(results), -1))
     axes.xaxis.set_major_formatter(ticker.FormatStrFormatter("%g"))
