@@ -79,9 +79,15 @@ def _decoding(model: nn.Module, pick: Callable[[Any], torch.Tensor], **for_promp
     with torch.no_grad():
         model(prompt, past_key_values=cache, **for_prompt)
 
+    # Each step moves a sliding window along.
+    windows = [x for each in cache.layers if each.is_sliding for x in (each.keys, each.values)]
+    at_first = [each.clone() for each in windows]
+
     def rewind() -> None:
         for layer in cache.layers:
             layer.cumulative_length.fill_(prompt.size(1))
+        for window, kept in zip(windows, at_first, strict=True):
+            window.copy_(kept)
 
     step = _inference(model, token, past_key_values=cache, pick=pick)
 
