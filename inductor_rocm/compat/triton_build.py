@@ -89,8 +89,8 @@ class Stored(Resources):
     goes, for one, and each process remembers the version that it saw first.
     """
 
-    key: str
-    files: dict[str, str]
+    key: str = field(repr=False)
+    files: dict[str, str] = field(repr=False)
 
 
 def resources(binary: Any) -> Resources:

@@ -234,6 +234,7 @@ class GemmProblem(Problem):
             words += ["gates" if self.gated else "|", str(sibling.n), *own]
         if self.thin:
             words += ["plus", str(self.thin.k), f"a={self.thin.a}", f"b={self.thin.b}"]
+            words += ["scaled"] * (self.thin.alpha != 1)
         return " ".join(words)
 
 

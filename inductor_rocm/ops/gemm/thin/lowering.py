@@ -18,6 +18,8 @@ from inductor_rocm.ops.gemm.thin.rewrite import add_thin
 from inductor_rocm.ops.launching import launch
 from inductor_rocm.tuning.selection import Selector, whole_seconds
 
+_ANY_FACTOR = 1.5
+
 
 def read(a: ir.Node, b: ir.Node, alpha: float, total: ir.Node) -> Matmul:
     return Matmul(a, b, a.get_dtype(), bias=total, alpha=alpha)
@@ -33,7 +35,9 @@ def added_to(node: torch.fx.Node, value: Callable[..., Any] = ir.as_traced) -> M
 
 
 def with_thin(problem: GemmProblem, thin: Matmul) -> GemmProblem:
-    return replace(problem, thin=thin.problem())
+    """A factor costs registers, so it is tuned with one. The real one might drown the check."""
+    factor = 1 if thin.alpha == 1 else _ANY_FACTOR
+    return replace(problem, thin=replace(thin.problem(), alpha=factor))
 
 
 def together(
@@ -54,10 +58,10 @@ def together(
             return None
     elif type(task.configs[0]) is not GemmConfig:  # by rank, a HIP kernel is the better one
         return None
-    scaled = replace(thin.problem(), alpha=thin.alpha)
-    final = task.about(replace(fused.problem, beta=matmul.beta, thin=scaled))
+    with_beta = fused.about(replace(fused.problem, beta=matmul.beta))
+    config = selector.refitted(fused, selector.best(fused), with_beta)
+    final = task.about(replace(with_beta.problem, thin=replace(thin.problem(), alpha=thin.alpha)))
     tensors = matmul.tensors() | {"thin_a": thin.a, "thin_b": thin.b}
-    config = selector.refitted(fused, selector.best(fused), final)
     ir.settle(next(iter(node.users)), launch(selector, final, config, tensors)["out"])
     return ir.placeholder(matmul.size, matmul.out_dtype, task.runtime.device)
 
