@@ -15,14 +15,17 @@ FULL = "ours-full"  # with `tune="full"`, to show what the quick search gives aw
 _STOCK = ("stock", "max-autotune")
 
 
+def _over_stock(runs: Mapping[str, Mapping[str, Any]]) -> dict[str, float]:
+    """Each compiler's speed over that of the better stock mode, if one ran."""
+    seconds = {name: run["seconds"] for name, run in runs.items() if "seconds" in run}
+    stock = [seconds[name] for name in _STOCK if name in seconds]
+    return {name: min(stock) / time for name, time in seconds.items() if stock}
+
+
 def speed_ups(results: Results) -> dict[str, float]:
     """Ours over the better stock mode, for each model that both ran."""
-    ratios = {}
-    for model, runs in results.items():
-        seconds = {name: run["seconds"] for name, run in runs.items() if "seconds" in run}
-        if "ours" in seconds and (stock := [seconds[name] for name in _STOCK if name in seconds]):
-            ratios[model] = min(stock) / seconds["ours"]
-    return ratios
+    speeds = {model: _over_stock(runs) for model, runs in results.items()}
+    return {model: each["ours"] for model, each in speeds.items() if "ours" in each}
 
 
 def table(results: Results) -> str:
@@ -60,10 +63,8 @@ def plot(results: Results, title: str, path: Path) -> None:
 
     speeds: dict[str, dict[int, float]] = {}
     for row, runs in enumerate(results.values()):
-        seconds = {name: run["seconds"] for name, run in runs.items() if "seconds" in run}
-        base = min((seconds[name] for name in _STOCK if name in seconds), default=None)
-        for name in seconds if base else ():
-            speeds.setdefault(name, {})[row] = base / seconds[name]
+        for name, speed in _over_stock(runs).items():
+            speeds.setdefault(name, {})[row] = speed
     figure = Figure(figsize=(9, 1.6 + 0.28 * len(results)), layout="constrained")
     axes = figure.subplots()
     for (name, by_row), marker in zip(speeds.items(), "sD^ov", strict=False):

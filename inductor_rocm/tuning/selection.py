@@ -112,8 +112,7 @@ class Selector:
         entry = self.timing(task, upcoming)
         if entry and entry.best:
             return entry.best.config
-        skip = frozenset(_ruled_out(entry, task)) if entry else frozenset()
-        return self._first_that_fits(task, skip)
+        return self._first_that_fits(task, _ruled_out(entry, task))
 
     def refitted(self, task: AnyTask, config: Config, variant: AnyTask) -> Any:
         """Return `config`, which is `task`'s best, unless it spills in `variant`.
@@ -124,8 +123,8 @@ class Selector:
             return config
         entry = self.timing(task)
         if not entry or not entry.best:
-            skip = frozenset(_ruled_out(entry, task) if entry else ())
-            return self._first_that_fits(variant, skip, (config, *task.shortlist.preferred))
+            by_rank = config, *task.shortlist.preferred
+            return self._first_that_fits(variant, _ruled_out(entry, task), by_rank)
         passed = (t for t in entry.trials if t.config and t.seconds and not t.is_fault)
         by_time = [trial.config for trial in sorted(passed, key=lambda t: t.seconds or 0)]
         return self._first_that_fits(variant, among=(config, *filter(None, by_time)))
@@ -201,15 +200,17 @@ def _why_library(entry: Entry, rivals: Rivals) -> str:
     return "; ".join(reasons) or "it was not timed against our kernel"
 
 
-def _ruled_out(entry: Entry, task: AnyTask) -> list[Config | None]:
+def _ruled_out(entry: Entry | None, task: AnyTask) -> frozenset[Config | None]:
     """What was not tried, or would only be slow, may still serve. What went wrong may not."""
+    if entry is None:
+        return frozenset()
     ours = [trial for trial in entry.trials if trial.config]
     faults = [trial for trial in ours if trial.is_fault and trial.outcome is not Outcome.TOO_BIG]
     # Where all configs spill none is run, and one that failed to build says little of the rest.
     outcomes = {trial.outcome for trial in ours}
     only_slow = Outcome.TOO_BIG in outcomes and not outcomes & {Outcome.WRONG, Outcome.TOO_FAST}
     if not faults or only_slow or not _is_finished(entry):
-        return [trial.config for trial in faults]
+        return frozenset(trial.config for trial in faults)
     raise NoWorkingKernel(
         f"no candidate for {task.problem} passed on {task.target.product}: {_faults(faults)}. "
         "Leave `kernels` and `blas` at 'auto', so that a library can serve if one works here."
