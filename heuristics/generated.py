@@ -1,4 +1,4 @@
-"""Keep a generated pointwise or reduction kernel's config within an AMD chip's limits."""
+"""Configs for a generated pointwise or reduction kernel, and an AMD chip's limits on them."""
 
 from __future__ import annotations
 
@@ -13,6 +13,11 @@ _MAX_XBLOCK = 4096  # Inductor drops a mask only where the size is a multiple of
 _VGPRS = 256  # that a wave can address
 _ROOMY_WAVES = 4  # one wave for each SIMD, so that it may use all the registers that a wave can
 
+# These come from ResNet-50's training step on an H200.
+_LEAST_ELEMENTS, _LEAST_COLUMNS = 2**20, 2**16  # smaller kernels need small blocks to fill the chip
+_SCALING_THREADS, _LOADED_AT_ONCE = 256, 8  # 16 bytes of 16-bit elements
+_COLUMN_TILES = ((64, 8), (128, 4))
+
 
 @dataclass(frozen=True)
 class Blocking:
@@ -22,6 +27,22 @@ class Blocking:
     num_warps: int
     waves_per_eu: int = 0
     loop_stages: int = 1
+
+
+def for_scaling_columns(elements: int, columns: int, wave_size: int) -> list[Blocking]:
+    """For a pointwise kernel that has several numbers for each column, as batch norm has.
+
+    A lane takes the same columns of two rows, and so loads those numbers once for both.
+    """
+    stride = _SCALING_THREADS * _LOADED_AT_ONCE
+    is_worth_timing = elements >= _LEAST_ELEMENTS and stride % columns == 0
+    return [Blocking({"XBLOCK": 2 * stride}, _SCALING_THREADS // wave_size)] * is_worth_timing
+
+
+def for_summing_columns(columns: int, wave_size: int) -> list[Blocking]:
+    """For a reduction down the columns. These tiles read whole cache lines of 16-bit rows."""
+    tiles = _COLUMN_TILES if columns >= _LEAST_COLUMNS else ()
+    return [Blocking({"XBLOCK": x, "R0_BLOCK": r}, x * r // 4 // wave_size) for x, r in tiles]
 
 
 @dataclass(frozen=True)

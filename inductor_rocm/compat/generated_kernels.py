@@ -1,4 +1,4 @@
-"""Fit the configs of our graphs' pointwise and reduction kernels to an AMD chip.
+"""Add configs to our graphs' pointwise and reduction kernels, and fit them to an AMD chip.
 
 A kernel's configs are made as its source is imported, perhaps in one of Inductor's compile workers.
 So in our graphs that source takes `decorators` for Inductor's `triton_heuristics`. They also
@@ -24,6 +24,7 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
 from inductor_rocm.compat import private_api
 from inductor_rocm.compat.first_launch import TimedKernel
+from inductor_rocm.compat.further_configs import further_blockings
 from inductor_rocm.compat.triton_fixes.decorators import DECORATORS, correcting
 from inductor_rocm.heuristics.chips import chip_of
 from inductor_rocm.heuristics.generated import Blocking, Limits
@@ -39,6 +40,7 @@ _MAX_DERIVED = 5  # builds, each of which at least halves what a thread holds
 class _Decorating(NamedTuple):
     """One of our kernels, while its configs are being made."""
 
+    heuristic: str
     memory_budget: int | None
     wave_size: int | None  # if its configs are fitted to an AMD chip
 
@@ -183,7 +185,8 @@ def _ours(name: str, memory_budget: int | None) -> Callable[..., Any]:
     def decorator(*args: Any, **kwargs: Any) -> Any:
         device = kwargs["triton_meta"]["device"]
         is_fitted = name in _HEURISTICS and is_amd(device)
-        token = _decorating.set(_Decorating(memory_budget, device.warp_size if is_fitted else None))
+        wave_size = device.warp_size if is_fitted else None
+        token = _decorating.set(_Decorating(name, memory_budget, wave_size))
         try:
             return (_template if name == "template" else getattr(stock, name))(*args, **kwargs)
         finally:
@@ -213,13 +216,11 @@ def _template(*, triton_meta: Any, **kwargs: Any) -> Any:
 def _cached_autotune(size_hints: Any, configs: list[Any], *args: Any, **kwargs: Any) -> Any:
     if (ours := _decorating.get()) is None:
         return _stock_cached_autotune(size_hints, configs, *args, **kwargs)
-    meta, limits = kwargs.get("inductor_meta") or {}, None
+    meta, device = kwargs.get("inductor_meta") or {}, kwargs["triton_meta"]["device"]
     # The blocks of a combined kernel, or of one with a matmul, have rules of their own.
-    if ours.wave_size and not (
-        "combo_grid_meta" in meta or kwargs["triton_meta"].get("native_matmul")
-    ):
-        limits = _limits(size_hints, configs[0], meta, ours.wave_size)
-        configs = [_with_blocking(each, limits.launchable(_blocking(each))) for each in configs]
+    is_plain = not ("combo_grid_meta" in meta or kwargs["triton_meta"].get("native_matmul"))
+    is_fitted = is_plain and ours.wave_size
+    limits = _limits(size_hints, configs[0], meta, device.warp_size) if is_fitted else None
 
     def autotuner(fn: Any, **arguments: Any) -> TimedKernel:
         is_static = re.search(r"^\s+xnumel = \d+$", fn.src, re.MULTILINE)
@@ -230,8 +231,17 @@ def _cached_autotune(size_hints: Any, configs: list[Any], *args: Any, **kwargs: 
         kernel.rows_argument = fn.arg_names.index("xnumel") if grows else None
         return kernel
 
+    def decorate(fn: Any) -> Any:
+        offered = list(configs)
+        if is_plain:
+            more = further_blockings(ours.heuristic, fn.src, size_hints, meta, device.warp_size)
+            offered += [_with_blocking(configs[0], each) for each in more]
+        if limits:
+            offered = [_with_blocking(x, limits.launchable(_blocking(x))) for x in offered]
+        return _stock_cached_autotune(size_hints, offered, *args, **kwargs)(fn)
+
     kwargs["caching_autotuner_cls"] = autotuner
-    return _stock_cached_autotune(size_hints, configs, *args, **kwargs)
+    return decorate
 
 
 def _num_warps(
