@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import gc
 import os
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -110,12 +111,13 @@ def captured(step: Step) -> Step:
 
 
 def latencies(work: Workload, steps: Mapping[str, Step], rounds: int = ROUNDS) -> dict[str, float]:
-    """The median time of a step among several in a row. The compilers take turns."""
-    samples = collections.defaultdict(list)
-    turns = collections.deque(steps)
+    """The median time of a step among several in a row. The compilers take turns.
+
+    Their order is shuffled, since at its power limit a card's clock depends on what ran before.
+    """
+    samples, order = collections.defaultdict(list), random.Random(0)
     for _ in range(rounds):
-        turns.rotate()
-        for compiler in turns:
+        for compiler in order.sample([*steps], len(steps)):
             work.rewind()
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             steps[compiler]()
