@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import os
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
@@ -39,6 +41,10 @@ def ranks_on_host() -> int:
 def share_of_processes() -> int:
     """Ranks divide Inductor's `compile_threads` between them."""
     return max(settings.compile_processes() // ranks_on_host(), 1)
+
+
+def await_any(builds: Iterable[Build], deadline: float) -> None:
+    wait(builds, None if deadline == math.inf else deadline - time.monotonic(), FIRST_COMPLETED)
 
 
 class Builder:

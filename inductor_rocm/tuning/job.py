@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import functools
 import itertools
-import math
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -18,7 +16,7 @@ from inductor_rocm.errors import KernelFault
 from inductor_rocm.runtime import memory
 from inductor_rocm.runtime.build_pool import BuildFailure
 from inductor_rocm.support.tables import format_bytes
-from inductor_rocm.tuning.builder import Build, Submit
+from inductor_rocm.tuning.builder import Build, Submit, await_any
 from inductor_rocm.tuning.operands import Operands
 from inductor_rocm.tuning.plan import Plan
 from inductor_rocm.tuning.problem import Problem
@@ -78,11 +76,6 @@ class Job:
         """Whether candidates are building or built, and have yet to be measured."""
         return bool(self._builds)
 
-    @property
-    def is_ready(self) -> bool:
-        """Whether `measure` would wait for no build."""
-        return all(build.done() for builds in self._builds.values() for build in builds)
-
     def _make_plan(self, limit: int | None) -> None:
         previous, available = self._plan, self._runtime.available_bytes(limit)
         self._plan = self._task.plan(available - self._task.workspace_bytes)
@@ -94,7 +87,7 @@ class Job:
         elif previous is None or previous.problem != self._plan.problem:
             # Times of different problems do not compare, so start afresh.
             self._trials = {key: trial for key, trial in self._trials.items() if trial.is_fault}
-            self._builds, self._best, self._timed = {}, None, self.problem
+            self._builds, self._built, self._best, self._timed = {}, {}, None, self.problem
             self._submit_first()
 
     def _submit_first(self) -> None:
@@ -131,7 +124,8 @@ class Job:
         """Await the builds, then check and time them. Running out of memory leads to a new plan."""
         self._libraries = libraries
         while self._has_entrants() and self._plan:
-            self._await_builds()
+            while unfinished := self.take_in_builds():
+                await_any(unfinished, self._deadline)
             if self._out_of_time():
                 self._stop(_OUT_OF_TIME)
             if not self._has_entrants():
@@ -148,18 +142,15 @@ class Job:
         unraced = len(self._libraries) > 1 and not self._trials.keys() >= {*self._libraries}
         return bool(self._builds) or (unraced and not self._reason)
 
-    def _await_builds(self) -> None:
-        """Leave only finished, good builds. Each that fails gives its place to the next in rank."""
+    def take_in_builds(self) -> list[Build]:
+        """Give the place of each that has failed to the next in rank. Return those to wait for."""
         while not self._out_of_time():
-            patience = None if self._deadline == math.inf else self._deadline - time.monotonic()
-            concurrent.futures.wait(itertools.chain(*self._builds.values()), patience)
-            failures = {
-                config: failure
-                for config, builds in self._builds.items()
-                if all(build.done() for build in builds) and (failure := self._collect(config))
-            }
+            unread = {c: builds for c, builds in self._builds.items() if c not in self._built}
+            unfinished = {c: [x for x in builds if not x.done()] for c, builds in unread.items()}
+            ended = (config for config in unread if not unfinished[config])
+            failures = {config: failure for config in ended if (failure := self._collect(config))}
             if not failures:
-                return
+                return [*itertools.chain(*unfinished.values())]
             for config, failure in failures.items():
                 del self._builds[config]
                 self._record(config, failure.outcome, detail=failure.detail)
@@ -167,6 +158,7 @@ class Job:
                     self._reason = failure.detail
             if not self._best and not self._reason:
                 self._replace(len(failures))
+        return []
 
     def _collect(self, config: Config) -> BuildFailure | None:
         """Keep a candidate whose builds have ended, or return what is wrong with it."""

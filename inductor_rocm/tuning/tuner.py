@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 import logging
 import math
 import os
@@ -30,6 +31,7 @@ from inductor_rocm.tuning.builder import (
     Builder,
     Spec,
     Submit,
+    await_any,
     ranks_on_host,
     share_of_processes,
 )
@@ -244,7 +246,7 @@ class Tuner:
         libraries = {key: self.rivals(task).names for key, task in batch.items()}
         try:
             for may_widen in (self._options.tune == "full", False):
-                for key, job in _as_they_are_built(dict(jobs)):
+                for key, job in _as_they_are_built(dict(jobs), deadline):
                     done = len(batch) - len(jobs)
                     _show(f"inductor_rocm: tuned {done} of {len(batch)}, now {job.problem}")
                     job.measure(libraries[key])
@@ -274,11 +276,14 @@ def _new_builder(runtime: Runtime) -> Builder:
     return Builder(share_of_processes(), for_launching=runtime.device.type != "cpu")
 
 
-def _as_they_are_built(jobs: dict[Key, Job]) -> Iterator[tuple[Key, Job]]:
-    """Those that are ready go first, so that they are timed while the others build."""
+def _as_they_are_built(jobs: dict[Key, Job], deadline: float) -> Iterator[tuple[Key, Job]]:
+    """Each is timed while the others build, and none waits its turn to replace a failed build."""
     while jobs:
-        key = max(jobs, key=lambda each: jobs[each].is_ready)
-        yield key, jobs.pop(key)
+        unfinished = {key: job.take_in_builds() for key, job in jobs.items()}
+        if ready := [key for key in jobs if not unfinished[key]]:
+            yield ready[0], jobs.pop(ready[0])
+        else:
+            await_any(itertools.chain(*unfinished.values()), deadline)
 
 
 def _show(progress: str) -> None:
