@@ -34,6 +34,7 @@ class Chooser:
         self._runtime, self._target = runtime, runtime.target
         self.considered: set[torch.fx.Node] = set()  # as members of a group
         self._gated: set[torch.fx.Node] = set()
+        self._inseparable: set[torch.fx.Node] = set()
         self._readers = functools.cache(readers_of)
 
     def task(self, problem: GemmProblem) -> GemmTask:
@@ -48,12 +49,13 @@ class Chooser:
     def select(self, task: GemmTask, surcharge: float) -> GemmConfig | LibraryChoice:
         if choice := keeping_subnormals(task, self._selector):
             return choice
-        upcoming = self.upcoming(task.problem.parts())
+        upcoming = self.upcoming(task.problem.parts() if task.may_gain_apart else ())
         return self._selector.select(task, library_surcharge=surcharge, upcoming=upcoming)
 
     def consider(self, group: Group) -> None:
         self.considered.update(group.nodes)
         self._gated.update(group.nodes if group.problem.gated else ())
+        self._inseparable.update(group.nodes if self._is_inseparable(group) else ())
 
     def epilogue_seconds(self, node: torch.fx.Node, problem: GemmProblem) -> float:
         """What a library loses because it cannot fuse an epilogue.
@@ -99,8 +101,13 @@ class Chooser:
         may_serve = bool(group.problem.siblings) and task.takes_siblings and bool(task.configs)
         return may_serve and group.looks_faster(self._target)
 
+    def _is_inseparable(self, group: Group) -> bool:
+        return not self.task(group.problem).may_gain_apart and self.is_worth_timing(group)
+
     def seconds_apart(self, group: Group) -> float:
         """A group that is not worth timing is not timed for this either."""
+        if self._is_inseparable(group):
+            return math.inf
         is_timed = not group.problem.siblings or self.is_worth_timing(group)
 
         def timing(problem: GemmProblem) -> Entry | None:
@@ -118,7 +125,7 @@ class Chooser:
         group = self.or_its_halves(group)
         together = [group.problem] if self.is_worth_timing(group) else []
         return [
-            *group.apart,
+            *(() if self._is_inseparable(group) else group.apart),
             *together,
             *([projection.task.problem] if projection else []),
         ]
@@ -126,17 +133,22 @@ class Chooser:
     def upcoming(self, first: Sequence[GemmProblem]) -> Iterator[Problem]:
         """Predict the problems that the graph will ask for, so that they are tuned together."""
         yield from first
-        grouped = set(self.considered)
+        grouped, inseparable = set(self.considered), set(self._inseparable)
         for node, matmul in later_matmuls(self._runtime.device, self._target.chip):
             if self.is_elementwise(matmul):
                 continue
-            yield (problem := matmul.problem())
+            problem, added = matmul.problem(), thin.added_to(node)
+            group = None if added or node in grouped else self.group(node, matmul)
+            if group:
+                grouped.update(group.nodes)
+                inseparable.update(group.nodes if self._is_inseparable(group) else ())
+            if node not in inseparable:
+                yield problem
             if self._options.library_allowed:
                 yield from (widening.problem for widening in self.task(problem).widenings)
             if padding := self.padding(node, problem):
                 yield padding.padded
-            if added := thin.added_to(node):
+            if added:
                 yield thin.with_thin(problem, added)
-            elif node not in grouped and (group := self.group(node, matmul)):
-                grouped.update(group.nodes)
+            if group:
                 yield from self.problems(group)

@@ -81,6 +81,11 @@ class GemmTask(Task[GemmProblem, GemmConfig]):
         return self.runtime.has_triton and self.options.kernels != "hip"
 
     @property
+    def may_gain_apart(self) -> bool:
+        """Whether its siblings are also timed one by one."""
+        return True
+
+    @property
     def widenings(self) -> Sequence[AnyTask]:
         """What must write the weights out before a library can read them."""
         return ()

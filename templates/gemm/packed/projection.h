@@ -25,22 +25,32 @@ DEVICE const T* address_in(const StagedRows<T, PITCH, RUN>& a, Index row, int k,
   return a.data + (row * PITCH + depth + depth / RUN * CHUNK);
 }
 
-template <class W_, class Finish> struct Part {
-  using W = W_;
+// One of the matmuls, and a column of it.
+template <class W, class Finish> struct Part {
   W weights;
   Finish finish;  // from a sum, its row and its column, to the result
+  int n;
 };
 
-template <class W, class Finish> DEVICE Part<W, Finish> part(const W& weights, const Finish& finish) {
-  return {weights, finish};
+template <class W, class Finish> DEVICE Part<W, Finish> part(const W& weights, const Finish& finish, int n) {
+  return {weights, finish, n};
 }
 
-// Call `use(part, n)` with the part that has a column, and with the column's number in that part.
+// Neighbouring matmuls that share their code. `at(column)` gives the `Part` that has that column.
+template <int COLUMNS_, class At> struct Run {
+  static constexpr int COLUMNS = COLUMNS_;
+  At at;
+  using W = decltype(at(0).weights);
+};
+
+template <int COLUMNS, class At> DEVICE Run<COLUMNS, At> run_of(const At& at) { return {at}; }
+
+// Call `use(part)` with the part that has a column.
 template <class Use, class First, class... Rest>
 DEVICE void with_part(int column, const Use& use, const First& first, const Rest&... rest) {
-  if constexpr (sizeof...(Rest) == 0) use(first, column);
-  else if (column < First::W::COLUMNS) use(first, column);
-  else with_part(column - First::W::COLUMNS, use, rest...);
+  if constexpr (sizeof...(Rest) == 0) use(first.at(column));
+  else if (column < First::COLUMNS) use(first.at(column));
+  else with_part(column - First::COLUMNS, use, rest...);
 }
 
 // The first column of a tile. In each PERIOD of the columns, each of the first DISTANCE has its
@@ -82,8 +92,8 @@ template <class... Types> struct Held {
 // `stage(meanwhile)` makes the rows of `a`, and calls `meanwhile` once its own loads are under way.
 // `emit(x, {element, partner})` gets each element of the result. `Config` is that of a `Stream`, with
 // TEAMS, COLUMNS, PERIOD and DISTANCE.
-template <template <class, class, class> class Lanes, class Config, class A, class Stage, class Emit, class... Parts>
-DEVICE void projection(const A& a, const Stage& stage, const Emit& emit, const Parts&... parts) {
+template <template <class, class, class> class Lanes, class Config, class A, class Stage, class Emit, class... Runs>
+DEVICE void projection(const A& a, const Stage& stage, const Emit& emit, const Runs&... runs) {
   using T = typename A::T;
   constexpr int BLOCK_N = Config::BLOCK_N, WAVES = Config::WAVES, TEAMS = Config::TEAMS, COLUMNS = Config::COLUMNS;
   constexpr int THREADS = TEAMS * WAVES * WAVE, SPAN = TEAMS * BLOCK_N;
@@ -93,17 +103,17 @@ DEVICE void projection(const A& a, const Stage& stage, const Emit& emit, const P
   const int wave = uniform(thread_id() / WAVE);
   const int tile = least(group_id() * TEAMS + wave / WAVES, (COLUMNS - 1) / BLOCK_N);
   const auto with_stream = [&](const auto& use) INLINED {
-    with_part(first_column<Config>(tile), [&](const auto& own, int n) INLINED {
-      use(Stream<Lanes, Config, A, decltype(own.weights)>{own.weights, n, 0});
-    }, parts...);
+    with_part(first_column<Config>(tile), [&](const auto& own) INLINED {
+      use(Stream<Lanes, Config, A, decltype(own.weights)>{own.weights, own.n, 0});
+    }, runs...);
   };
 
   // The first weights travel while the rows are made. They wait in registers that all parts share.
-  Held<typename Stream<Lanes, Config, A, typename Parts::W>::Units...> held;
+  Held<typename Stream<Lanes, Config, A, typename Runs::W>::Units...> held;
   stage([&]() INLINED {
     with_stream([&](const auto& stream) INLINED { held.put(stream.fetch(stream.own_first())); });
   });
-  (parts.weights.fill_tables(THREADS), ...);
+  (runs.at(0).weights.fill_tables(THREADS), ...);
   with_stream([&](const auto& stream) INLINED {
     stream.sum(a, 0, held.template get<decltype(stream.fetch(0))>(), by_wave[wave]);
   });
@@ -121,12 +131,12 @@ DEVICE void projection(const A& a, const Stage& stage, const Emit& emit, const P
     if (is_inside) {
 #pragma unroll
       for (int i = 0; i < WAVES; ++i) sum += by_wave[team * WAVES + i][m * BLOCK_N + n];
-      with_part(column, [&](const auto& own, int own_n) INLINED {
+      with_part(column, [&](const auto& own) INLINED {
         using W = decltype(own.weights);
         constexpr bool MAY_SPOIL = Lanes<Config, A, W>::CANCELS || Lanes<Config, A, W>::IN_STEP;
-        if (MAY_SPOIL && __builtin_expect(sum - sum != 0, 0)) sum = plain_sum(a, own.weights, m, own_n, 0, W::UNITS);
-        sum = own.finish(sum, m, own_n);
-      }, parts...);
+        if (MAY_SPOIL && __builtin_expect(sum - sum != 0, 0)) sum = plain_sum(a, own.weights, m, own.n, 0, W::UNITS);
+        sum = own.finish(sum, m, own.n);
+      }, runs...);
     }
     const float partner = bit_cast<float>(exchange_word<1>(bit_cast<int>(sum)));
     if (is_inside) emit(m * COLUMNS + column, Vector<T, 2>{{T(sum), T(partner)}});

@@ -103,12 +103,13 @@ class StreamedTask(projection.OnlyInHip, ExpertsTask):
         assert form.packing is not None
         assert unit is not None
         steps = zip(problem.weight_names, form.packing.steps, strict=True)
-        pointers = tuple(f"({name} + expert * {step})" for name, step in steps)
+        pointers = (f"({name} + expert * {step})" for name, step in steps)
+        decoder = hip_decoder.decoder(one.recipe, unit, one.torch_dtype, one.aligned)
         return templates.parsed(templates.text(_BODY)).render(
             T=cpp_type(one.torch_dtype),
             settings=projection.settings_of(config, problem.n.value, problem.pairing),
             lanes=packed.LANES[Lanes(config.lanes)][0],
-            decoder=hip_decoder.decoder(one.recipe, unit, one.torch_dtype, pointers, one.aligned),
+            decoder=decoder.text(one.recipe.n, pointers),
             is_picked=form.kind is Kind.PICKED,
             experts=form.experts,
             run=math.isqrt(form.experts),

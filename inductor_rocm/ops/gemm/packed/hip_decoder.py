@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+import string
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -48,12 +49,21 @@ _MANTISSA_BITS = {torch.float16: 8, torch.bfloat16: 7}  # that a byte can fill
 _MOST_TABLE_BYTES = 2048  # in LDS
 
 
+class Decoder(NamedTuple):
+    """Matrices with equal decoders differ only in their addresses and their numbers of columns."""
+
+    template: str
+    has_tables: bool  # in LDS, which it fills from one matrix's tensors
+
+    def text(self, columns: int, pointers: Iterable[str]) -> str:
+        """Define the class `Weights`, and its instance `weights`."""
+        casts = ", ".join(f"(const uint8_t*){each}" for each in pointers)
+        return string.Template(self.template).substitute(columns=columns, pointers=casts)
+
+
 @functools.lru_cache(maxsize=256)
-def decoder(
-    recipe: Recipe, unit: Unit, dtype: torch.dtype, names: Sequence[str], aligned: Sequence[bool]
-) -> str:
-    """Define the class `Weights`, and its instance `weights`. `names` are those of the pointers."""
-    return _Writer(recipe, unit, dtype, aligned).text(names)
+def decoder(recipe: Recipe, unit: Unit, dtype: torch.dtype, aligned: Sequence[bool]) -> Decoder:
+    return _Writer(recipe, unit, dtype, aligned).decoder()
 
 
 @functools.lru_cache(maxsize=256)
@@ -116,7 +126,7 @@ class _Writer:
         is_large = max(tensor.nbytes for tensor in recipe.tensors) >= 2**31
         self._offset_type = "uint64_t" if is_large else "uint32_t"
 
-    def text(self, names: Sequence[str]) -> str:
+    def decoder(self) -> Decoder:
         unit = self._unit
         factors, group, indices = _grouping(self._arithmetic, unit)
         number, gain, bias = self._number(factors.number)
@@ -124,7 +134,7 @@ class _Writer:
             name: x and self._expr(x) for name, x in factors._asdict().items() if name != "number"
         }
         sources = [*map(self._source, unit.sources)]
-        return templates.parsed(templates.text(TEMPLATE)).render(
+        template = templates.parsed(templates.text(TEMPLATE)).render(
             recipe=self._recipe,
             unit=unit,
             group=group,
@@ -133,7 +143,6 @@ class _Writer:
                 for each in indices_in(self._arithmetic.weight)
             ],
             indices=[self._field(field) for field in indices],
-            names=names,
             offset_type=self._offset_type,
             first_k=addresses.total(addresses.digits(unit.numbering, "number", "/")),
             sources=sources,
@@ -146,6 +155,7 @@ class _Writer:
             bias=bias,
             shared=shared,
         )
+        return Decoder(template, bool(self._tables))
 
     def _source(self, source: Source) -> dict[str, Any]:
         """The part of an address that is a multiple of the column gives a lane constant offsets."""

@@ -14,7 +14,7 @@ from inductor_rocm.heuristics.chips import Chip
 from inductor_rocm.heuristics.gemm.hip import CHUNK, HipGemmConfig
 from inductor_rocm.heuristics.gemm.packed import Lanes, StreamConfig
 from inductor_rocm.ops.gemm import hip_launches, launches
-from inductor_rocm.ops.gemm.packed import hip_decoder
+from inductor_rocm.ops.gemm.packed import hip_decoder, sharing
 from inductor_rocm.ops.gemm.packed.problem import PackedProblem
 from inductor_rocm.ops.gemm.packed.recipe import indices_in
 from inductor_rocm.ops.gemm.packed.triton_decoder import TileDecoder
@@ -38,7 +38,7 @@ LANES = {
     Lanes.PAIRS: ("PairLanes", "gemm/packed/pair_lanes.h"),
     Lanes.MATRIX: ("MatrixLanes", "gemm/packed/matrix_lanes.h"),
 }
-_WRITERS = ("addresses", "arithmetic", "units", "hip_decoder", "triton_decoder")
+_WRITERS = ("addresses", "arithmetic", "units", "hip_decoder", "sharing", "triton_decoder")
 _DEEPEST_TILED_UNIT, _WIDEST_TILED_UNIT = 32, 4
 
 HipConfig = StreamConfig | HipGemmConfig
@@ -106,16 +106,23 @@ def hip_launches_for(problem: PackedProblem, config: HipConfig, chip: Chip) -> l
         }
     dims = {name: measured(each, tensors) for name, each in measures.items()}
     tiles = [ceiling_quotient(part.n.value, config.block_n) for part in named.values()]
-    ends = itertools.pairwise(itertools.accumulate(tiles, initial=0))
+    starts = dict(zip(named, itertools.accumulate(tiles, initial=0), strict=False))
+    outputs = dict(zip(named, stored, strict=True))
+
+    def bias(name: str) -> str:
+        return f"float({name}[row * {name}_m + (column + i) * {name}_n])"
+
     described = [
         {
-            "decoder": unit_decoder(part, number, unit_for(part, config, chip)),
-            "bias": biases.get(number),
-            "output": output,
-            "first_tile": first,
-            "end_tile": end,
+            "place": sharing.place("tile", firsts := [starts[n] for n in each.parts]),
+            "tiles": (firsts[0], firsts[-1] + ceiling_quotient(each.widths[-1], config.block_n)),
+            "first_tile": sharing.own(firsts),
+            "columns": sharing.own(each.widths),
+            "decoder": each.weights,
+            "bias": biases and sharing.own(bias(biases[number]) for number in each.parts),
+            "outputs": [outputs[number] if number else None for number in each.parts],
         }
-        for (number, part), output, (first, end) in zip(named.items(), stored, ends, strict=True)
+        for each in shared_code(problem, config, chip)
     ]
     is_streamed, along_k = isinstance(config, StreamConfig), problem.layout[0] == "r"
     lanes, header = (
@@ -169,10 +176,10 @@ def settings(config: HipConfig) -> dict[str, int]:
     }
 
 
-def unit_decoder(part: PackedProblem, number: str, unit: Unit | None) -> str:
-    assert unit is not None
-    names = tuple(part.weight_names(number))
-    return hip_decoder.decoder(part.recipe, unit, part.torch_dtype, names, part.aligned)
+def shared_code(problem: PackedProblem, config: HipConfig, chip: Chip) -> list[sharing.Sharing]:
+    named = _named_parts(problem)
+    units = (unit_for(part, config, chip) for part in named.values())
+    return sharing.find_sharing(named, units, config.block_n)
 
 
 def headers(problem: PackedProblem) -> list[str]:

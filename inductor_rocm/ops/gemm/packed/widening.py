@@ -14,7 +14,7 @@ from inductor_rocm.codegen.template import HipTemplate
 from inductor_rocm.compat import settings
 from inductor_rocm.heuristics import GemmConfig
 from inductor_rocm.heuristics.gemm.hip import CHUNK, HipGemmConfig
-from inductor_rocm.ops.gemm.packed import launches, reference, sampling
+from inductor_rocm.ops.gemm.packed import hip_decoder, launches, reference, sampling
 from inductor_rocm.ops.gemm.packed.problem import PackedProblem
 from inductor_rocm.ops.gemm.packed.units import Unit, find_unit
 from inductor_rocm.tuning import verify
@@ -133,11 +133,12 @@ class WideningTask(Task[WideningProblem, GemmConfig]):
         matmul, unit = self.problem.matmul, self._unit(config)
         assert unit is not None
         threads = config.num_warps * self.target.chip.wave_size
+        decoder = hip_decoder.decoder(matmul.recipe, unit, matmul.torch_dtype, matmul.aligned)
         body = templates.parsed(templates.text(_IN_HIP)).render(
             T=cpp_type(matmul.torch_dtype),
             threads=threads,
             along_k=self._along_k,
-            decoder=launches.unit_decoder(matmul, "", unit),
+            decoder=decoder.text(matmul.recipe.n, matmul.weight_names()),
         )
         template = HipTemplate(
             name=NAME,

@@ -22,6 +22,7 @@ from inductor_rocm.heuristics.gemm.projection import (
 )
 from inductor_rocm.ops.gemm import hip_launches, launches
 from inductor_rocm.ops.gemm.packed import launches as packed
+from inductor_rocm.ops.gemm.packed import sharing
 from inductor_rocm.ops.gemm.packed.problem import PackedProblem
 from inductor_rocm.ops.gemm.packed.task import PackedTask
 from inductor_rocm.ops.gemm.projection.problem import ProjectionProblem
@@ -130,8 +131,16 @@ class ProjectionTask(OnlyInHip, PackedTask):
             down, across = (stride.value for stride in tensors[name].strides)
             return f"float({name}[m * {down} + n * {across}])"
 
-        named: Any = problem.named_parts()
-        units = {n: packed.unit_for(part, config, self.target.chip) for n, part in named.items()}
+        def described(each: sharing.Sharing) -> dict[str, object]:
+            *starts, columns = itertools.accumulate(each.widths, initial=0)
+            return {
+                "columns": columns,
+                "place": sharing.place("column", starts),
+                "first_column": sharing.own(starts),
+                "decoder": each.weights,
+                "bias": sharing.own(bias(f"bias{number}") for number in each.parts),
+            }
+
         along_k = problem.layout[0] == "r"
         return templates.parsed(templates.text(_BODY)).render(
             T=cpp_type(problem.torch_dtype),
@@ -141,10 +150,7 @@ class ProjectionTask(OnlyInHip, PackedTask):
             a_along_k=along_k,
             a_width=hip_launches.load_width(tensors["a"], -1 if along_k else -2),
             a_numbers=[each.value for each in (*tensors["a"].shape, *tensors["a"].strides)],
-            parts=[
-                {"decoder": packed.unit_decoder(part, n, units[n]), "bias": bias(f"bias{n}")}
-                for n, part in named.items()
-            ],
+            parts=[*map(described, packed.shared_code(problem, config, self.target.chip))],
         )
 
 
