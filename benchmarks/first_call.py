@@ -13,7 +13,7 @@ import os
 import statistics
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -45,10 +45,10 @@ def first_call(name: str, setup: Setup, backend: str, caches: Path, device: str 
     return time.perf_counter() - start
 
 
-def measure(name: str, setup: Setup, caches: Path) -> Times:
+def measure(name: str, setup: Setup, caches: Path, starts: Sequence[str]) -> Times:
     """A forked child has the imports, and nothing of the GPU or of an earlier compile."""
     times = {}
-    for start in STARTS:
+    for start in starts:
         for compiler, backend in BACKENDS.items():
             with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
                 timing = child.submit(first_call, name, setup, backend, caches / name / compiler)
@@ -57,7 +57,7 @@ def measure(name: str, setup: Setup, caches: Path) -> Times:
     return times
 
 
-def report(results: Mapping[str, Times]) -> str:
+def report(results: Mapping[str, Times], starts: Sequence[str] = STARTS) -> str:
     def ratio(name: str, start: str) -> float:
         return results[name][start, "ours"] / results[name][start, "stock"]
 
@@ -65,17 +65,18 @@ def report(results: Mapping[str, Times]) -> str:
         stock, ours = (results[name][start, compiler] for compiler in BACKENDS)
         return f"{ours:.1f} / {stock:.1f} = {ratio(name, start):.2f}"
 
-    rows = [[name, *(cell(name, start) for start in STARTS)] for name in results]
+    rows = [[name, *(cell(name, start) for start in starts)] for name in results]
     if names := [name for name in results if name != APART]:
-        means = (statistics.geometric_mean(ratio(x, start) for x in names) for start in STARTS)
+        means = (statistics.geometric_mean(ratio(x, start) for x in names) for start in starts)
         rows.append([f"geometric mean without {APART}", *(f"{mean:.2f}" for mean in means)])
-    return format_table(["model", *(f"{start}: ours / stock (s)" for start in STARTS)], rows)
+    return format_table(["model", *(f"{start}: ours / stock (s)" for start in starts)], rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", metavar="MODEL", help=f"default: {' '.join(SUITE)}")
     parser.add_argument("--cores", type=int, help="use only so many of the host's cores")
+    parser.add_argument("--cold", action="store_true", help="leave out the warm starts")
     parser.add_argument("--layers", type=int, help="cut the transformers to this depth")
     parser.add_argument("--caches", type=Path, help="leave the caches here, for `models.py`")
     args = parser.parse_args()
@@ -91,10 +92,11 @@ def main() -> None:
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
         print(child.submit(describe_machine).result(), flush=True)
     torch.backends.cudnn.allow_tf32 = False  # as in `models.py`, or it could not use these caches
-    setup = Setup(torch.bfloat16, args.layers)
+    setup, starts = Setup(torch.bfloat16, args.layers), STARTS[:1] if args.cold else STARTS
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as empty:
         caches = (args.caches or Path(empty)).absolute()
-        print(report({name: measure(name, setup, caches) for name in args.models or SUITE}))
+        results = {name: measure(name, setup, caches, starts) for name in args.models or SUITE}
+        print(report(results, starts))
 
 
 if __name__ == "__main__":

@@ -13,7 +13,8 @@ _FOLDER = Path(__file__).parent
 _JINJA_INCLUDE = re.compile(r'\s*{%- include "([\w/]+)" %}')
 _HIP_INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
 _DATA = "data: "
-_ENVIRONMENT = jinja2.Environment(undefined=jinja2.StrictUndefined)
+# A template is rendered too seldom to repay the optimiser.
+_ENVIRONMENT = jinja2.Environment(undefined=jinja2.StrictUndefined, optimized=False)
 _compiled = functools.cache(_ENVIRONMENT.compile)
 
 

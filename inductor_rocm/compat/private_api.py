@@ -61,7 +61,7 @@ _CHECKED: Mapping[str, str] = {
     "torch._inductor.ir:ExternKernel": "codegen",
     "torch._inductor.ir:FlexibleLayout": "allow_indexing",
     "torch._inductor.ir:IRNode": "get_free_symbol_uses get_operation_name",
-    "torch._inductor.ir:Loops": "has_large_inner_fn",
+    "torch._inductor.ir:Loops": "has_large_inner_fn inner_fn_opcount",
     "torch._inductor.ir:OperationBuffer": "get_outputs",
     "torch._inductor.ir:Reduction": "create",
     "torch._inductor.kernel.flex.flex_decoding": "get_split_k",
@@ -70,7 +70,7 @@ _CHECKED: Mapping[str, str] = {
         "_default check_bounds device_assert_async index_expr indirect_indexing load load_seed "
         "masked reduction store store_reduction"
     ),
-    "torch._inductor.ops_handler:OpCounterCSE": "_update_count",
+    "torch._inductor.ops_handler:OpCounterCSE": "_update_count getvalue",
     "torch._inductor.pattern_matcher:PatternMatcherPass": "apply",
     "torch._inductor.runtime.hints:DeviceProperties": "create",
     "torch._inductor.runtime.triton_helpers": "set_driver_to_cpu set_driver_to_gpu",

@@ -246,10 +246,11 @@ def _is_recorded(node: Node) -> bool:
     if node.op not in ("call_function", "call_method"):
         return False
     # A graph of `torch.export` has no such mark, and nor has one that Inductor is lowering.
-    is_traced = "example_value" in node.meta or _trace()[1] is not None
+    if "example_value" not in node.meta and _trace()[1] is None:
+        return False
     values = tree_leaves([traced_value(each) for each in (node, *node.all_input_nodes)])
     tensors = [*filter(torch.is_tensor, values)]
-    if not (is_traced and tensors) or isinstance(node.target, HigherOrderOperator):
+    if not tensors or isinstance(node.target, HigherOrderOperator):
         return False
     return not any(is_traceable_wrapper_subclass(x) or x.layout != torch.strided for x in tensors)
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Generic
 
 import torch
@@ -73,7 +74,8 @@ class Operands(Generic[P]):
 
     @functools.cached_property
     def _samples(self) -> list[verify.Sample]:
-        return verify.samples(self.problem, self.tensors)
+        with _one_thread():
+            return verify.samples(self.problem, self.tensors)
 
     def with_scratch(self, scratch: Mapping[str, Tensor]) -> Tensors:
         """The check uses the same memory, but only once a launch has finished."""
@@ -93,6 +95,17 @@ def randomise(memory: torch.Tensor, low: float, high: float, generator: torch.Ge
 
 def without_broadcast(tensor: torch.Tensor) -> torch.Tensor:
     return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+
+
+@contextlib.contextmanager
+def _one_thread() -> Iterator[None]:
+    """The builds keep every core busy, so a team of threads would wait for its slowest member."""
+    usual = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(usual)
 
 
 def _is_written(output: torch.Tensor) -> bool:

@@ -79,7 +79,7 @@ def sum_of_products(function: Callable[..., torch.Tensor], *operands: torch.Tens
     """Apply a function that only multiplies its operands and adds up the results."""
     least = _FLUSHED * torch.finfo(torch.float16).tiny
     return Expected(
-        function(*operands), function(*((x.abs() + least) ** 2 for x in operands)).sqrt()
+        function(*operands), function(*(x.abs().add_(least).square_() for x in operands)).sqrt()
     )
 
 

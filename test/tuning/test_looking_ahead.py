@@ -13,11 +13,12 @@ import torch
 import torch.nn.functional as F
 import triton
 from harness import DEVICE, assert_matches_eager, randn
+from packed_helpers import sampled
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from inductor_rocm import templates
 from inductor_rocm.cache import probes
-from inductor_rocm.cache.entry import Outcome
+from inductor_rocm.cache.entry import Outcome, Status
 from inductor_rocm.cache.store import Store
 from inductor_rocm.compat import compile as inductor
 from inductor_rocm.compat import triton_build
@@ -32,6 +33,7 @@ from inductor_rocm.runtime.build_pool import BuildFailure, BuildPool
 from inductor_rocm.runtime.emulated import EmulatedRuntime
 from inductor_rocm.runtime.hip.build import HipSpec
 from inductor_rocm.runtime.hip.source import KernelSource
+from inductor_rocm.tuning import verify
 from inductor_rocm.tuning.builder import Builder
 from inductor_rocm.tuning.tuner import Tuner
 from inductor_rocm.tuning.vendor import health, probe
@@ -77,6 +79,48 @@ def test_a_layer_is_foreseen_and_tuned_as_one_batch(rig, asked):
     assert_matches_eager(rig.compile(layer), layer, *layer_inputs())
     assert asked.batches == [asked.foreseen]
     assert any(" gates " in problem for problem in asked.foreseen)
+
+
+@pytest.mark.parametrize(("tune", "problems"), [("quick", 2), ("full", 4)])
+def test_packed_siblings_of_a_few_rows_are_timed_apart_only_in_full(rig, asked, tune, problems):
+    formats, tensors = zip(*(sampled("int4", n, 256) for n in (64, 32, 16)), strict=True)
+
+    def project(x, y, stored):
+        first, *siblings = (weight(*own) for weight, own in zip(formats, stored, strict=True))
+        return F.linear(y, first), *(F.linear(x, each) for each in siblings)
+
+    rig.compile(project, tune=tune)(randn(1, 256), randn(1, 256), tensors)
+    assert (asked.batches, len(asked.foreseen)) == ([asked.foreseen], problems)
+
+
+def test_a_failed_build_is_replaced_while_an_earlier_problem_still_builds(rig, monkeypatch):
+    first, second = (dense_problem((40, n, 512), "fp16", "rr", bias=False) for n in (48, 80))
+    builds, submit = [], Builder.submit
+
+    def planted(builder, spec):
+        """The first problem's three candidates fail only once the second's one is replaced."""
+        builds.append(concurrent.futures.Future())
+        if len(builds) == 4:
+            builds[3].set_result(BuildFailure(Outcome.FAILED, "planted"))
+        for held in builds[:3] if len(builds) == 7 else ():
+            held.set_result(BuildFailure(Outcome.FAILED, "planted"))
+        return builds[-1] if len(builds) <= 4 else submit(builder, spec)
+
+    monkeypatch.setattr(Builder, "submit", planted)
+    assert rig.tune(first, [second], time_budget=60).status is Status.COMPLETE
+
+
+def test_references_take_one_thread_and_leave_the_count_as_it_was(rig, monkeypatch):
+    seen, samples, before = [], verify.samples, torch.get_num_threads()
+    monkeypatch.setattr(
+        verify, "samples", lambda *args: seen.append(torch.get_num_threads()) or samples(*args)
+    )
+    torch.set_num_threads(3)
+    try:
+        rig.tune(dense_problem((40, 48, 512), "fp16", "rr", bias=False))
+        assert (seen, torch.get_num_threads()) == ([1], 3)
+    finally:
+        torch.set_num_threads(before)
 
 
 def test_an_outer_product_is_neither_tuned_nor_probed_for(rig, asked):

@@ -74,7 +74,8 @@ def reference(
         weights = gather(w, [channels])
 
     def convolve(windows: torch.Tensor, weights: torch.Tensor, *bias: torch.Tensor) -> torch.Tensor:
-        return sum(bias, torch.einsum("bc...t,ct->bc...", windows[:, group], weights))
+        by_group = torch.einsum("bg...t,ct->bgc...", windows, weights)
+        return sum(bias, by_group[:, group, torch.arange(len(channels), device="cpu")])
 
     bias = [gather(tensors["bias"], where)] if "bias" in tensors else []
     return sum_of_products(convolve, windows.flatten(2 + rank), weights.flatten(1), *bias)

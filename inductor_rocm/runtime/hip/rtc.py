@@ -41,7 +41,7 @@ class _RuntimeCompiler:
         """A worker without PyTorch could not find the libraries by itself."""
         return _reopen, (type(self), self._library._name, self._companions)
 
-    @property
+    @functools.cached_property
     def identity(self) -> str:
         # hipRTC gives one version for many releases, so its files count too.
         paths = map(Path, map(os.path.realpath, (self._library._name, *self._companions)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
@@ -69,11 +70,9 @@ class WeightsProblem(ConvProblem):
 
     def reference(self, tensors: Tensors, output: str, where: Where) -> Expected:
         (rows, columns, *taps), fine, coarse = where, tensors["fine"], tensors["coarse"]
-        found = []
-        for row in rows:
-            window = verify.gather(
-                fine, [None, row // self.group_coarse * self.group_fine + columns]
-            )
+        found, groups = [], rows // self.group_coarse
+        for group in groups.unique():
+            window = verify.gather(fine, [None, group * self.group_fine + columns])
             for dim, (axis, chosen) in enumerate(zip(self.axes, taps, strict=True)):
                 pixels, at = torch.arange(coarse.size(2 + dim), device="cpu"), 2 + 2 * dim
                 sources = axis.sources(pixels, window.size(at), transposed=False)[:, chosen]
@@ -81,11 +80,10 @@ class WeightsProblem(ConvProblem):
                 window = window.movedim((-2, -1), (at, at + 1))
             # [image, channel, pixel, tap, pixel, tap...] to [channel, tap..., term]
             window = window.permute(*range(1, window.dim(), 2), *range(0, window.dim(), 2))
-            factors = verify.gather(coarse, [None, row[None]]).flatten()
-            found.append(
-                verify.sum_of_products(torch.matmul, window.flatten(1 + len(taps)), factors)
-            )
-        return Expected(*map(torch.stack, zip(*found, strict=True)))
+            factors = verify.gather(coarse, [None, rows[groups == group]]).movedim(1, 0).flatten(1)
+            multiply = functools.partial(torch.einsum, "...t,rt->r...")
+            found.append(verify.sum_of_products(multiply, window.flatten(1 + len(taps)), factors))
+        return Expected(*map(torch.cat, zip(*found, strict=True)))
 
     def weights_shape(self) -> WeightsShape:
         """What is ranked. Like the cache's key, it knows only the bucket of the image's size."""
