@@ -52,6 +52,7 @@ class HipTemplate:
     body: str
     dynamic_lds_bytes: int = 0
     writes: Sequence[str] = ()  # the operands that it fills by itself
+    has_few_sums: bool = False  # so few for each lane that an epilogue is most unlikely to spill
     hands_pairs: bool = False
     staging: Staging | None = None
 

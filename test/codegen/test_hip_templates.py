@@ -12,6 +12,7 @@ from torch.utils._sympy.functions import CeilDiv
 import inductor_rocm
 from inductor_rocm.codegen.fuser.fuser import Fuser
 from inductor_rocm.codegen.inductor import templates as hip_templates
+from inductor_rocm.codegen.inductor.absorbing import Absorber
 from inductor_rocm.codegen.template import HipTemplate, template_source
 from inductor_rocm.compat import ir
 
@@ -100,16 +101,53 @@ def test_other_consumers_get_kernels_of_their_own(arch, launched):
     assert launched.generated_triton
 
 
-@on("gfx942")
-def test_an_epilogue_that_adds_spills_is_refused(arch, launched, monkeypatch):
-    build = Fuser.try_build
+@pytest.fixture(params=[False, True], ids=["many sums", "few sums"])
+def abs_spills(request, monkeypatch):
+    """With few sums, that comes to light only after fusion."""
+    build, plain = Fuser.try_build, template
 
     def spilling(self, source, device):
         return dataclasses.replace(build(self, source, device), spills=3 * ("fabs" in source.text))
 
     monkeypatch.setattr(Fuser, "try_build", spilling)
+    monkeypatch.setitem(
+        globals(), "template", lambda n: dataclasses.replace(plain(n), has_few_sums=request.param)
+    )
+
+
+@on("gfx942")
+def test_an_epilogue_that_adds_spills_is_refused(arch, launched, abs_spills):
     check(lambda a: outer_sum(a, a).abs(), arch, randn(40))
     assert [each.source.template for each in launched.hip] == ["outer_sum", None]
+
+
+@on("gfx1100")
+@pytest.mark.parametrize("kernels", ["auto", "hip"])
+def test_a_refused_epilogue_still_finds_its_operands(arch, kernels, launched, abs_spills):
+    def layers(a, residual):
+        b, shift = a.cumsum(0), residual.cumsum(1)  # the first launch is their last use
+        y = outer_sum(b, b).abs()
+        first, second = y + shift, (y * b).view(20, 80).float()
+        return outer_sum(first[3], second[1, :40].half()).abs() - first, second
+
+    a, residual = (randn(*size).sign() for size in ((40,), (40, 40)))
+    check(layers, arch, a, residual, kernels=kernels)
+    templates = [each.source for each in launched.hip if each.source.template]
+    assert ["fabs" in each.text for each in templates] == [False, False]
+
+
+@on("gfx1100")
+def test_with_few_sums_fusion_waits_for_no_build(arch, launched, monkeypatch):
+    plain, build, is_fusing = template, Fuser.try_build, []
+    monkeypatch.setitem(
+        globals(), "template", lambda n: dataclasses.replace(plain(n), has_few_sums=True)
+    )
+    monkeypatch.setattr(Absorber, "before_fusion", lambda _: is_fusing.append(True))
+    monkeypatch.setattr(Absorber, "after_fusion", lambda _: is_fusing.append(False))
+    waits = []
+    monkeypatch.setattr(Fuser, "try_build", lambda *a: waits.append(is_fusing[-1]) or build(*a))
+    check(lambda a: outer_sum(a, a).abs(), arch, randn(40))
+    assert (waits, len(launched.hip)) == ([False], 1)
 
 
 @on("gfx1100")

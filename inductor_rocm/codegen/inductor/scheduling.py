@@ -18,7 +18,7 @@ from torch._inductor import config, metrics
 from torch._inductor.codegen.common import BackendFeature, Kernel
 from torch._inductor.codegen.cuda_combined_scheduling import CUDACombinedScheduling
 from torch._inductor.codegen.triton import TritonScheduling
-from torch._inductor.scheduler import Scheduler
+from torch._inductor.scheduler import FusedSchedulerNode, Scheduler
 from torch._inductor.utils import get_fused_kernel_name, get_kernel_metadata
 from torch._inductor.virtualized import V
 from torch._ops import OpOverload
@@ -116,19 +116,24 @@ class _HipScheduling:
         return self._stock.can_fuse_horizontal(first, second) and self._may_fuse(first, second)
 
     def _may_fuse(self, first: Any, second: Any) -> bool:
-        """A HIP template takes an epilogue that the fuser can express, if it adds no spills."""
+        """Where the answer is all but sure, the build is awaited only as the kernel is written."""
         if not is_hip_template(first):
             return not is_hip_template(second)
+        is_likely = first.get_template_node().template.has_few_sums
+        return self._takes(first.get_nodes(), second.get_nodes(), builds=not is_likely)
+
+    def _takes(self, kernel: Sequence[Any], epilogue: Sequence[Any], *, builds: bool) -> bool:
+        """A HIP template takes an epilogue that the fuser can express, if it adds no spills."""
 
         def spills(nodes: Sequence[Any]) -> int:
             source, _ = render(nodes, self._local_buffers(nodes))
-            return self._fuser.try_build(source, first.get_device()).spills
+            return self._fuser.try_build(source, nodes[0].get_device()).spills if builds else 0
 
         try:
-            after = spills([*first.get_nodes(), *second.get_nodes()])
-            return not after or after <= spills(first.get_nodes())
+            after = spills([*kernel, *epilogue])
+            return not after or after <= spills(kernel)
         except Unsupported as refusal:
-            log.info("%s is not fused into a template: %s", second.get_name(), refusal)
+            log.info("%s is not fused into a template: %s", epilogue[0].get_name(), refusal)
             return False
 
     def codegen_template(
@@ -136,6 +141,16 @@ class _HipScheduling:
     ) -> Any:
         if not is_hip_template(template):
             return self._stock.codegen_template(template, epilogue, prologue, *args, **kwargs)
+        is_unchecked = epilogue and template.node.template.has_few_sums
+        if is_unchecked and not self._takes([template], epilogue, builds=True):
+            self._emit_template(template, [], prologue)
+            self.codegen_node(FusedSchedulerNode(self._scheduler, epilogue))
+        else:
+            self._emit_template(template, epilogue, prologue)
+        self._scheduler.free_buffers()
+        return None
+
+    def _emit_template(self, template: Any, epilogue: Any, prologue: Any) -> None:
         nodes = [*prologue, template, *epilogue]
         local = self._local_buffers(nodes)
         source, arguments = render([template, *epilogue], local)
@@ -143,8 +158,6 @@ class _HipScheduling:
         name = V.graph.wrapper_code.src_to_kernel.get(key)
         new = None if name else source
         self._emit(_BuiltGroup(nodes, local, {}, key, name or _name("tem", nodes), new, arguments))
-        self._scheduler.free_buffers()
-        return None
 
     def codegen_node(self, node: Any) -> None:
         if generated := getattr(node, "generated", None):  # several, side by side

@@ -54,6 +54,7 @@ def hip_launch(problem: GemmProblem, config: HipGemmConfig, chip: Chip) -> HipLa
         threads=config.num_warps * chip.wave_size,
         headers=[_LOOPS[loop]],
         max_width=store_width(problem, held),
+        has_few_sums=loop == "few_row",
         body=body(problem, config, {name: d.value for name, d in dims.items() if not d.dynamic}),
     )
     return HipLaunch(

@@ -148,6 +148,7 @@ def hip_launches_for(problem: PackedProblem, config: HipConfig, chip: Chip) -> l
         threads=config.num_warps * chip.wave_size,
         headers=[*headers(problem), header],
         max_width=hip_launches.store_width(problem, held),
+        has_few_sums=is_streamed,
         body=body,
         writes=stored[1:],
     )
