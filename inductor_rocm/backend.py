@@ -78,11 +78,16 @@ def _emulates(backend: str | None, options: Mapping[str, Any]) -> bool:
     return True
 
 
+def _tracing() -> contextlib.AbstractContextManager[None]:
+    head_start.begin()
+    return without_full_collections()
+
+
 compile_graph = _Backend()
 inductor_fixes.claim(lambda backend: backend == compile_graph.__name__)
 with private_api.named():
     virtual_tracing.claim(_emulates)
-    inductor.before_tracing(head_start.begin)
+    inductor.around_tracing(_tracing)
 
 
 def compile_with(

@@ -87,9 +87,11 @@ def copy_of_graph(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
     return copy.deepcopy(module, {id(x): x for x in tree_leaves(kept) if isinstance(x, shared)})
 
 
-def before_tracing(call: Callable[[], None]) -> None:
-    """Call this whenever Dynamo starts on a frame, until `torch.compiler.reset()`."""
-    torch._dynamo.on_compile_start(lambda _: call())
+def around_tracing(scope: Callable[[], contextlib.AbstractContextManager[object]]) -> None:
+    """Enter one whenever Dynamo compiles a frame, until `torch.compiler.reset()`."""
+    entered = contextlib.ExitStack()
+    torch._dynamo.on_compile_start(lambda _: entered.enter_context(scope()))
+    torch._dynamo.on_compile_end(lambda _: entered.close())
 
 
 def hash_torch() -> None:

@@ -44,8 +44,8 @@ def _hash_sources() -> None:
     usual = sys.getswitchinterval()
     sys.setswitchinterval(min(usual, _SWITCH_SECONDS))
     try:
-        triton_build.warm_up()
-        inductor.hash_torch()
+        for thread in [_start(triton_build.warm_up), _start(inductor.hash_torch)]:
+            thread.join()
     finally:
         sys.setswitchinterval(usual)
 

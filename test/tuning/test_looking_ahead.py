@@ -14,9 +14,10 @@ import torch.nn.functional as F
 import triton
 from harness import DEVICE, assert_matches_eager, randn
 from packed_helpers import sampled
+from torch._dynamo.comptime import comptime
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from inductor_rocm import templates
+from inductor_rocm import backend, templates
 from inductor_rocm.cache import probes
 from inductor_rocm.cache.entry import Outcome, Status
 from inductor_rocm.cache.store import Store
@@ -139,6 +140,22 @@ def test_full_collections_wait_for_the_end_of_a_compile(rig, asked, monkeypatch)
     rig.compile(torch.mm)(randn(40, 64), randn(64, 48))
     assert seen[-1][:2] == before[:2]
     assert seen[-1][2] > 10**6
+    assert gc.get_threshold() == before
+
+
+def test_full_collections_also_wait_while_dynamo_traces_even_if_it_fails():
+    seen, before = [], gc.get_threshold()
+
+    def failing(x):
+        comptime(lambda _: seen.append(gc.get_threshold()[2]))
+        return x @ x.sum()
+
+    torch.compiler.reset()
+    inductor.around_tracing(backend._tracing)
+    with pytest.raises(Exception, match="at least 1D"):
+        torch.compile(failing, backend="inductor_rocm")(torch.ones(2))
+    torch.compiler.reset()
+    assert seen[0] > 10**6
     assert gc.get_threshold() == before
 
 
