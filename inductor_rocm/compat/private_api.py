@@ -65,6 +65,7 @@ _CHECKED: Mapping[str, str] = {
     "torch._inductor.ir:OperationBuffer": "get_outputs",
     "torch._inductor.ir:Reduction": "create",
     "torch._inductor.kernel.flex.flex_decoding": "get_split_k",
+    "torch._inductor.lowering": "_max_pool_with_offsets",
     "torch._inductor.metrics": "generated_kernel_count",
     "torch._inductor.ops_handler:DefaultHandler": (
         "_default check_bounds device_assert_async index_expr indirect_indexing load load_seed "

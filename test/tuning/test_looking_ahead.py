@@ -146,13 +146,16 @@ def test_full_collections_wait_for_the_end_of_a_compile(rig, asked, monkeypatch)
 def test_full_collections_also_wait_while_dynamo_traces_even_if_it_fails():
     seen, before = [], gc.get_threshold()
 
+    def note(_):
+        seen.append(gc.get_threshold()[2])
+
     def failing(x):
-        comptime(lambda _: seen.append(gc.get_threshold()[2]))
+        comptime(note)
         return x @ x.sum()
 
     torch.compiler.reset()
     inductor.around_tracing(backend._tracing)
-    with pytest.raises(Exception, match="at least 1D"):
+    with pytest.raises(Exception, match="fake tensor"):
         torch.compile(failing, backend="inductor_rocm")(torch.ones(2))
     torch.compiler.reset()
     assert seen[0] > 10**6

@@ -15,6 +15,7 @@ from inductor_rocm.compat import hooks
 from inductor_rocm.compat.inductor_fixes import (  # noqa: F401  # importing registers the fixes
     arg_reductions,
     asserts,
+    average_pooling,
     code_pages,
     complex_numbers,
     grouped_shapes,
@@ -22,12 +23,12 @@ from inductor_rocm.compat.inductor_fixes import (  # noqa: F401  # importing reg
     index_folding,
     integer_bounds,
     integer_decompositions,
+    max_pooling,
     needed_copies,
     negation,
     neutral_operands,
     overwritten_inputs,
     patterns,
-    pooling,
     reductions,
     returned_views,
     saved_outputs,
@@ -59,7 +60,7 @@ def while_tracing() -> Iterator[None]:
 @contextlib.contextmanager
 def while_lowering() -> Iterator[None]:
     """In force while one graph is lowered and its code is generated."""
-    modules = complex_numbers, index_folding, pooling, reductions
+    modules = average_pooling, complex_numbers, index_folding, max_pooling, reductions
     lowerings = {op: fix for module in modules for op, fix in module.LOWERINGS.items()}
     with while_tracing(), hooks.lowerings_in_force(lowerings):
         yield
@@ -73,5 +74,6 @@ def _install() -> None:
         setattr(owner, name, kind(function) if kind else function)
     hidden_matmuls.install()
     integer_decompositions.install()
+    max_pooling.install()
     unique.install()
     weight_norm.install()
