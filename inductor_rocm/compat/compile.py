@@ -90,7 +90,11 @@ def copy_of_graph(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
 def around_tracing(scope: Callable[[], contextlib.AbstractContextManager[object]]) -> None:
     """Enter one whenever Dynamo compiles a frame, until `torch.compiler.reset()`."""
     entered = contextlib.ExitStack()
-    torch._dynamo.on_compile_start(lambda _: entered.enter_context(scope()))
+
+    def enter(_: object) -> None:
+        entered.enter_context(scope())
+
+    torch._dynamo.on_compile_start(enter)
     torch._dynamo.on_compile_end(lambda _: entered.close())
 
 

@@ -233,7 +233,7 @@ def _cached_autotune(size_hints: Any, configs: list[Any], *args: Any, **kwargs: 
 
     def decorate(fn: Any) -> Any:
         offered = list(configs)
-        if is_plain:
+        if is_plain and device.warp_size:
             more = further_blockings(ours.heuristic, fn.src, size_hints, meta, device.warp_size)
             offered += [_with_blocking(configs[0], each) for each in more]
         if limits:

@@ -61,6 +61,7 @@ class Job:
         self._builds: dict[Config, list[Build]] = {}  # of each of its kernels
         self._built: dict[Config, Candidate] = {}
         self._best: Config | None = None
+        self._replacements_left = _MAX_REPLACEMENTS
         self._libraries: Sequence[str | None] = ()
         self._plan: Plan[Any] | None = None
         self._timed = task.problem  # what the times on record were taken on
@@ -173,8 +174,10 @@ class Job:
         return None
 
     def _replace(self, count: int) -> None:
-        if sum(trial.is_fault for trial in self._trials.values()) <= _MAX_REPLACEMENTS:
-            self._submit(self._task.configs, count)
+        """The same configs are tried in whatever order their builds end."""
+        count = min(count, self._replacements_left)
+        self._replacements_left -= count
+        self._submit(self._task.configs, count)
 
     def _try_contest(self, plan: Plan[Any]) -> bool:
         try:

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Generic
 
 import torch
@@ -102,6 +103,8 @@ def _one_thread() -> Iterator[None]:
     """The builds keep every core busy, so a team of threads would wait for its slowest member."""
     usual = torch.get_num_threads()
     torch.set_num_threads(1)
+    with ThreadPoolExecutor(1) as elsewhere:  # that was also the count for any thread yet to start
+        elsewhere.submit(torch.set_num_threads, usual)
     try:
         yield
     finally:

@@ -36,6 +36,7 @@ from inductor_rocm.runtime.hip.build import HipSpec
 from inductor_rocm.runtime.hip.source import KernelSource
 from inductor_rocm.tuning import verify
 from inductor_rocm.tuning.builder import Builder
+from inductor_rocm.tuning.job import Job
 from inductor_rocm.tuning.tuner import Tuner
 from inductor_rocm.tuning.vendor import health, probe
 
@@ -91,7 +92,7 @@ def test_packed_siblings_of_a_few_rows_are_timed_apart_only_in_full(rig, asked, 
         return F.linear(y, first), *(F.linear(x, each) for each in siblings)
 
     rig.compile(project, tune=tune)(randn(1, 256), randn(1, 256), tensors)
-    assert (asked.batches, len(asked.foreseen)) == ([asked.foreseen], problems)
+    assert (asked.batches[0], len(asked.foreseen)) == (asked.foreseen, problems)
 
 
 def test_a_failed_build_is_replaced_while_an_earlier_problem_still_builds(rig, monkeypatch):
@@ -111,15 +112,57 @@ def test_a_failed_build_is_replaced_while_an_earlier_problem_still_builds(rig, m
     assert rig.tune(first, [second], time_budget=60).status is Status.COMPLETE
 
 
-def test_references_take_one_thread_and_leave_the_count_as_it_was(rig, monkeypatch):
+@pytest.mark.parametrize("held", [0, 1, 2])
+def test_as_many_configs_are_tried_however_their_failures_are_spread(rig, held, monkeypatch):
+    builds = []
+
+    def failing(builder, spec):
+        """Some of the first three end only once another has been replaced."""
+        builds.append(concurrent.futures.Future())
+        for build in builds[held if len(builds) <= 3 else 0 :]:
+            if not build.done():
+                build.set_result(BuildFailure(Outcome.TOO_BIG, "planted"))
+        return builds[-1]
+
+    monkeypatch.setattr(Builder, "submit", failing)
+    rig.tune(dense_problem((40, 48, 512), "fp16", "rr", bias=False))
+    assert len(builds) == 3 + 8
+
+
+@pytest.mark.parametrize("failing", ["hip", "all"])
+def test_packed_siblings_are_timed_apart_if_no_stream_serves_them(rig, failing, monkeypatch):
+    formats, tensors = zip(*(sampled("int4", n, 256) for n in (64, 32, 16)), strict=True)
+    batches, collect, tune = [], Job._collect, Tuner._tune
+
+    def planted(job, config):
+        fails = job.problem.siblings and (failing == "all" or str(config).startswith("hip"))
+        return BuildFailure(Outcome.FAILED, "planted") if fails else collect(job, config)
+
+    def project(x, stored):
+        layers = zip(formats, stored, strict=True)
+        return [F.linear(x, weight(*own, dtype=x.dtype)) for weight, own in layers]
+
+    monkeypatch.setattr("inductor_rocm.tuning.job._COUNTS", {"quick": (1, 1)})
+    monkeypatch.setattr("inductor_rocm.tuning.job._MAX_REPLACEMENTS", 0)
+    monkeypatch.setattr(Job, "_collect", planted)
+    monkeypatch.setattr(Tuner, "_tune", lambda *a: batches.append(len(a[1])) or tune(*a))
+    assert_matches_eager(rig.compile(project), project, randn(1, 256) / 8, tensors)
+    assert batches == [1, 3]
+
+
+def test_references_take_one_thread_and_leave_other_threads_their_count(rig, monkeypatch):
     seen, samples, before = [], verify.samples, torch.get_num_threads()
-    monkeypatch.setattr(
-        verify, "samples", lambda *args: seen.append(torch.get_num_threads()) or samples(*args)
-    )
+
+    def noting(*args):
+        with concurrent.futures.ThreadPoolExecutor(1) as new:
+            seen.extend([torch.get_num_threads(), new.submit(torch.get_num_threads).result()])
+        return samples(*args)
+
+    monkeypatch.setattr(verify, "samples", noting)
     torch.set_num_threads(3)
     try:
         rig.tune(dense_problem((40, 48, 512), "fp16", "rr", bias=False))
-        assert (seen, torch.get_num_threads()) == ([1], 3)
+        assert (seen, torch.get_num_threads()) == ([1, 3], 3)
     finally:
         torch.set_num_threads(before)
 

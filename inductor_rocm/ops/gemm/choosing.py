@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
@@ -49,13 +50,17 @@ class Chooser:
     def select(self, task: GemmTask, surcharge: float) -> GemmConfig | LibraryChoice:
         if choice := keeping_subnormals(task, self._selector):
             return choice
-        upcoming = self.upcoming(task.problem.parts() if task.may_gain_apart else ())
+        upcoming = self.upcoming(() if _stays_whole(task) else task.problem.parts())
         return self._selector.select(task, library_surcharge=surcharge, upcoming=upcoming)
 
     def consider(self, group: Group) -> None:
         self.considered.update(group.nodes)
         self._gated.update(group.nodes if group.problem.gated else ())
         self._inseparable.update(group.nodes if self._is_inseparable(group) else ())
+
+    def separate(self, group: Group) -> None:
+        """From now on its matmuls are expected one by one."""
+        self._inseparable.difference_update(group.nodes)
 
     def epilogue_seconds(self, node: torch.fx.Node, problem: GemmProblem) -> float:
         """What a library loses because it cannot fuse an epilogue.
@@ -102,12 +107,15 @@ class Chooser:
         return may_serve and group.looks_faster(self._target)
 
     def _is_inseparable(self, group: Group) -> bool:
-        return not self.task(group.problem).may_gain_apart and self.is_worth_timing(group)
+        return _stays_whole(self.task(group.problem)) and self.is_worth_timing(group)
 
     def seconds_apart(self, group: Group) -> float:
         """A group that is not worth timing is not timed for this either."""
         if self._is_inseparable(group):
-            return math.inf
+            best: Any = entry.best if (entry := self.timing(group.problem)) else None
+            if best and not self.task(group.problem).may_gain_apart(best.config):
+                return math.inf
+            self._selector.timing(self.task(group.apart[0]), group.apart)
         is_timed = not group.problem.siblings or self.is_worth_timing(group)
 
         def timing(problem: GemmProblem) -> Entry | None:
@@ -152,3 +160,9 @@ class Chooser:
                 yield thin.with_thin(problem, added)
             if group:
                 yield from self.problems(group)
+
+
+def _stays_whole(task: GemmTask) -> bool:
+    """Whether it has siblings that will not be timed one by one, if its best-ranked config wins."""
+    first = task.configs[:1] if task.problem.siblings else ()
+    return not all(map(task.may_gain_apart, first))

@@ -163,6 +163,7 @@ class _GemmLowering:
             return None
         results = self._as_projection(group) or self._as_group(chooser.or_its_halves(group))
         if not results:
+            chooser.separate(group)
             return None
         self._launched |= dict(zip(group.nodes[1:], results[1:], strict=True))
         return results[0]

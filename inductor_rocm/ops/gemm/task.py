@@ -80,9 +80,8 @@ class GemmTask(Task[GemmProblem, GemmConfig]):
         """Only Triton's kernel computes a gated pair."""
         return self.runtime.has_triton and self.options.kernels != "hip"
 
-    @property
-    def may_gain_apart(self) -> bool:
-        """Whether its siblings are also timed one by one."""
+    def may_gain_apart(self, config: GemmConfig) -> bool:
+        """Whether its siblings are also timed one by one, if this is its best config."""
         return True
 
     @property

@@ -88,12 +88,9 @@ class PackedTask(GemmTask):
         """With a few rows, HIP's siblings are faster than Triton's gated pair."""
         return super().takes_gates and not (self.streams and self.shortlist.others)
 
-    @property
-    def may_gain_apart(self) -> bool:
+    def may_gain_apart(self, config: GemmConfig) -> bool:
         """With a few rows no library competes, and one kernel streams one matrix or several."""
-        problem = self.problem
-        is_few = problem.m.value <= MATRIX_SIDE and bool(problem.siblings)
-        is_streamed = is_few and any(isinstance(x, StreamConfig) for x in self.configs[:1])
+        is_streamed = isinstance(config, StreamConfig) and self.problem.m.value <= MATRIX_SIDE
         return self.options.tune == "full" or not is_streamed
 
     @functools.cached_property
