@@ -33,12 +33,12 @@ def assert_same_gradient(function, compiled, x):
 
 @pytest.fixture
 def gathered(monkeypatch):
-    """For each gradient that is lowered, whether we gathered it."""
+    """For each gradient that is lowered, whether we gathered it with the offsets at hand."""
     found, lower = [], max_pooling._gradient
 
     def noting(stock, *args):
-        found.append(True)
-        return lower(lambda *given: found.append(not found.pop()) or stock(*given), *args)
+        found.append("pooled_by" in vars(args[-1]))
+        return lower(lambda *given: pytest.fail("it was left to Inductor"), *args)
 
     monkeypatch.setitem(max_pooling.LOWERINGS, max_pooling._BACKWARD, noting)
     with torch._inductor.config.patch(force_disable_caches=True):
@@ -98,7 +98,11 @@ def test_sizes_of_0_and_1(arch, size):
 
 @on("gfx1100")
 @pytest.mark.parametrize("kernels", ["triton", pytest.param("hip", marks=sweep)])
-def test_no_index_points_into_the_padding(arch, kernels):
+@pytest.mark.parametrize(
+    "dtype",
+    [torch.half, *(pytest.param(x, marks=sweep) for x in (torch.float, torch.double, torch.uint8))],
+)
+def test_the_indices_are_eagers_among_infinities_nans_and_zeros(arch, kernels, dtype):
     def pool(x):
         return [
             F.max_pool1d(x[0], 3, 1, 1, return_indices=True),
@@ -108,19 +112,26 @@ def test_no_index_points_into_the_padding(arch, kernels):
             F.max_pool3d(x, (2, 3, 3), 1, 1, return_indices=True),
         ]
 
-    x = whole(2, 3, 8, 9)
-    x[0, :2], x[1, :, :5] = -torch.inf, -torch.inf
+    values = [-torch.inf, -1, -0.0, 0.0, 2.0**-24, torch.inf, torch.nan, -torch.nan]
+    values = torch.tensor(values if dtype.is_floating_point else [0, 1, 255], device=DEVICE)
+    x = values[torch.randint(len(values), (2, 3, 8, 9))].to(dtype)
+    x[0, :2], x[1, :, :5], x[1, 2] = values[0], values[0], values[torch.randint(3, (8, 9))]
     result = ours(pool, arch, kernels=kernels)(x)
-    torch.testing.assert_close(result, pool(x.cpu()), check_device=False, rtol=0, atol=0)
+    torch.testing.assert_close(
+        result, pool(x.cpu()), check_device=False, rtol=0, atol=0, equal_nan=True
+    )
 
 
 @on("gfx1100")
-@pytest.mark.parametrize("change", ["none", "the indices", "the padding"])
-def test_only_the_forward_passes_own_indices_are_gathered(arch, change, gathered):
+@pytest.mark.parametrize("change", ["none", "the indices", "one image", "the padding"])
+def test_only_the_forward_passes_own_offsets_are_used(arch, change, gathered):
     def gradient(x, upstream):
         indices = F.max_pool2d(x, 2, 2, return_indices=True)[1]
         if change == "the indices":
             indices.bitwise_xor_(1)  # the neighbour in the same window
+        if change == "one image":
+            first = torch.zeros(1, dtype=torch.long, device=x.device)
+            indices[first] = indices[first] ^ 1
         geometry = [2, 2], [2, 2], [0, 0], [1, 1], False
         if change == "the padding":
             geometry = [3, 3], [2, 2], [1, 1], [1, 1], False
@@ -128,7 +139,18 @@ def test_only_the_forward_passes_own_indices_are_gathered(arch, change, gathered
 
     args = whole(2, 2, 6, 8), whole(2, 2, 3, 4)
     assert torch.equal(ours(gradient, arch)(*args).cpu(), gradient(*(x.cpu() for x in args)))
-    assert gathered == [change == "none"]
+    assert gathered == [change in ("none", "the padding")]
+
+
+@on("gfx1100")
+@pytest.mark.parametrize("size", [(3, 8, 2), (2, 3, 6, 8)])
+def test_the_gradient_where_the_indices_are_returned_too(arch, size, gathered):
+    def pool(x):
+        return F.max_pool2d(x, 2, 2, return_indices=True)
+
+    compiled = ours(pool, arch)
+    assert_same_gradient(lambda x: pool(x)[0], lambda x: compiled(x)[0], whole(*size))
+    assert len(gathered) == 1
 
 
 def test_the_gradient_has_wide_loads_and_no_atomics():
