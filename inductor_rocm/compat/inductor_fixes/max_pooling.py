@@ -73,10 +73,8 @@ def _rank(value: Any, dtype: torch.dtype, tap: Expr) -> Any:
     real = get_computation_dtype(dtype)
     whole, infinity = _BITS[real]
     bits = ops.to_dtype_bitcast(ops.to_dtype(value, real), whole, src_dtype=real)
-    size, zero = (
-        ops.bitwise_and(bits, ops.constant(torch.iinfo(whole).max, whole)),
-        ops.constant(0, whole),
-    )
+    size = ops.bitwise_and(bits, ops.constant(torch.iinfo(whole).max, whole))
+    zero = ops.constant(0, whole)
     of_nan = ops.add(ops.constant(infinity + 1, whole), ops.to_dtype(_number(tap), whole))
     of_number = ops.where(ops.lt(bits, zero), ops.sub(zero, size), size)
     return ops.where(ops.gt(size, ops.constant(infinity, whole)), of_nan, of_number)
@@ -88,11 +86,10 @@ def _as_eager_chooses(stock: Callable[..., Any], x: Any, *args: Any, n_dim: int)
     axes, dtype, image = _axes(n_dim, *args[:4]), x.get_dtype(), x.get_size()[-n_dim:]
     whole = _BITS[get_computation_dtype(dtype)][0] if dtype.is_floating_point else torch.int64
     may_overhang = args[4] or any(axis.padding or axis.dilation != 1 for axis in axes)
-    load = x.make_loader()
+    load, lowest = x.make_loader(), -torch.iinfo(whole).max
     if may_overhang:  # as the maximum is loaded, so that the two share their loads
-        load = lowering.constant_boundary_condition(
-            x, -math.inf if dtype.is_floating_point else 0, dim=n_dim
-        )
+        padding = -math.inf if dtype.is_floating_point else 0
+        load = lowering.constant_boundary_condition(x, padding, dim=n_dim)
 
     def rank(index: Sequence[Expr], taps: Sequence[Expr]) -> Any:
         pixel, offset = [], 0
@@ -101,12 +98,10 @@ def _as_eager_chooses(stock: Callable[..., Any], x: Any, *args: Any, n_dim: int)
             offset = offset * axis.kernel + tap
         ranked = _rank(load([*index[:-n_dim], *pixel]), dtype, offset)
         for at, length in zip(pixel, image, strict=True) if may_overhang else ():
-            ranked = ops.where(
-                _is_below(at, length), ranked, ops.constant(-torch.iinfo(whole).max, whole)
-            )
+            ranked = ops.where(_is_below(at, length), ranked, ops.constant(lowest, whole))
         return ranked
 
-    offsets = ir.Reduction.create(
+    offsets: Any = ir.Reduction.create(
         reduction_type="argmax",
         input_node=x,
         device=x.get_device(),
