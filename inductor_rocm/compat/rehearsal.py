@@ -17,6 +17,8 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from inductor_rocm.compat import ir, joint_graph
 from inductor_rocm.compat.compile import copy_of_graph
 
+_CAST = torch.ops.prims.convert_element_type.default
+
 
 @contextlib.contextmanager
 def rehearsing(graph: Graph) -> Iterator[GraphModule]:
@@ -33,6 +35,7 @@ def rehearsing(graph: Graph) -> Iterator[GraphModule]:
     with sizes.suppress_guards(), sizes.ignore_fresh_unbacked_symbols():
         with mode:
             _retrace_views(module.graph)
+            _shorten_casts(module.graph)
             post_grad.remove_noop_ops(module.graph)
         trains = any(map(joint_graph.is_given_gradient, module.graph.nodes))
         lowering = GraphLowering(module, shape_env=sizes, is_inference=not trains)
@@ -52,3 +55,12 @@ def _retrace_views(graph: Graph) -> None:
             args, kwargs = map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
             node.meta["val"] = node.target(*args, **kwargs)
             changed.add(node)
+
+
+def _shorten_casts(graph: Graph) -> None:
+    """Inductor will skip a widening that is narrowed again, as LoRA's input is under autocast."""
+    for node in graph.find_nodes(op="call_function", target=_CAST):
+        (first,) = node.all_input_nodes
+        is_wide = first.meta["val"].dtype in (torch.float32, torch.float64)
+        if first.target is _CAST and is_wide and node.meta["val"].itemsize == 2:
+            node.replace_input_with(first, *first.all_input_nodes)

@@ -222,6 +222,17 @@ def test_convolutions_are_foreseen_in_the_format_that_inductor_will_keep(rig, as
     assert all("channels_last" in problem for problem in asked.foreseen)
 
 
+def test_adapters_in_fp32_are_foreseen_as_siblings_under_autocast(rig, asked):
+    def project(x, weights):
+        with torch.autocast(DEVICE, x.dtype):
+            return [x @ w + x.float() @ down @ up * 2 for w, down, up in weights]
+
+    weights = [(randn(136, n), randn(136, 16).float(), randn(16, n).float()) for n in (64, 32)]
+    rig.compile(project)(randn(70, 136), weights)
+    assert asked.batches[0] == asked.foreseen  # no fused kernel is built, so more is asked later
+    assert any(" | 16 " in problem for problem in asked.foreseen)
+
+
 def test_attention_that_is_written_out_is_one_problem(rig, asked):
     def attend(q, k, v):
         return (torch.tanh(q @ k.mT / 8) * 2).softmax(-1) @ v

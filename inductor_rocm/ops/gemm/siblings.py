@@ -23,6 +23,7 @@ from inductor_rocm.ops.gemm.matmul import Matmul
 from inductor_rocm.ops.gemm.packed.custom_op import packed_mm
 from inductor_rocm.ops.gemm.problem import GemmProblem
 from inductor_rocm.ops.gemm.sibling_epilogues import Followers, find_followers
+from inductor_rocm.ops.gemm.thin.lowering import added_to
 from inductor_rocm.tuning.selection import whole_seconds
 
 aten = torch.ops.aten
@@ -103,11 +104,17 @@ def find_group(
     takes_gates: Callable[[GemmProblem], bool],
     readers: Readers,
 ) -> Group | None:
-    """Return `node` with the later projections of its input that one launch could compute."""
+    """Return `node` with the later projections of its input that one launch could compute.
+
+    A shared launch cannot compute a LoRA adapter's sum too. So layers with adapters are siblings
+    only of each other, and share a launch only if the first is not fused with its adapter.
+    """
     if node.target not in _PROJECTIONS or (kind := _kind(matmul)) is None:
         return None
     members = {node: matmul}
     for other in _later_projections(node, readers(_source(node))):
+        if bool(added_to(other)) != bool(added_to(node)):
+            continue
         sibling = _read_early(other, matmul.a, target, ir.as_traced)
         if sibling and _kind(sibling) == kind:
             members[other] = sibling

@@ -41,6 +41,19 @@ def test_both_passes(arch, rank, launches):
     assert thin(launches) == [rank] * 4
 
 
+@on("gfx1100", sweep=("gfx942",))
+@pytest.mark.parametrize("layers", [1, 3])
+def test_the_adapters_first_matmul_does_not_take_the_layer_for_its_sibling(arch, layers, launches):
+    """Neither has a bias, as in Llama, so one launch could compute both."""
+
+    def project(x, weights):
+        return [F.linear(x, w) + F.linear(F.linear(x, down), up) * 2 for w, down, up in weights]
+
+    weights = [(randn(n, 136), randn(16, 136), randn(n, 16)) for n in (64, 32, 32)[:layers]]
+    assert_matches_eager(ours(project, arch), project, randn(70, 136), weights)
+    assert (thin(launches), len(launches)) == ([16] * layers, 1 + layers)
+
+
 def operands(rows=70):
     return randn(rows, 136), randn(136, 40), randn(rows, 16), randn(16, 40), randn(rows, 40)
 
