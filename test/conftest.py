@@ -1,4 +1,7 @@
+import functools
+import logging
 import os
+import traceback
 import warnings
 
 import pytest
@@ -16,6 +19,11 @@ def pytest_addoption(parser):
         metavar="FOLDER",
         type=os.path.abspath,
         help="an installation of ROCm, whose hipRTC builds for the rocm_runtime tests",
+    )
+    parser.addoption(
+        "--look-ahead",
+        action="store_true",
+        help="guess each graph's problems as a tuner with a clock does, though nothing is timed",
     )
 
 
@@ -61,6 +69,27 @@ def _own_settings(monkeypatch, tmp_path_factory):
         if name.startswith("INDUCTOR_ROCM_"):
             monkeypatch.delenv(name)
     monkeypatch.setenv("INDUCTOR_ROCM_CACHE_DIR", str(tmp_path_factory.mktemp("tuning")))
+
+
+@pytest.fixture(autouse=True)
+def failed_guesses(monkeypatch, pytestconfig):
+    """A compile only logs that it could not foresee a graph's problems. A test fails by it."""
+    failed = []
+
+    def info(log, message, *args, stock=logging.Logger.info, **kwargs):
+        if "could not be foreseen" in message:
+            failed.append(traceback.format_exc())
+        stock(log, message, *args, **kwargs)
+
+    for name in ("inductor_rocm.ops.foresight", "inductor_rocm.tuning.tuner"):
+        log = logging.getLogger(name)
+        monkeypatch.setattr(log, "info", functools.partial(info, log))
+    if pytestconfig.getoption("look_ahead"):
+        import looking_ahead
+
+        looking_ahead.in_every_compile(monkeypatch)
+    yield failed
+    assert not failed, failed[0]
 
 
 @pytest.fixture

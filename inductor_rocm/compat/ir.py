@@ -143,7 +143,8 @@ def corner(matrix: Node, size: Sequence[Expr]) -> Node:
 
 
 def columns(matrix: Node, which: range) -> Node:
-    return in_memory(lowering.slice_(matrix, 1, which.start, which[-1] + 1, which.step, False))
+    """A view of a matrix that is in memory, or is only `described`."""
+    return lowering.slice_(matrix, 1, which.start, which[-1] + 1, which.step, clamp=False)
 
 
 def cut_into_columns(matrix: Node, widths: Sequence[Expr]) -> list[Node]:

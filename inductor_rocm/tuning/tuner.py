@@ -176,7 +176,7 @@ class Tuner:
             if entry := self._cached(key, task):
                 return self._results.setdefault(key, entry)
             batch = {key: task}
-            for other in map(task.about, dict.fromkeys(upcoming)):
+            for other in map(task.about, _as_far_as_known(upcoming)):
                 other_key = self.key(other)
                 if other_key in batch or other_key in self._results or not other.has_kernel:
                     continue
@@ -270,6 +270,17 @@ class Tuner:
             entry = dataclasses.replace(earlier, trials=(*earlier.trials, *faults), run=entry.run)
         self._results[entry.key] = entry
         self._store.put(entry)
+
+
+def _as_far_as_known(upcoming: Iterable[Problem]) -> Iterable[Problem]:
+    """They are guessed from ops that are not lowered yet, and only time is at stake."""
+    known: dict[Problem, None] = {}
+    try:
+        for problem in upcoming:
+            known[problem] = None
+    except Exception:
+        log.info("the graph's later problems could not be foreseen", exc_info=True)
+    return known
 
 
 def _new_builder(runtime: Runtime) -> Builder:

@@ -26,6 +26,7 @@ from inductor_rocm.compat import triton_build
 from inductor_rocm.compat.graphs import graph_modules
 from inductor_rocm.compat.rehearsal import rehearsing
 from inductor_rocm.heuristics.targets import find_target
+from inductor_rocm.ops.gemm import choosing
 from inductor_rocm.ops.gemm.op import Gemm
 from inductor_rocm.ops.gemm.packed.task import PackedTask
 from inductor_rocm.ops.gemm.shapes import dense_problem, packed_problem
@@ -287,10 +288,29 @@ def test_the_forward_passes_budget_is_not_spent_on_the_backward_probe(
     assert [("conv backward" in routes) for routes, _ in begun] == [is_probed]
 
 
-def test_a_failure_to_foresee_costs_only_time(rig, asked, monkeypatch):
-    monkeypatch.setattr(Gemm, "upcoming", lambda *_: 1 / 0)
-    assert_matches_eager(rig.compile(torch.mm), torch.mm, randn(40, 64), randn(64, 48))
-    assert (len(asked.foreseen), len(asked.batches)) == (0, 1)
+def test_a_failure_to_foresee_costs_only_time(rig, asked, monkeypatch, failed_guesses):
+    def chain(x, first, second):
+        return (x @ first).sin() @ second
+
+    monkeypatch.setattr(choosing, "later_matmuls", lambda *_: 1 / 0)
+    assert_matches_eager(rig.compile(chain), chain, randn(40, 64), randn(64, 48), randn(48, 32))
+    assert (len(asked.foreseen), len(asked.batches)) == (0, 2)
+    assert len(failed_guesses) == 3  # from the joint graph, and at each matmul
+    failed_guesses.clear()
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_the_halves_of_a_later_matmul_are_foreseen(rig, asked, has_bias):
+    """As in Phi-3, and in the GEGLU of Stable Diffusion's UNet."""
+
+    def mlp(x, first, both, bias):
+        gate, up = F.linear(F.linear(x, first), both, bias).chunk(2, -1)
+        return F.gelu(gate) * up
+
+    inputs = randn(40, 64), randn(64, 64), randn(192, 64) / 64, randn(192) if has_bias else None
+    assert_matches_eager(rig.compile(mlp), mlp, *inputs)
+    assert asked.batches == [asked.foreseen]
+    assert any(" gates " in problem for problem in asked.foreseen)
 
 
 @pytest.fixture
