@@ -47,9 +47,12 @@ def view_of_input(node: torch.fx.Node) -> Node | None:
 
 
 def ready_value(node: torch.fx.Node) -> Any:
-    """The value of a node that has been lowered already, or else of a view of an input, or None."""
-    is_earlier = node < V.graph.current_node and node in V.graph.env
-    return V.graph.env[node] if is_earlier else view_of_input(node)
+    """The value of a node that is lowered already, a view of an input or a size, or else None."""
+    if node < V.graph.current_node and node in V.graph.env:
+        return V.graph.env[node]
+    if isinstance(size := node.meta.get("val"), torch.SymInt):
+        return None if free_unbacked_symbols(size) else size.node.expr
+    return view_of_input(node)
 
 
 def cast_behind(node: Any, *, is_only_use: bool = False) -> Any:

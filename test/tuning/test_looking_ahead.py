@@ -313,6 +313,18 @@ def test_the_halves_of_a_later_matmul_are_foreseen(rig, asked, has_bias):
     assert any(" gates " in problem for problem in asked.foreseen)
 
 
+def test_a_gated_pair_is_foreseen_where_the_length_is_dynamic(rig, asked):
+    def mlp(x, first, gate, up):
+        x = F.linear(x, first)
+        return F.silu(F.linear(x, gate)) * F.linear(x, up)
+
+    inputs = randn(2, 40, 64), randn(64, 64) / 8, randn(96, 64) / 8, randn(96, 64) / 8
+    torch._dynamo.mark_dynamic(inputs[0], 1)
+    assert_matches_eager(rig.compile(mlp), mlp, *inputs)
+    assert asked.batches == [asked.foreseen]
+    assert any(" gates " in problem for problem in asked.foreseen)
+
+
 @pytest.fixture
 def begun(monkeypatch):
     """The probes' processes. The compile fails where it would start to trace."""

@@ -106,6 +106,21 @@ def test_a_dynamic_number_keeps_64_bits(arch, kernels, number, launches):
 
 
 @on("gfx1100")
+def test_a_factor_from_a_later_size_is_left_to_a_kernel_of_its_own(arch, launches):
+    def function(x, q, k):
+        first, second = F.linear(x, q), F.linear(x, k)
+        return first, second * (second.numel() % 7 + 1)
+
+    with forced(grouped=True):
+        compiled = ours(function, arch, reorder_for_locality=False)
+        for rows in (5, 40):
+            x, q, k, *_ = arguments(rows)
+            torch._dynamo.mark_dynamic(x, 0)
+            assert_matches_eager(compiled, function, x, q, k)
+    assert [launch.template for launch in launches] == ["gemm", None] * 2
+
+
+@on("gfx1100")
 def test_rows_and_numbers_that_depend_on_data(arch, launches):
     def function(x, q, k, v, count):
         x, factor = x[x[:, 0] > 0], count.item()
