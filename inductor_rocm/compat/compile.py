@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 from torch._functorch import config as functorch_config
-from torch._inductor.codecache import FxGraphCache, torch_key
+from torch._inductor.codecache import FxGraphCache
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.utils import clear_caches
 from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_leaves
 
-from inductor_rocm.compat import diversion, private_api, settings
+from inductor_rocm.compat import cache_tags, diversion, private_api, settings
 
 
 def compile_stock(
@@ -46,24 +46,24 @@ def compile_extended(
     `cache_tag` goes into the keys of Inductor's and AOTAutograd's caches, so that no graph is
     shared with stock or another target. If it `is_observed`, nothing is cached or put off.
     """
-    tag = f"{torch.compiler.config.cache_key_tag}|inductor_rocm:{cache_tag}"
+    tag = cache_tags.with_ours(cache_tag)
     lower = passed_on.get("inner_compile", compile_fx_inner)
 
     # The backward graph is compiled at its first use, long after `compile_fx` has returned and
     # perhaps on another thread. So the scopes are entered here too.
     def inner_compile(graph: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-        with private_api.named(), _tagged(tag):
+        with private_api.named(), cache_tags.in_force(tag):
             return around_lowering(graph, functools.partial(lower, graph, *args, **kwargs))
 
     autograd = {"force_non_lazy_backward_lowering": True, "enable_autograd_cache": False}
     options = options | settings.recording() if is_observed else options
-    with diversion.direct(), _tagged(tag), functorch_config.patch(autograd if is_observed else {}):
+    with (
+        diversion.direct(),
+        cache_tags.in_force(tag),
+        functorch_config.patch(autograd if is_observed else {}),
+    ):
         arguments = {**passed_on, "inner_compile": inner_compile}
         return compile_fx(module, inputs, config_patches=options, **arguments)
-
-
-def _tagged(tag: str) -> contextlib.AbstractContextManager[None]:
-    return torch.compiler.config.patch(cache_key_tag=tag)  # type: ignore[attr-defined]
 
 
 def evict(output: Any) -> None:
@@ -96,11 +96,6 @@ def around_tracing(scope: Callable[[], contextlib.AbstractContextManager[object]
 
     torch._dynamo.on_compile_start(enter)
     torch._dynamo.on_compile_end(lambda _: entered.close())
-
-
-def hash_torch() -> None:
-    """Inductor hashes PyTorch's files once, for its cache keys."""
-    torch_key()
 
 
 def forget_cached_code() -> None:

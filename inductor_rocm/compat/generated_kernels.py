@@ -22,7 +22,7 @@ import torch
 from torch._inductor.runtime import triton_heuristics as stock
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
-from inductor_rocm.compat import private_api
+from inductor_rocm.compat import cache_tags, private_api
 from inductor_rocm.compat.first_launch import TimedKernel
 from inductor_rocm.compat.further_configs import further_blockings
 from inductor_rocm.compat.triton_fixes.decorators import DECORATORS, correcting
@@ -253,7 +253,15 @@ def _num_warps(
     return _stock_num_warps(num_warps, undo * max_num_warps, undo * min_num_warps, *args, **kwargs)
 
 
-# Both pass straight through, except within our decorators.
+def _check_autotune_cache(*args: Any, **kwargs: Any) -> Any:
+    """Keep a kernel's best config where a compile worker does, which lacks our tag."""
+    with cache_tags.in_force(cache_tags.without_ours()):
+        return _stock_check_autotune_cache(*args, **kwargs)
+
+
+# All pass straight through, except for our kernels.
+_stock_check_autotune_cache = stock.check_autotune_cache
+stock.check_autotune_cache = _check_autotune_cache
 _stock_cached_autotune, _stock_num_warps = stock.cached_autotune, stock._num_warps
 stock.cached_autotune = _cached_autotune
 if "warp_size" not in inspect.signature(_stock_num_warps).parameters:  # as in torch 2.11

@@ -75,7 +75,7 @@ _CHECKED: Mapping[str, str] = {
     "torch._inductor.pattern_matcher:PatternMatcherPass": "apply",
     "torch._inductor.runtime.hints:DeviceProperties": "create",
     "torch._inductor.runtime.triton_helpers": "set_driver_to_cpu set_driver_to_gpu",
-    "torch._inductor.runtime.triton_heuristics": "_num_warps cached_autotune",
+    "torch._inductor.runtime.triton_heuristics": "_num_warps cached_autotune check_autotune_cache",
     "torch._inductor.runtime.triton_heuristics:CachingAutotuner": "_make_launchers bench run",
     "torch._inductor.scheduler": "is_gpu",
     "torch._inductor.scheduler:BaseSchedulerNode": "is_cpu",

@@ -1,7 +1,8 @@
 """Do a process's one-off chores in threads, while Dynamo traces its first graph.
 
-A compile for a GPU hashes Triton's and PyTorch's files, builds Triton's driver and looks for HIP's
-libraries. That takes over a second, and needs the interpreter for little of it.
+A compile for a GPU hashes Triton's files, builds Triton's driver and looks for HIP's libraries.
+That takes about a second, and needs the interpreter for little of it. Hashing PyTorch's thousands
+of small files is no such chore: in a thread, it slows Dynamo by more than it saves.
 """
 
 from __future__ import annotations
@@ -14,7 +15,6 @@ from collections.abc import Callable
 
 import torch
 
-from inductor_rocm.compat import compile as inductor
 from inductor_rocm.compat import triton_build
 from inductor_rocm.runtime.hip.driver import find_driver
 from inductor_rocm.runtime.hip.rtc import find_rtc
@@ -28,24 +28,23 @@ _hashing: threading.Thread | None = None
 def begin() -> None:
     global _hashing
     if _hashing is None and torch.cuda.is_initialized():
-        _hashing = _start(_hash_sources)
+        _hashing = _start(_hash_triton)
         _start(triton_build.load_driver)
         for find in (find_rtc, find_driver):
             _start(functools.partial(find, "hip" if torch.version.hip else "cuda"))
 
 
 def finish() -> None:
-    """Inductor needs the hashes at once, and would start them afresh."""
+    """Inductor needs the hash at once, and would start it afresh."""
     if _hashing:
         _hashing.join()
 
 
-def _hash_sources() -> None:
+def _hash_triton() -> None:
     usual = sys.getswitchinterval()
     sys.setswitchinterval(min(usual, _SWITCH_SECONDS))
     try:
-        for thread in [_start(triton_build.warm_up), _start(inductor.hash_torch)]:
-            thread.join()
+        triton_build.warm_up()
     finally:
         sys.setswitchinterval(usual)
 

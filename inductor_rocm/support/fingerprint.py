@@ -34,6 +34,6 @@ def source_digest() -> str:
     """A digest of this package, so that no graph from another version of it is reused."""
     beside = (importlib.resources.files(f"inductor_rocm.{name}") for name in _BESIDE)
     folders = {Path(__file__).parent.parent, *(Path(str(folder)) for folder in beside)}
-    kinds = ("*.py", "*.jinja", "*.h")
-    files = {file for folder in folders for kind in kinds for file in folder.rglob(kind)}
+    kinds = (".py", ".jinja", ".h")
+    files = {file for folder in folders for file in folder.rglob("*") if file.suffix in kinds}
     return digest(*sorted(hashlib.sha256(file.read_bytes()).digest() for file in files))

@@ -4,7 +4,8 @@ import math
 
 import pytest
 import torch
-from harness import ours
+import triton
+from harness import DEVICE, ours
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch._inductor.codegen.triton import TritonKernel
@@ -97,6 +98,23 @@ def test_stocks_configs_are_as_they_were(launches, monkeypatch):
     assert generated_kernels.__name__ not in TritonKernel.gen_common_triton_imports()
     monkeypatch.setattr(torch.version, "hip", "7.2.0")
     assert triton_heuristics._num_warps(64) == generated_kernels._stock_num_warps(64)
+
+
+@pytest.mark.parametrize(("users_tag", "is_found"), [("", True), ("afresh", False)])
+def test_a_compile_finds_the_best_config_that_a_workers_kernel_saved(users_tag, is_found, tmp_path):
+    """Or every warm start would time the kernel again."""
+    offered = [triton.Config({"XBLOCK": size}) for size in (256, 1024)]
+    found = []
+
+    def look_up():
+        return triton_heuristics.check_autotune_cache(offered, str(tmp_path / "kernel.py"), {})
+
+    look_up()[1].save(offered[1], 0)
+    options = {"post_grad_custom_pre_pass": lambda graph: found.append(look_up()[0])}
+    torch.compiler.reset()
+    with torch.compiler.config.patch(cache_key_tag=users_tag):
+        ours(torch.cos, "gfx1100", **options)(torch.randn(64, device=DEVICE))
+    assert found == [offered[1:] if is_found else offered]
 
 
 def powers(most):

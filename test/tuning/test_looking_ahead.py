@@ -404,16 +404,15 @@ def test_a_worker_takes_its_parents_hash_of_triton(monkeypatch):
         assert builder._with_triton(ask) == "the parent's"
 
 
-def test_triton_and_torch_are_hashed_once_while_dynamo_traces(monkeypatch):
+def test_triton_is_hashed_once_while_dynamo_traces(monkeypatch):
     threads, usual = [], sys.getswitchinterval()
     monkeypatch.setattr(head_start, "_hashing", None)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(triton_build, "warm_up", lambda: threads.append(threading.get_ident()))
-    monkeypatch.setattr(inductor, "torch_key", triton_build.warm_up)
     for _ in range(2):
         head_start.begin()
         head_start.finish()
-    assert len(threads) == 2
+    assert len(threads) == 1
     assert threading.get_ident() not in threads
     assert sys.getswitchinterval() == usual
 
