@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from embedding_helpers import ROWS, assert_like_eager, batched, check, launching, ragged, table
-from harness import DEVICE, ON_GPU, needs_gpu, on, randn, runtime_of
+from harness import DEVICE, needs_clang, needs_gpu, on, randn, runtime_of
 from torch import nn
 from torch._dynamo import utils
 from torch._dynamo.utils import counters
@@ -18,7 +18,6 @@ import inductor_rocm
 from inductor_rocm.errors import HipFallbackWarning, MissingDependency
 
 sweep = pytest.mark.sweep
-needs_clang = pytest.mark.skipif(ON_GPU, reason="`explain` needs clang, and no GPU")
 
 
 def pool(weight, feature, **settings):

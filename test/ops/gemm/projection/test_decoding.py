@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import DEVICE, ON_GPU, ROOT, assert_accurate, in_float64, on, ours
+from harness import DEVICE, ON_GPU, ROOT, assert_accurate, in_float64, needs_clang, on, ours
 from hip_helpers import recording
 from projection_helpers import projections
 
@@ -59,6 +59,7 @@ def launches_of_a_step(model, arch):
     return report.launches
 
 
+@needs_clang
 @pytest.mark.parametrize(
     ("family", "width", "weights", "arch"),
     [
