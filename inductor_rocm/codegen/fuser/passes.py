@@ -124,8 +124,7 @@ class ReductionWriter(BodyWriter):
             with self._loop("r", self._start("part"), tail, step, unroll):
                 self._section(section)
         elif layout.chunks == 1:
-            with code.block(f"if (const {self._index} r = {self._start('part')}; r < {tail})"):
-                self._section(section)
+            self._only_chunk(section, tail)
         else:
             with code.unrolled("c", layout.chunks):
                 self._chunk(section, tail)
@@ -145,6 +144,10 @@ class ReductionWriter(BodyWriter):
             with self._code.block(""):
                 self._let("r", f"{is_inside} ? odd : 0")
                 writer.write(self._code, counts_if=is_inside)
+
+    def _only_chunk(self, section: Section, tail: str) -> None:
+        with self._code.block(f"if (const {self._index} r = {self._start('part')}; r < {tail})"):
+            self._section(section)
 
     def _chunk(self, section: Section, tail: str) -> None:
         layout = self._layout

@@ -143,10 +143,14 @@ class _PrologueWriter(ReductionWriter):
         self._write_sections(everything)
 
     def _pass(self, section: Section) -> None:
-        if section is self._loads and self._layout.chunks == 1:
-            with self._code.block(""):  # behind a branch, the template's loads would wait for these
-                self._let("r", f"minimum({self._start('part')}, {self._length.hint - _WIDTH})")
-                self._section(section)
-        else:
-            super()._pass(section)
+        super()._pass(section)
         self._code.add(*["meanwhile();"] * (section is self._loads))
+
+    def _only_chunk(self, section: Section, tail: str) -> None:
+        """A branch would draw the row's loads into it, and so behind the template's."""
+        if section.stores:
+            super()._only_chunk(section, tail)
+            return
+        with self._code.block(""):
+            self._let("r", f"minimum({self._start('part')}, {self._length.hint - _WIDTH})")
+            self._section(section, counts_if=f"{self._start('part')} < {tail}")

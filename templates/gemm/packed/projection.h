@@ -111,6 +111,9 @@ DEVICE void projection(const A& a, const Stage& stage, const Emit& emit, const R
   // The first weights travel while the rows are made. They wait in registers that all parts share.
   Held<typename Stream<Lanes, Config, A, typename Runs::W>::Units...> held;
   stage([&]() INLINED {
+#ifndef __AMDGCN__
+    if (wave < 0) return;  // never, but without a branch NVIDIA's assembler moves the loads past the barriers
+#endif
     with_stream([&](const auto& stream) INLINED { held.put(stream.fetch(stream.own_first())); });
   });
   (runs.at(0).weights.fill_tables(THREADS), ...);

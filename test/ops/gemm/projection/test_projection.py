@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, assert_accurate, on, ours, randn
+from harness import DEVICE, assert_accurate, needs_clang, on, ours, randn
 from hip_helpers import recording
 from packed_helpers import sampled
 from projection_helpers import (
@@ -20,6 +20,7 @@ from projection_helpers import (
     weights,
 )
 
+import inductor_rocm
 from inductor_rocm.heuristics.gemm.packed import Lanes
 
 pytestmark = pytest.mark.usefixtures("strict_hip")
@@ -212,3 +213,18 @@ def test_infinite_weights_stay_infinite(arch):
     assert_one_launch(launched)
     assert torch.equal(result.isfinite(), layer(x, gain, matrix).isfinite())
     assert result[:, 5].isposinf().all()
+
+
+@needs_clang
+def test_the_row_and_the_first_weights_travel_together():
+    def project(x, gain, *matrices):
+        return [F.linear(rms_norm(x, gain), each) for each in matrices]
+
+    shapes = (1, 2048), (2048,), (2048, 2048), (512, 2048), (512, 2048)
+    inputs = [torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in shapes]
+    with only_configs(lambda config: config.teams * config.num_warps == 4):  # one load for each
+        kernel = inductor_rocm.explain(project, inputs, arch="gfx942").kernels[0]
+    start = kernel.assembly.partition("s_waitcnt vmcnt")[0]
+    assert "teams" in kernel.config
+    assert start.count("global_load_dwordx4") > 8
+    assert "s_cbranch" not in start
