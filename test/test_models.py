@@ -32,7 +32,7 @@ def check_block(arch, dtype, launches):
         assert all(gemm.matrix_instructions for gemm in launches.gemms)
 
 
-@on(*FAMILIES[::2], sweep=FAMILIES[1::2])
+@on(*FAMILIES[::4], sweep=[*FAMILIES[1:4], *FAMILIES[5:]])
 @needs_matrix_cores
 def test_a_transformer_block_trains(arch, launches, monkeypatch):
     monkeypatch.setenv("INDUCTOR_ROCM_CHECK_BARRIERS", "1")
@@ -89,7 +89,7 @@ def test_minilm(arch, launches):
     check_pretrained(model, tokens, "last_hidden_state", arch, launches)
 
 
-@on("gfx942", sweep=["gfx1101"])
+@on(sweep=["gfx942", "gfx1101"])
 def test_distilgpt2(arch, launches):
     from transformers import AutoModelForCausalLM, GPT2Config
 

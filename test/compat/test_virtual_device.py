@@ -74,6 +74,7 @@ def test_a_models_own_kernel_runs(kernels, arch, launches):
     assert sum(launch.name.startswith("scale_and_add") for launch in launches) == 2
 
 
+@pytest.mark.sweep
 def test_explain_builds_flex_attention_and_a_models_own_kernel():
     def model(x):
         y = with_own_kernel(x)

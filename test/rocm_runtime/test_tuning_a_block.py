@@ -91,7 +91,7 @@ def with_little_memory(cache):
 @pytest.mark.parametrize(
     ("card", "arch", "layout"),
     [
-        ("RX 7900 XTX", "gfx1100", "classic"),
+        pytest.param("RX 7900 XTX", "gfx1100", "classic", marks=pytest.mark.sweep),
         ("RX 9070 XT", "gfx1201", "therock"),
         ("MI300X", "gfx942", "classic"),
     ],

@@ -22,36 +22,50 @@ def no_gpu(monkeypatch):
     monkeypatch.setattr(memory, "host_available_bytes", lambda: 20 * GIB)
 
 
-def marked(arguments):
-    return f"import pytest\n@pytest.mark.rocm_requires({arguments})\ndef test_marked(): pass"
+def marked(markers):
+    """A file with a test for each. The nth marker is on line 2 * n."""
+    tests = (
+        f"@pytest.mark.rocm_requires({x})\ndef test_{n}(): pass" for n, x in enumerate(markers, 1)
+    )
+    return "\n".join(["import pytest", *tests])
 
 
-@pytest.mark.parametrize(
-    ("arguments", "arch", "reason"),
-    [
-        ("'fp8', 'matrix_cores', memory='12GiB'", "gfx1201", None),
-        ("'matrix_cores', 'FP8'", "gfx1101", "needs fp8 instructions, and gfx1101 has none"),
-        ("'matrix_cores'", "gfx1030", "needs matrix cores, and gfx1030 has none"),
-        ("'fp8'", None, "needs fp8 instructions, and there is neither a GPU nor a --rocm-arch"),
-        ("'gpu'", None, "needs a GPU, and PyTorch sees none"),
-        ("'gpu'", "gfx942", "needs a GPU, and gfx942 is only emulated"),
-        ("'hipblaslt'", "gfx942", "needs hipBLASLt, and the emulator has no vendor libraries"),
-        ("'hipblaslt'", "gfx1030", "needs hipBLASLt, and it has no kernels for gfx1030"),
-        ("memory='12GiB'", "RX 7600", "needs 12.0 GiB of memory, and the RX 7600 has 8.0 GiB"),
-        ("memory='8GiB'", "RX 7600", None),
-        ("memory='12GiB'", "Radeon 780M", None),
-        ("memory='21GiB'", "MI300X", "needs 21.0 GiB of memory, and the host has 20.0 GiB avail"),
-        ("memory=2**30", None, None),
-    ],
-)
+REASONS = {
+    "gfx1201": {"'fp8', 'matrix_cores', memory='12GiB'": None},
+    "gfx1030": {
+        "'matrix_cores'": "needs matrix cores, and gfx1030 has none",
+        "'hipblaslt'": "needs hipBLASLt, and it has no kernels for gfx1030, which lacks a "
+        "matrix unit",
+    },
+    None: {
+        "'fp8'": "needs fp8 instructions, and there is neither a GPU nor a --rocm-arch",
+        "'gpu'": "needs a GPU, and PyTorch sees none",
+        "memory=2**30": None,
+    },
+    "MI300X": {
+        "'gpu'": "needs a GPU, and gfx942 is only emulated",
+        "'hipblaslt'": "needs hipBLASLt, and the emulator has no vendor libraries",
+        "memory='21GiB'": "needs 21.0 GiB of memory, and the host has 20.0 GiB available",
+    },
+    "RX 7600": {
+        "'matrix_cores', 'FP8'": "needs fp8 instructions, and gfx1102 has none",
+        "memory='12GiB'": "needs 12.0 GiB of memory, and the RX 7600 has 8.0 GiB",
+        "memory='8GiB'": None,
+    },
+    "Radeon 780M": {"memory='12GiB'": None},
+}
+
+
+@pytest.mark.parametrize("arch", REASONS)
 @pytest.mark.usefixtures("no_gpu")
-def test_a_skip_gives_its_reason_at_the_tests_own_line(arguments, arch, reason, suite):
-    suite.write(marked(arguments))
+def test_a_skip_gives_its_reason_at_the_tests_own_line(arch, suite):
+    suite.write(marked(REASONS[arch]))
+    reasons = [*REASONS[arch].values()]
     run = suite.run(*(["--rocm-arch", arch] if arch else []))
-    if reason is None:
-        run.passed(1)
-    else:
-        assert re.search(rf"SKIPPED \[1\] \S*test_theirs.py:2: {reason}", run.text), run.text
+    skips = dict(re.findall(r"SKIPPED \[1\] \S*test_theirs.py:(\d+): (.*)", run.text))
+    assert skips == {str(2 * n): reason for n, reason in enumerate(reasons, 1) if reason}
+    if None in reasons:
+        run.passed(reasons.count(None))
 
 
 @pytest.mark.usefixtures("no_gpu")
@@ -100,23 +114,22 @@ def test_memory_is_judged_as_each_test_starts(suite):
     assert "the host has 1.0 GiB available" in suite.run().passed(1).text
 
 
-@pytest.mark.parametrize(
-    ("arguments", "words"),
-    [
-        ("'matrix'", "did you mean 'matrix_cores'?"),
-        ("'gpu', 'gfx942'", "It takes no chip's name"),
-        ("'4GiB'", "a size as memory='4GiB'"),
-        ("'gpu', memory='4 gigs'", "invalid rocm_requires(memory='4 gigs'): unknown unit"),
-        ("memory=-1", "give a number of bytes"),
-        ("fp8=True", "takes capabilities and `memory`"),
-        ("", "takes capabilities and `memory`"),
-    ],
-)
-def test_a_bad_marker_is_an_error_and_never_a_skip(arguments, words, suite):
-    suite.write(marked(arguments))
-    run = suite.run("--tb=line", "-vv")
-    assert "1 error" in run.text
-    assert words in run.text
+def test_a_bad_marker_is_an_error_and_never_a_skip(suite):
+    mistakes = {
+        "'matrix'": "did you mean 'matrix_cores'?",
+        "'gpu', 'gfx942'": "It takes no chip's name",
+        "'4GiB'": "a size as memory='4GiB'",
+        "'gpu', memory='4 gigs'": "invalid rocm_requires(memory='4 gigs'): unknown unit",
+        "memory=-1": "give a number of bytes",
+        "fp8=True": "takes capabilities and `memory`",
+        "": "takes capabilities and `memory`",
+    }
+    suite.write(marked(mistakes))
+    run = suite.run("--tb=short")
+    assert f"{len(mistakes)} errors" in run.text
+    reports = run.text.split("ERROR at setup of test_")[1:]
+    for report, words in zip(reports, mistakes.values(), strict=True):
+        assert words in report
 
 
 @pytest.mark.parametrize(

@@ -137,6 +137,7 @@ def test_a_few_layers_give_the_figures_of_all(config, index):
     assert few.peak_bytes == pytest.approx(whole.peak_bytes, rel=0.05)
 
 
+@pytest.mark.sweep
 def test_a_norm_that_the_next_layer_reads_again_is_counted_with_its_own():
     """GLM-4 normalises what it adds to the residual, and the next layer's launches redo that."""
     glm = TINY | {"model_type": "glm4", "architectures": None, "head_dim": 32, "pad_token_id": 0}
