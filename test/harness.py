@@ -35,7 +35,9 @@ DEVICE = "cuda" if ON_GPU else "cpu"
 FAMILIES = ("gfx1100", "gfx1151", "gfx1201", "gfx90a", "gfx942", "gfx950")
 chosen_arch = None  # the conftest sets it from `--rocm-arch`
 
-needs_clang = pytest.mark.skipif(ON_GPU, reason="`explain` needs clang, and no GPU")
+needs_clang = pytest.mark.skipif(
+    ON_GPU, reason="builds with clang, which a GPU machine need not have"
+)
 needs_gpu = pytest.mark.rocm_requires("gpu")
 needs_matrix_cores = pytest.mark.rocm_requires("matrix_cores")
 

@@ -32,7 +32,7 @@ def check_block(arch, dtype, launches):
         assert all(gemm.matrix_instructions for gemm in launches.gemms)
 
 
-@on(*FAMILIES[::4], sweep=[*FAMILIES[1:4], *FAMILIES[5:]])
+@on("gfx1100", "gfx942", sweep=["gfx1151", "gfx1201", "gfx90a", "gfx950"])
 @needs_matrix_cores
 def test_a_transformer_block_trains(arch, launches, monkeypatch):
     monkeypatch.setenv("INDUCTOR_ROCM_CHECK_BARRIERS", "1")

@@ -14,6 +14,7 @@ from harness import (
     assert_accurate,
     assert_trains_like_eager,
     in_float64,
+    needs_clang,
     needs_gpu,
     on,
     ours,
@@ -28,8 +29,6 @@ import inductor_rocm
 from inductor_rocm import templates
 from inductor_rocm.errors import HipFallbackWarning, MissingDependency
 from inductor_rocm.testing.models import TransformerBlock
-
-emulated = pytest.mark.skipif(ON_GPU, reason="builds with clang, which a GPU machine need not have")
 
 
 def mlp(dtype):
@@ -139,7 +138,7 @@ def test_what_the_fuser_cannot_express_falls_back_alone(arch, launched):
     assert len(launched.generated_triton) == 2
 
 
-@emulated
+@needs_clang
 def test_the_report_has_hip_kernels_and_says_what_fell_back():
     report = inductor_rocm.explain(
         partly_inexpressible, randn(20, 50), arch="gfx942", kernels="hip"
@@ -159,7 +158,7 @@ def test_the_report_has_hip_kernels_and_says_what_fell_back():
     assert json.loads(json.dumps(report.to_dict())) == report.to_dict()
 
 
-@emulated
+@needs_clang
 @pytest.mark.parametrize(
     "arch",
     [

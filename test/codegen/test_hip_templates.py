@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 import torch
-from harness import ON_GPU, on, randn, runtime_of
+from harness import needs_clang, on, randn, runtime_of
 from hip_helpers import WAVES, access_bytes, assert_same, in_hip
 from torch._inductor.lowering import register_lowering
 from torch.utils._sympy.functions import CeilDiv
@@ -176,7 +176,7 @@ def test_the_tuner_gets_the_very_kernel_that_a_graph_runs(arch, launched):
     assert_same(out, outer_sum(a, b))
 
 
-@pytest.mark.skipif(ON_GPU, reason="builds with clang, which a GPU machine need not have")
+@needs_clang
 def test_the_report_names_the_template():
     report = inductor_rocm.explain(lambda a: outer_sum(a, a).exp(), randn(64), arch="gfx1201")
     (found,) = report.kernels

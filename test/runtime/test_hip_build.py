@@ -13,7 +13,7 @@ from unittest import mock
 
 import pytest
 import torch
-from harness import DEVICE, FAMILIES, ON_GPU, needs_gpu, on, runtime_of
+from harness import DEVICE, FAMILIES, needs_clang, needs_gpu, on, runtime_of
 from hip_helpers import assert_same
 
 from inductor_rocm.emulator import MissingBarrier
@@ -27,7 +27,6 @@ from inductor_rocm.runtime.hip.source import KernelSource
 
 pytestmark = pytest.mark.usefixtures("strict_hip")
 
-emulated = pytest.mark.skipif(ON_GPU, reason="builds with clang, which a GPU machine need not have")
 
 # It has every kind of parameter, all three axes of the grid, and both kinds of LDS.
 REVERSE = KernelSource(
@@ -76,7 +75,7 @@ def test_a_kernel_gets_its_arguments_grid_and_lds(arch):
     assert reverse.binary.code.startswith(b"\x7fELF")
 
 
-@emulated
+@needs_clang
 def test_the_barrier_check_sees_hip_kernels():
     racy = dataclasses.replace(REVERSE, text=REVERSE.text.replace("barrier();", ""))
     with pytest.raises(MissingBarrier):
@@ -94,7 +93,7 @@ def test_a_failed_build_gives_the_log_and_the_path(arch):
     assert "no_such_name" in Path(path).read_text()
 
 
-@emulated
+@needs_clang
 def test_spills_are_counted(tmp_path):
     text = """\
 #include "core.h"
@@ -138,7 +137,7 @@ def test_the_cache_is_keyed_by_all_that_matters_and_survives_damage(tmp_path):
     assert builds()
 
 
-@emulated
+@needs_clang
 def test_a_system_rocm_serves_without_ziglang(tmp_path, monkeypatch):
     real = clang.find_clang()
     monkeypatch.setitem(sys.modules, "ziglang", None)

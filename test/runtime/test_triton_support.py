@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import ON_GPU, assert_matches_eager, randn
+from harness import assert_matches_eager, needs_clang, randn
 
 from inductor_rocm.heuristics.chips import CHIPS
 from inductor_rocm.runtime import triton_support
@@ -19,7 +19,7 @@ def test_only_rdna2_is_in_doubt(newer_triton):
     assert dropped == {"RDNA2"}
 
 
-@pytest.mark.skipif(ON_GPU, reason="builds with clang, which a GPU machine need not have")
+@needs_clang
 @pytest.mark.parametrize("rows", [2, 40])
 def test_a_model_runs_with_default_options(rows, newer_triton, strict_hip, launched):
     def model(x, weight, image, kernel):

@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from harness import DEVICE, ON_GPU, assert_accurate, on, ours, randn
+from harness import DEVICE, assert_accurate, needs_clang, on, ours, randn
 from torch import view_as_complex, view_as_real
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -192,7 +192,7 @@ def test_two_views_of_a_product_are_two_tensors(arch):
     assert one.data_ptr() == other.data_ptr()
 
 
-@pytest.mark.skipif(ON_GPU, reason="`explain` needs clang, and no GPU")
+@needs_clang
 def test_decoding_takes_the_rotation_into_the_projection():
     def query(x, weights, table):
         return rotated((x @ weights.T).view(1, 32, 64), table)

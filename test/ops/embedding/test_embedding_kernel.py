@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from embedding_helpers import CHIPS, ROWS, batched, check, launching, ragged, table
-from harness import DEVICE, ON_GPU, needs_gpu, on, python
+from harness import DEVICE, ON_GPU, needs_clang, needs_gpu, on, python
 from hip_helpers import access_bytes, assert_same
 from test_hip_compilers import TARGETS, compiler_for
 from torch import nn
@@ -39,7 +39,7 @@ class Tables(nn.Module):
         for arch in ALL_CHIPS
     ],
 )
-@pytest.mark.skipif(ON_GPU, reason="it needs clang, and no GPU")
+@needs_clang
 def test_explain_shows_one_kernel_for_26_tables(arch):
     with torch.device("meta"):
         model = Tables(26, 1_000_000, 128)

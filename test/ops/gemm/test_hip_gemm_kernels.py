@@ -5,7 +5,7 @@ import random
 
 import numpy as np
 import pytest
-from harness import ON_GPU, operands_of, runtime_of
+from harness import ON_GPU, needs_clang, operands_of, runtime_of
 from test_hip_compilers import TARGETS, compiler_for
 
 from inductor_rocm.emulator import memory
@@ -20,7 +20,6 @@ from inductor_rocm.tuning.untimed import misfit
 
 pytestmark = pytest.mark.usefixtures("strict_hip")
 
-emulated = pytest.mark.skipif(ON_GPU, reason="builds with clang, which a GPU machine need not have")
 MATRIX_CHIPS = ("gfx1100", "gfx1201", "gfx908", "gfx90a", "gfx942", "gfx950")
 
 
@@ -56,7 +55,7 @@ def test_any_fp32_config_in_every_layout(arch, seed):
         run(task, rng.choice(task.hip_configs()))
 
 
-@emulated
+@needs_clang
 @pytest.mark.sweep
 @pytest.mark.parametrize("arch", ["gfx1030", "gfx1100", "gfx1201"])
 @pytest.mark.parametrize("layout", ["rc", "cr"])
@@ -81,7 +80,7 @@ def phases(lanes, *, is_write, banks):
             )
 
 
-@emulated
+@needs_clang
 @pytest.mark.parametrize("arch", ["gfx1100", "gfx1201", "gfx942", "gfx950"])
 @pytest.mark.parametrize("layout", ["rc", "cr"])
 @pytest.mark.parametrize("tile", [(128, 64, 32, 4), (64, 32, 64, 2), (16, 32, 128, 2)], ids=str)
@@ -112,7 +111,7 @@ def test_lds_has_no_bank_conflicts(arch, layout, tile, monkeypatch):
                 assert len(np.unique(distinct // 4 % banks)) == len(distinct)
 
 
-@emulated
+@needs_clang
 @pytest.mark.parametrize("arch", MATRIX_CHIPS)
 def test_the_first_choice_loads_the_next_step_before_it_multiplies(arch):
     task = GemmTask(dense_problem((4096,) * 3, "fp16", "rc", bias=False), runtime_of(arch))
@@ -129,7 +128,7 @@ def test_the_first_choice_loads_the_next_step_before_it_multiplies(arch):
     assert loads <= {"global_load_b128", "global_load_dwordx4"}
 
 
-@emulated
+@needs_clang
 @pytest.mark.parametrize(("backend", "arch"), TARGETS)
 def test_the_run_time_compilers_build_them(backend, arch, tmp_path):
     compiler, runtime = compiler_for(backend), runtime_of("gfx1030" if backend == "cuda" else arch)
@@ -146,7 +145,7 @@ def test_the_run_time_compilers_build_them(backend, arch, tmp_path):
             assert spec.build().spills == 0, f"{problem}: {config}"
 
 
-@emulated
+@needs_clang
 @pytest.mark.sweep
 @pytest.mark.parametrize("arch", CHIPS)
 def test_no_first_choice_spills(arch):

@@ -7,6 +7,7 @@ from harness import (
     ON_GPU,
     assert_accurate,
     in_float64,
+    needs_clang,
     on,
     ours,
     randn,
@@ -146,7 +147,7 @@ def test_no_kernel_of_a_large_block_spills(arch, tokens, implementation):
     assert not report.library_calls
 
 
-@pytest.mark.skipif(ON_GPU, reason="`explain` needs clang, and no GPU")
+@needs_clang
 def test_the_sum_over_eight_experts_takes_no_launch_of_its_own():
     def block(x, weights, scores):
         best, ids = scores.topk(8)

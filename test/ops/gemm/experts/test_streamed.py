@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, ON_GPU, assert_accurate, on, ours, randn
+from harness import DEVICE, assert_accurate, needs_clang, on, ours, randn
 from packed_helpers import sampled
 from test_grouped import ends_of, experts_launches
 
@@ -118,7 +118,7 @@ def test_more_rows_or_a_dynamic_number_take_tiles(arch, rows, dynamic, launched)
 
 
 @sweep
-@pytest.mark.skipif(ON_GPU, reason="`explain` needs clang, and no GPU")
+@needs_clang
 @pytest.mark.parametrize("arch", ["gfx1100", "gfx1151", "gfx1201", "gfx942", "gfx950"])
 def test_gpt_oss_does_not_spill(arch):
     def layer(x, ids, codes, scales):
