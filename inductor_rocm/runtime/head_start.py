@@ -1,8 +1,8 @@
 """Do a process's one-off chores in threads, while Dynamo traces its first graph.
 
 A compile for a GPU hashes Triton's files, builds Triton's driver and looks for HIP's libraries.
-That takes about a second, and needs the interpreter for little of it. Hashing PyTorch's thousands
-of small files is no such chore: in a thread, it slows Dynamo by more than it saves.
+Those need the interpreter for little of their time. Hashing PyTorch's thousands of small files is
+no such chore: in a thread, it slows Dynamo by more than it saves.
 """
 
 from __future__ import annotations
