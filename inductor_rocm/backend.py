@@ -42,13 +42,12 @@ with private_api.named(), without_full_collections():
     from inductor_rocm.ops.epilogues import epilogue_judge
     from inductor_rocm.ops.registry import OPS
     from inductor_rocm.options import Options, parse_options
-    from inductor_rocm.runtime import head_start
     from inductor_rocm.runtime.base import Runtime
     from inductor_rocm.runtime.emulated import EmulatedRuntime
     from inductor_rocm.runtime.gpu import GpuRuntime
     from inductor_rocm.runtime.triton_support import naming_dropped_chips
     from inductor_rocm.support import fingerprint
-    from inductor_rocm.tuning import generated
+    from inductor_rocm.tuning import generated, head_start
     from inductor_rocm.tuning.selection import Selector
 
 Observer = Callable[[CompiledGraph], None]
@@ -78,9 +77,13 @@ def _emulates(backend: str | None, options: Mapping[str, Any]) -> bool:
     return True
 
 
-def _tracing() -> contextlib.AbstractContextManager[None]:
-    head_start.begin()
-    return without_full_collections()
+def _tracing(
+    backend: str | None, options: Mapping[str, Any]
+) -> contextlib.AbstractContextManager[None]:
+    with contextlib.suppress(InductorRocmError):  # the compile reports a bad option
+        if backend == compile_graph.__name__:
+            return head_start.while_tracing(parse_options(options))
+    return contextlib.nullcontext()
 
 
 compile_graph = _Backend()

@@ -26,6 +26,12 @@ def load(store: Store, probe_id: str, routes: Collection[str]) -> dict[str, str]
     return None
 
 
+def any_in(store: Store) -> bool:
+    with contextlib.suppress(OSError):
+        return any(store.folder.glob(f"*{SUFFIX}"))
+    return False
+
+
 def save(store: Store, probe_id: str, subject: str, faults: Mapping[str, str]) -> None:
     """`subject` is for people who open the file."""
     document = {

@@ -5,13 +5,17 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import inspect
 import shutil
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch._dynamo import convert_frame
 from torch._functorch import config as functorch_config
+from torch._inductor import config
+from torch._inductor.async_compile import maybe_warm_pool
 from torch._inductor.codecache import FxGraphCache
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.utils import clear_caches
@@ -19,6 +23,11 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_leaves
 
 from inductor_rocm.compat import cache_tags, diversion, private_api, settings
+
+# It is given a backend's name, and the options that `torch.compile` has for it.
+FrameScope = Callable[[str | None, Mapping[str, Any]], contextlib.AbstractContextManager[object]]
+
+_POOL_OPTIONS = ("compile_threads", "worker_start_method", "worker_suppress_logging")
 
 
 def compile_stock(
@@ -87,15 +96,32 @@ def copy_of_graph(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
     return copy.deepcopy(module, {id(x): x for x in tree_leaves(kept) if isinstance(x, shared)})
 
 
-def around_tracing(scope: Callable[[], contextlib.AbstractContextManager[object]]) -> None:
-    """Enter one whenever Dynamo compiles a frame, until `torch.compiler.reset()`."""
-    entered = contextlib.ExitStack()
+def around_tracing(scope: FrameScope) -> None:
+    """Enter one whenever Dynamo compiles a frame, for any backend."""
+    stock = convert_frame._compile
+    signature = inspect.signature(stock)
 
-    def enter(_: object) -> None:
-        entered.enter_context(scope())
+    @functools.wraps(stock)
+    def compile_frame(*args: Any, **kwargs: Any) -> Any:
+        compiler = signature.bind(*args, **kwargs).arguments["compiler_fn"]
+        with scope(*backend_and_options(compiler)):
+            return stock(*args, **kwargs)
 
-    torch._dynamo.on_compile_start(enter)
-    torch._dynamo.on_compile_end(lambda _: entered.close())
+    convert_frame._compile = compile_frame
+
+
+def backend_and_options(compiler: object) -> tuple[str | None, Mapping[str, Any]]:
+    """What `torch.compile` was given, from the function that Dynamo has for it."""
+    backend = getattr(compiler, "_torchdynamo_orig_backend", compiler)
+    is_stock = isinstance(backend, torch._TorchCompileInductorWrapper)
+    options = backend.config if is_stock else getattr(backend, "kwargs", {}).get("options")
+    return getattr(compiler, "_compiler_name", None), options or {}
+
+
+def start_workers(patches: Mapping[str, Any]) -> None:
+    """Start Inductor's build processes, unless a compile's `patches` would change how."""
+    if config.worker_start_method == "subprocess" and patches.keys().isdisjoint(_POOL_OPTIONS):
+        maybe_warm_pool()
 
 
 def forget_cached_code() -> None:

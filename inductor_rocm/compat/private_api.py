@@ -22,6 +22,7 @@ from inductor_rocm.support import dependencies
 _CHECKED: Mapping[str, str] = {
     # What we replace or override. Ours would simply never be called.
     "torch._decomp.decompositions_for_rng": "extra_random_decomps",
+    "torch._dynamo.convert_frame": "_compile",
     "torch._dynamo.device_interface:CpuInterface": "raise_if_triton_unavailable",
     "torch._dynamo.eval_frame": "get_compiler_fn",
     "torch._dynamo.pgo": "_CODE_STATE",

@@ -20,6 +20,7 @@ from torch._dynamo.variables.builder import VariableBuilder
 from torch.nn.attention import flex_attention
 from torch.utils import _triton
 
+from inductor_rocm.compat.compile import backend_and_options
 from inductor_rocm.compat.device_names import with_cpu_as_gpu
 
 # Given a backend's name and the options that `torch.compile` has for it, says whether it emulates.
@@ -54,10 +55,7 @@ def claiming(emulates: Claim = lambda name, options: True) -> Iterator[None]:
 def _is_for_the_emulator() -> bool:
     if (tracer := getattr(symbolic_convert.tls, "current_tx", None)) is None:
         return False
-    wrapped = tracer.output.compiler_fn
-    backend = getattr(wrapped, "_torchdynamo_orig_backend", wrapped)
-    options = getattr(backend, "kwargs", {}).get("options") or {}
-    return any(each(getattr(wrapped, "_compiler_name", None), options) for each in _claims)
+    return any(each(*backend_and_options(tracer.output.compiler_fn)) for each in _claims)
 
 
 def _knowing_kernels(stock: Callable[..., Any]) -> Callable[..., Any]:

@@ -19,6 +19,7 @@ from inductor_rocm.compat.diversion import CompileCall
 from inductor_rocm.errors import CannotPackage, InductorRocmError, NotPackagedWarning
 from inductor_rocm.options import MODES, Options, parse_options
 from inductor_rocm.switch.setting import Setting
+from inductor_rocm.tuning import head_start
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,15 @@ def claim_tracing(current: Callable[[], Setting]) -> None:
             return is_ours(backend) and parse_options(current()).arch is not None
         return True
 
+    def tracing(
+        backend: str | None, patches: Mapping[str, Any]
+    ) -> contextlib.AbstractContextManager[None]:
+        with contextlib.suppress(InductorRocmError):
+            if is_ours(backend):
+                return head_start.while_tracing(_options(patches, current() or {}))
+        return contextlib.nullcontext()
+
+    inductor.around_tracing(tracing)
     inductor_fixes.claim(is_ours)
     virtual_tracing.claim(emulates)
 

@@ -1,4 +1,4 @@
-"""Stands in for the probe's process. It is given a log, the planted faults and the request."""
+"""Stands in for the probe's process. Its arguments are a log and the planted faults."""
 
 import json
 import os
@@ -7,7 +7,7 @@ import signal
 import sys
 import time
 
-log, faults, request = sys.argv[1], json.loads(sys.argv[2]), json.loads(sys.argv[3])
+log, faults, request = sys.argv[1], json.loads(sys.argv[2]), json.loads(input())
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 with open(log, "a") as file:
     print(json.dumps(request), file=file)

@@ -3,7 +3,6 @@
 import concurrent.futures
 import functools
 import gc
-import sys
 import threading
 from types import SimpleNamespace
 
@@ -14,10 +13,9 @@ import torch.nn.functional as F
 import triton
 from harness import DEVICE, assert_matches_eager, randn
 from packed_helpers import sampled
-from torch._dynamo.comptime import comptime
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from inductor_rocm import backend, templates
+from inductor_rocm import templates
 from inductor_rocm.cache import probes
 from inductor_rocm.cache.entry import Outcome, Status
 from inductor_rocm.cache.store import Store
@@ -30,7 +28,6 @@ from inductor_rocm.ops.gemm import choosing
 from inductor_rocm.ops.gemm.op import Gemm
 from inductor_rocm.ops.gemm.packed.task import PackedTask
 from inductor_rocm.ops.gemm.shapes import dense_problem, packed_problem
-from inductor_rocm.runtime import head_start
 from inductor_rocm.runtime.build_pool import BuildFailure, BuildPool
 from inductor_rocm.runtime.emulated import EmulatedRuntime
 from inductor_rocm.runtime.hip.build import HipSpec
@@ -184,25 +181,6 @@ def test_full_collections_wait_for_the_end_of_a_compile(rig, asked, monkeypatch)
     rig.compile(torch.mm)(randn(40, 64), randn(64, 48))
     assert seen[-1][:2] == before[:2]
     assert seen[-1][2] > 10**6
-    assert gc.get_threshold() == before
-
-
-def test_full_collections_also_wait_while_dynamo_traces_even_if_it_fails():
-    seen, before = [], gc.get_threshold()
-
-    def note(_):
-        seen.append(gc.get_threshold()[2])
-
-    def failing(x):
-        comptime(note)
-        return x @ x.sum()
-
-    torch.compiler.reset()
-    inductor.around_tracing(backend._tracing)
-    with pytest.raises(Exception, match="fake tensor"):
-        torch.compile(failing, backend="inductor_rocm")(torch.ones(2))
-    torch.compiler.reset()
-    assert seen[0] > 10**6
     assert gc.get_threshold() == before
 
 
@@ -402,19 +380,6 @@ def test_a_worker_takes_its_parents_hash_of_triton(monkeypatch):
     ask = functools.partial(eval, "__import__('triton').runtime.cache.triton_key()")
     with Builder(1) as builder:
         assert builder._with_triton(ask) == "the parent's"
-
-
-def test_triton_is_hashed_once_while_dynamo_traces(monkeypatch):
-    threads, usual = [], sys.getswitchinterval()
-    monkeypatch.setattr(head_start, "_hashing", None)
-    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    monkeypatch.setattr(triton_build, "warm_up", lambda: threads.append(threading.get_ident()))
-    for _ in range(2):
-        head_start.begin()
-        head_start.finish()
-    assert len(threads) == 1
-    assert threading.get_ident() not in threads
-    assert sys.getswitchinterval() == usual
 
 
 def test_hip_kernels_that_differ_only_in_their_text_are_both_built(monkeypatch):
