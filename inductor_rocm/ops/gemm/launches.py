@@ -122,6 +122,7 @@ def constants(problem: GemmProblem, config: GemmConfig, chip: Chip) -> dict[str,
         "EVEN_N": all(part.n.is_multiple_of(config.block_n) for part in problem.parts()),
         "EVEN_K": problem.k.is_multiple_of(config.block_k),
         "EVEN_SPLIT": problem.k.is_multiple_of(config.block_k * config.split_k),
+        "MASKED_STEPS": False,
         "FEW_ROWS": rows < config.block_m,
         # B is read once, so caching it would only push out A.
         "STREAM_B": rows <= min(config.block_m, _FEW_ROWS) and not problem.m.dynamic,

@@ -154,6 +154,7 @@ class ExpertsTask(Task[ExpertsProblem, GemmConfig]):
         constants |= {
             "KIND": repr(form.kind.value),
             "BATCHED": form.kind is Kind.DEPTH,
+            "MASKED_STEPS": form.kind is Kind.DEPTH,
             "EXPERTS": form.experts,
             "EXPERT_LANES": 1 << (form.experts - 1).bit_length(),
             "EXPERT_STEPS": form.packing.steps if form.packing else (),
