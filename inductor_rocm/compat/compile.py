@@ -113,8 +113,9 @@ def around_tracing(scope: FrameScope) -> None:
 def backend_and_options(compiler: object) -> tuple[str | None, Mapping[str, Any]]:
     """What `torch.compile` was given, from the function that Dynamo has for it."""
     backend = getattr(compiler, "_torchdynamo_orig_backend", compiler)
-    is_stock = isinstance(backend, torch._TorchCompileInductorWrapper)
-    options = backend.config if is_stock else getattr(backend, "kwargs", {}).get("options")
+    options = getattr(backend, "kwargs", {}).get("options")
+    if isinstance(backend, torch._TorchCompileInductorWrapper):
+        options = backend.config
     return getattr(compiler, "_compiler_name", None), options or {}
 
 
