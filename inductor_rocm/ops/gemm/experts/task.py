@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from inductor_rocm.heuristics import GemmConfig
-from inductor_rocm.heuristics.gemm.experts import SHARES, in_turns
+from inductor_rocm.heuristics.gemm.experts import SHARES, for_short_loops, in_turns
 from inductor_rocm.heuristics.gemm.footprint import MATRIX_SIDE
 from inductor_rocm.ops.gemm import launches
 from inductor_rocm.ops.gemm.experts import library
@@ -90,6 +90,8 @@ class ExpertsTask(Task[ExpertsProblem, GemmConfig]):
     def triton_configs(self) -> Sequence[GemmConfig]:
         problem, is_grouped = self.problem, self.problem.form.kind is Kind.ROWS
         ranked = in_turns(problem.typical(x).ranked(self.target) for x in SHARES[: 1 + is_grouped])
+        if problem.form.kind is Kind.DEPTH:
+            ranked = for_short_loops(ranked, problem.typical().k.value)
         # A tile of one row would be very slow if the rows grew.
         least = MATRIX_SIDE if is_grouped and problem.m.dynamic else 1
         usable = [config for config in ranked if config.block_m >= least]

@@ -1,20 +1,26 @@
 """The tuner times experts with uneven loads, and on fewer of them where memory is short."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
 from harness import DEVICE, assert_accurate, in_float64, operands_of, runtime_of
+from nvidia_cards import H200
 from test_grouped import assert_grouped, ends_of, experts_launches, in_a_loop, matrix
 
 from inductor_rocm.cache.entry import Status
 from inductor_rocm.cache.store import Store
 from inductor_rocm.cli import main
 from inductor_rocm.heuristics import rank_gemm
+from inductor_rocm.heuristics.gemm.experts import in_turns
 from inductor_rocm.ops.gemm.experts import library
+from inductor_rocm.ops.gemm.experts.custom_op import Kind
 from inductor_rocm.ops.gemm.experts.task import ExpertsTask
 from inductor_rocm.ops.gemm.shapes import grouped_problem
+from inductor_rocm.runtime.emulated import EmulatedRuntime
+from inductor_rocm.tuning.tensors import Dim, Operand
 
 
 @pytest.mark.parametrize("is_short", [False, True])
@@ -59,6 +65,23 @@ def test_pytorchs_kernel_competes_where_it_is_one(rig, launches, monkeypatch, li
         result = rig.compile(block)(torch._grouped_mm, *args)
     assert_accurate(result, block(in_a_loop, *args), block(in_a_loop, *in_float64(args)))
     assert len(experts_launches(launches)) == (0 if library_wins else 2)
+
+
+@pytest.mark.parametrize(("rows_each", "stages"), [(128, 3), (4096, 5)])
+def test_a_weights_gradient_gets_no_deeper_pipeline_than_its_loop_fills(rows_each, stages):
+    forward = grouped_problem((128 * rows_each, 1536, 2048), "bf16", "cr", 128, None)
+    problem = replace(
+        forward,
+        form=forward.form._replace(kind=Kind.DEPTH),
+        m=forward.k,
+        k=forward.m,
+        a=Operand((Dim(1), forward.k)),
+        b=Operand((forward.n, Dim(1))),
+    )
+    configs = ExpertsTask(problem, EmulatedRuntime(torch.device("cpu"), H200, True)).configs
+    first = next(x for x in configs if (x.block_m, x.block_n, x.block_k) == (128, 128, 32))
+    assert first.num_stages == stages
+    assert {*configs} == {*in_turns([problem.typical().ranked(H200)])}
 
 
 def test_the_ranking_is_the_tuners(capsys):

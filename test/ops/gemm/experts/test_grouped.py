@@ -77,6 +77,19 @@ def test_every_form(arch, form, seed, launches):
     assert len(experts_launches(launches)) == 1
 
 
+@on("gfx1100", sweep=("gfx942", "gfx950"))
+@pytest.mark.parametrize("rows", [24, pytest.param(1, marks=sweep)])
+def test_an_experts_part_of_k_takes_nothing_from_the_next(arch, rows, launches):
+    """The last step of the loop overhangs it, where a product with zero would still be NaN."""
+    a, b, ends = matrix(rows, 320), matrix(320, 40), ends_of(1, 9, 0, 277, 11)
+    for poisoned in (slice(1, 10), slice(287, None)):
+        a[:, poisoned], b[poisoned] = torch.nan, torch.inf
+    result, clean = ours(torch._grouped_mm, arch)(a, b, ends), [0, 2, 3]
+    eager, exact = in_a_loop(a, b, ends), in_a_loop(*in_float64([a, b, ends]))
+    assert_accurate(result[clean], eager[clean], exact[clean])
+    assert len(experts_launches(launches)) == 1
+
+
 @on("gfx1100")
 @pytest.mark.parametrize("form", ["rows", "depth", "columns", "batch"])
 @pytest.mark.parametrize("trains", [False, pytest.param(True, marks=sweep)])
