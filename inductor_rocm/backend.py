@@ -157,10 +157,10 @@ class _Compile:
             scopes.enter_context(inductor_fixes.while_tracing())
             for runtime in self._runtimes:
                 scopes.enter_context(runtime.tracing())
-            for op in self._ops:
-                scopes.enter_context(op.tracing(module, inputs, selector, options))
             scopes.enter_context(selector.tuner.looking_ahead())
             foresight.start_probe(module, self._ops, selector)
+            for op in self._ops:  # which may wait for a compiler, and so comes second
+                scopes.enter_context(op.tracing(module, inputs, selector, options))
             if any(map(selector.is_timed, self._runtimes)):
                 options |= foresight.starting_builds(self._ops, selector, self._runtimes, options)
             head_start.finish()
