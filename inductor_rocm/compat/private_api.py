@@ -29,7 +29,9 @@ _CHECKED: Mapping[str, str] = {
     "torch._dynamo.source:TensorPropertySource": "reconstruct",
     "torch._dynamo.variables.builder:VariableBuilder": "_wrap",
     "torch._functorch._aot_autograd.collect_metadata_analysis": "ViewMetaSequence",
+    "torch._functorch.partitioners": "has_recomputable_rng_ops",
     "torch._meta_registrations": "_meta_grouped_mm_common",
+    "torch._inductor.async_compile:AsyncCompile": "triton use_process_pool",
     "torch._inductor.bounds:ValueRangeAnalysis": "_default truncdiv",
     "torch._inductor.choices:InductorChoices": (
         "can_fuse can_fuse_vertical get_flex_attention_bwd_configs get_flex_attention_fwd_configs "

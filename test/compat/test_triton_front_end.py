@@ -3,16 +3,19 @@
 import json
 import pickle
 import textwrap
+import time
 import types
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
 import torch
+import triton
 from harness import ROOT, python
 
 from inductor_rocm import emulator
 from inductor_rocm.compat import generated_kernels, triton_build
-from inductor_rocm.compat.triton_fixes import decorators, front_end
+from inductor_rocm.compat.triton_fixes import decorators, front_end, wide_offsets
 from inductor_rocm.compat.triton_fixes.base import Origin
 from inductor_rocm.heuristics.chips import CHIPS
 from inductor_rocm.runtime.emulated_kernels import kernel_arguments, parse
@@ -166,3 +169,23 @@ def test_generated_kernels_and_a_models_own_are_corrected_on_a_gpu():
     env = {"CUDA_VISIBLE_DEVICES": "", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
     done = python(ROOT / "test" / "compat" / "corrections_on_fake_rocm.py", env=env)
     assert json.loads(done.stdout) == {"own": True, "generated": True}
+
+
+def test_a_build_without_buffer_loads_is_not_disturbed_by_another_thread(monkeypatch):
+    """Triton's knob is global, so the first to finish would turn them on for the others."""
+    seen = []
+
+    def stage(module):
+        before = triton.knobs.amd.use_buffer_ops
+        time.sleep(0.02)
+        seen.append((module.is_second, before, triton.knobs.amd.use_buffer_ops))
+
+    def module(is_second):
+        return types.SimpleNamespace(text="xi64>", context=None, is_second=is_second)
+
+    monkeypatch.setattr(wide_offsets, "_cuts_an_offset", lambda _: True)
+    monkeypatch.setattr(wide_offsets, "parsed_module", lambda *_: module(True))
+    with ThreadPoolExecutor(3) as threads:
+        [*threads.map(lambda _: wide_offsets.make_ttgir(stage, module(False)), range(3))]
+    assert sorted(seen) == [(False, True, True)] * 3 + [(True, False, False)] * 3
+    assert triton.knobs.amd.use_buffer_ops

@@ -8,6 +8,7 @@ such an offset, we build again without buffer loads.
 from __future__ import annotations
 
 import re
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -20,16 +21,19 @@ _CUT = re.compile(r"(%\S+) = arith\.trunci .*xi64")
 _MOVED = re.compile(r"(%\S+) = tt\.addptr (%[^,]+),")
 _SMALL = re.compile(r"(%\S+): !tt\.ptr<\w+> {[^}]*tt\.pointer_range = 32")
 
+_knob = threading.Lock()  # it is the process's, and kernels are built in threads too
+
 
 def make_ttgir(stock: Callable[..., Any], module: Any, *args: Any) -> Any:
-    before = str(module)
-    built = stock(module, *args)
-    if "xi64>" not in before or not _cuts_an_offset(str(built)):
-        return built
-    again = parsed_module(before, module.context, ".ttir")
-    with knobs.amd.scope():
-        knobs.amd.use_buffer_ops = False
-        return stock(again, *args)
+    with _knob:
+        before = str(module)
+        built = stock(module, *args)
+        if "xi64>" not in before or not _cuts_an_offset(str(built)):
+            return built
+        again = parsed_module(before, module.context, ".ttir")
+        with knobs.amd.scope():
+            knobs.amd.use_buffer_ops = False
+            return stock(again, *args)
 
 
 def _cuts_an_offset(text: str) -> bool:

@@ -1,0 +1,71 @@
+"""Until Inductor's workers are ready, threads build a graph's kernels."""
+
+import threading
+from unittest import mock
+
+import pytest
+import torch
+import triton
+from standin.pytorch import rocm
+from torch._inductor.async_compile import AsyncCompile
+
+from inductor_rocm.compat import settings
+from inductor_rocm.runtime.gpu import GpuRuntime
+
+pytestmark = pytest.mark.rocm_runtime
+
+
+def two_kernels(x, y):
+    return x.sin() + 1, y.softmax(-1)
+
+
+def compile_without_workers(build, threads=2):
+    torch.compiler.reset()
+    options = settings.virtual_device() | {"compile_threads": threads, "fx_graph_cache": False}
+    inputs = torch.randn(100), torch.randn(7, 33)
+    compiled = torch.compile(two_kernels, backend="inductor_rocm")
+    with (
+        mock.patch.object(AsyncCompile, "use_process_pool", return_value=False),
+        mock.patch.object(triton, "compile", build),
+        mock.patch.object(GpuRuntime, "inductor_options", return_value=options),
+    ):
+        compiled(*inputs)
+    rocm.device.launches.clear()
+    torch.testing.assert_close(compiled(*inputs), two_kernels(*inputs))
+    assert len(rocm.device.launches) == 2
+
+
+def builds_overlap_and_fail_by_name():
+    stock, builders, both = triton.compile, set(), threading.Barrier(2, timeout=60)
+
+    def failing(*args, **kwargs):
+        raise RuntimeError("a planted fault")
+
+    def meeting(*args, **kwargs):
+        if threading.current_thread() not in builders:
+            builders.add(threading.current_thread())
+            both.wait()
+        return stock(*args, **kwargs)
+
+    with pytest.raises(Exception, match="a planted fault"):
+        compile_without_workers(failing)
+    compile_without_workers(meeting)
+    assert len(builders - {threading.current_thread()}) == len(builders) == 2
+
+
+def one_compile_thread_builds_alone():
+    stock, builders = triton.compile, set()
+
+    def noting(*args, **kwargs):
+        builders.add(threading.current_thread())
+        return stock(*args, **kwargs)
+
+    torch._inductor.utils.clear_caches()
+    compile_without_workers(noting, threads=1)
+    assert builders == {threading.current_thread()}
+
+
+def test_kernels_are_built_side_by_side_if_the_user_allows(new_machine):
+    with new_machine("RX 9070 XT") as machine:
+        machine.run(builds_overlap_and_fail_by_name)
+        machine.run(one_compile_thread_builds_alone)
