@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from inductor_rocm.heuristics.chips import KIB, MAX_WORKGROUP_THREADS
 from inductor_rocm.heuristics.gemm import packed, space
+from inductor_rocm.heuristics.gemm.hip import CHUNK
 from inductor_rocm.heuristics.gemm.packed import Company, StreamConfig, Streamed
 from inductor_rocm.heuristics.targets import Target
 
@@ -15,7 +16,9 @@ MOST_LDS_BYTES = 48 * KIB  # what every chip gives a kernel without being asked
 
 _TEAMS = (2, 4, 8, 16)
 _OPS_TO_NORMALISE, _OPS_TO_MERGE = 7, 70  # for each element, and for each lane
-_WAITS_TO_NORMALISE = 0.5
+_WAITS_TO_NORMALISE, _WAITS_FOR_A_CHUNK = 0.5, 0.6  # the second if the rows are read twice
+_MOST_VECTORS = 8  # that a thread loads at once, and keeps in registers
+_USUAL_LOADS = 3  # of a model's norm: the input, the residual and the weight
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +44,20 @@ def rank_projection(target: Target, problem: Streamed, staged_bytes: int) -> lis
     return packed.varied(clocks)
 
 
+def norm_chunks(rows: int, length: int, threads: int) -> int:
+    """How many vectors of its row each thread of a workgroup normalises."""
+    return -(-length // (threads // (1 << (rows - 1).bit_length()) * CHUNK))
+
+
+def holds_rows(chunks: int, loads: int = 0) -> bool:
+    """Whether a norm that loads so many tensors keeps them in registers between its two passes.
+
+    The tuner's stand-in loads only one. It is judged as a model's norm would be, or a workgroup
+    that is too narrow for that would look fast.
+    """
+    return chunks * max(loads, _USUAL_LOADS) <= _MOST_VECTORS
+
+
 def _lds_bytes(config: ProjectionConfig, staged_bytes: int) -> int:
     return staged_bytes + 4 * config.teams * config.num_warps * config.block_m * config.block_n
 
@@ -52,5 +69,7 @@ def projection_clocks(
     if staged_bytes:
         threads = config.teams * config.num_warps * target.chip.wave_size
         ops = _OPS_TO_MERGE + _OPS_TO_NORMALISE * config.block_m * problem.k / threads
-        company = company._replace(ops=ops, waits=_WAITS_TO_NORMALISE)
+        chunks = norm_chunks(problem.m, problem.k, threads)
+        waits = _WAITS_TO_NORMALISE + (0 if holds_rows(chunks) else chunks * _WAITS_FOR_A_CHUNK)
+        company = company._replace(ops=ops, waits=waits)
     return packed.streamed_clocks(target, problem, config, company)

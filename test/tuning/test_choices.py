@@ -111,6 +111,15 @@ def test_a_warm_cache_times_nothing_and_a_full_entry_serves_quick(rig, monkeypat
     assert rig.rounds == 0
 
 
+@pytest.mark.parametrize(("rows", "count"), [(1, 3), (40, 1)])
+def test_more_of_hips_configs_are_timed_for_a_few_rows(rig, rows, count):
+    if ON_GPU and rows > 1 and not TARGET.chip.matrix_unit:
+        pytest.skip("HIP's tiled kernel is for AMD's matrix units")
+    rig.offers_hip = True
+    entry = rig.tune(dense_problem((rows, 48, 64), "fp16", "rc", bias=False))
+    assert sum(str(x.config).startswith("hip") and bool(x.seconds) for x in entry.trials) == count
+
+
 def test_nearby_dynamic_sizes_share_an_entry(rig):
     for rows, count in ((40, 1), (60, 1), (70, 2)):
         a, b = randn(rows, 64), randn(64, 48)

@@ -18,11 +18,11 @@ from inductor_rocm.codegen.fuser.layouts import Reduction
 from inductor_rocm.codegen.fuser.ops import Ops
 from inductor_rocm.codegen.fuser.passes import ReductionWriter
 from inductor_rocm.codegen.fuser.sections import Section, sections
+from inductor_rocm.heuristics.gemm.projection import holds_rows, norm_chunks
 from inductor_rocm.support.quantities import power_of_two
 
 _STAGED = "staged"
 _WIDTH = 8  # elements of a vector, and of the gap after each run
-_MOST_VECTORS = 8  # that a thread loads at once, and keeps in registers
 _MOST_LOADED_BYTES = 16  # for each element; every workgroup loads them again
 
 
@@ -105,14 +105,14 @@ def write_prologue(program: Program, threads: int, names: Names, code: Code) -> 
     """Define `prologue(staged, meanwhile)`. It calls `meanwhile` once its loads are under way."""
     assert program.r_size is not None
     parts = threads // power_of_two(program.x_size.hint)
-    chunks = -(-program.r_size.hint // (parts * _WIDTH))
+    chunks = norm_chunks(program.x_size.hint, program.r_size.hint, threads)
     loads = sum(value.op is Op.LOAD and value.per_element for value in program.values)
     layout = Reduction(
         threads=threads,
         width=_WIDTH,
         axis="r",
         parts=parts,
-        chunks=chunks if chunks * max(loads, 2) <= _MOST_VECTORS else None,
+        chunks=chunks if holds_rows(chunks, loads) else None,
     )
     program = reductions.in_two_passes(program) if layout.chunks else program
     arguments = f"{cpp_type(program.stores[0].buffer.dtype)}* {_STAGED}, const auto& meanwhile"

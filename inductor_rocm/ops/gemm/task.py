@@ -11,7 +11,7 @@ from typing import Any
 from inductor_rocm.compat import settings
 from inductor_rocm.heuristics import GemmConfig
 from inductor_rocm.heuristics.gemm.cost import Size
-from inductor_rocm.heuristics.gemm.hip import HipGemmConfig, rank_hip_gemm
+from inductor_rocm.heuristics.gemm.hip import FEW_ROWS, HipGemmConfig, rank_hip_gemm
 from inductor_rocm.heuristics.gemm.vector import VectorConfig, rank_vector
 from inductor_rocm.heuristics.targets import MIB
 from inductor_rocm.ops.gemm import hip_launches, launches, libraries
@@ -57,6 +57,11 @@ class GemmTask(Task[GemmProblem, GemmConfig]):
         triton, hip = found = super().shortlist
         is_first = hip and isinstance(hip[0], VectorConfig) and self.problem.flops >= _LARGE_FLOPS
         return Shortlist(hip, triton) if is_first else found
+
+    def breadth(self, configs: Sequence[GemmConfig]) -> int:
+        """HIP's kernel for a few rows builds quickly, and its ranking hardly tells tiles apart."""
+        first = configs[0] if configs and configs is self.shortlist.others else None
+        return 3 if isinstance(first, HipGemmConfig) and first.block_m <= FEW_ROWS else 1
 
     def launches(self, config: GemmConfig) -> Sequence[Launch]:
         if isinstance(config, HipGemmConfig):

@@ -3,11 +3,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_matches_eager, randn
+from harness import assert_matches_eager, on, randn
 from hip_helpers import recording
-from projection_helpers import count, projections, rms_norm, weights
+from projection_helpers import check, count, only_configs, projections, rms_norm, weights
 
 from inductor_rocm.cache.store import Store
+from inductor_rocm.codegen.fuser import staging
 from inductor_rocm.ops.gemm.projection.problem import ProjectionProblem
 
 
@@ -59,3 +60,21 @@ def test_with_tuning_off_the_library_keeps_its_matmuls(rig):
     launched = launched_for(rig, head, randn(1, 64), randn(64), *weights(32, k=64), tune="off")
     assert [each.template for each in launched.triton] == [None]
     assert not launched.hip
+
+
+@on("gfx1100")
+@pytest.mark.parametrize(("waves", "is_held"), [(4, False), (8, True)])
+def test_the_tuners_norm_reads_its_row_as_often_as_a_models(arch, waves, is_held, monkeypatch):
+    def head(x, residual, gain, matrix):
+        return F.linear(rms_norm(x + residual, gain), matrix)
+
+    def noting(program, layout, *rest, stock=staging._PrologueWriter):
+        loads = sum(value.op is staging.Op.LOAD for value in program.values)
+        held[loads] = layout.chunks is not None
+        return stock(program, layout, *rest)
+
+    held, inputs = {}, (randn(1, 4096), randn(1, 4096), randn(4096), *weights(32, k=4096))
+    monkeypatch.setattr(staging, "_PrologueWriter", noting)
+    with only_configs(lambda config: config.teams * config.num_warps == waves):
+        assert count(check(head, arch, *inputs)) == 1
+    assert held == {1: is_held, 3: is_held}
