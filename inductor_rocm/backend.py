@@ -22,6 +22,7 @@ with private_api.named(), without_full_collections():
     from inductor_rocm.compat import (
         backends,
         choices,
+        frames,
         hooks,
         inductor_fixes,
         settings,
@@ -90,7 +91,7 @@ compile_graph = _Backend()
 inductor_fixes.claim(lambda backend: backend == compile_graph.__name__)
 with private_api.named():
     virtual_tracing.claim(_emulates)
-    inductor.around_tracing(_tracing)
+    frames.around_tracing(_tracing)
 
 
 def compile_with(

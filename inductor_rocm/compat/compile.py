@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
-import inspect
 import shutil
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._dynamo import convert_frame
 from torch._functorch import config as functorch_config
 from torch._inductor import config
 from torch._inductor.async_compile import maybe_warm_pool
@@ -23,9 +20,6 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_leaves
 
 from inductor_rocm.compat import cache_tags, diversion, private_api, settings
-
-# It is given a backend's name, and the options that `torch.compile` has for it.
-FrameScope = Callable[[str | None, Mapping[str, Any]], contextlib.AbstractContextManager[object]]
 
 _POOL_OPTIONS = ("compile_threads", "worker_start_method", "worker_suppress_logging")
 
@@ -94,29 +88,6 @@ def copy_of_graph(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
     kept = [*module.parameters(), *module.buffers(), *attributes, *module.meta.values()]
     shared = (torch.Tensor, torch.ScriptObject, FakeTensorMode)
     return copy.deepcopy(module, {id(x): x for x in tree_leaves(kept) if isinstance(x, shared)})
-
-
-def around_tracing(scope: FrameScope) -> None:
-    """Enter one whenever Dynamo compiles a frame, for any backend."""
-    stock = convert_frame._compile
-    signature = inspect.signature(stock)
-
-    @functools.wraps(stock)
-    def compile_frame(*args: Any, **kwargs: Any) -> Any:
-        compiler = signature.bind(*args, **kwargs).arguments["compiler_fn"]
-        with scope(*backend_and_options(compiler)):
-            return stock(*args, **kwargs)
-
-    convert_frame._compile = compile_frame
-
-
-def backend_and_options(compiler: object) -> tuple[str | None, Mapping[str, Any]]:
-    """What `torch.compile` was given, from the function that Dynamo has for it."""
-    backend = getattr(compiler, "_torchdynamo_orig_backend", compiler)
-    options = getattr(backend, "kwargs", {}).get("options")
-    if isinstance(backend, torch._TorchCompileInductorWrapper):
-        options = backend.config
-    return getattr(compiler, "_compiler_name", None), options or {}
 
 
 def start_workers(patches: Mapping[str, Any]) -> None:

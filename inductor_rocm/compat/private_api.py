@@ -102,6 +102,7 @@ _CHECKED: Mapping[str, str] = {
         "add atom_red_typechecking_impl atomic_max atomic_min cast dot equal greater_equal "
         "greater_than less_equal less_than load mul not_equal scalar_constant store sub truediv"
     ),
+    "triton.runtime.jit:JITCallable": "parse",
     "triton.runtime.jit:JITFunction": "cache_key",
     # The options that Inductor sets for us, or that we would otherwise take to be obsolete.
     "torch._inductor.config": (

@@ -15,12 +15,11 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch._dynamo import symbolic_convert
 from torch._dynamo.variables.builder import VariableBuilder
 from torch.nn.attention import flex_attention
 from torch.utils import _triton
 
-from inductor_rocm.compat.compile import backend_and_options
+from inductor_rocm.compat import frames
 from inductor_rocm.compat.device_names import with_cpu_as_gpu
 
 # Given a backend's name and the options that `torch.compile` has for it, says whether it emulates.
@@ -53,9 +52,8 @@ def claiming(emulates: Claim = lambda name, options: True) -> Iterator[None]:
 
 @torch.compiler.assume_constant_result
 def _is_for_the_emulator() -> bool:
-    if (tracer := getattr(symbolic_convert.tls, "current_tx", None)) is None:
-        return False
-    return any(each(*backend_and_options(tracer.output.compiler_fn)) for each in _claims)
+    backend = frames.current_backend()
+    return backend is not None and any(each(*backend) for each in _claims)
 
 
 def _knowing_kernels(stock: Callable[..., Any]) -> Callable[..., Any]:

@@ -14,7 +14,7 @@ import torch
 
 from inductor_rocm.backend import compile_with, gpu_runtimes
 from inductor_rocm.compat import compile as inductor
-from inductor_rocm.compat import inductor_fixes, settings, virtual_tracing
+from inductor_rocm.compat import frames, inductor_fixes, settings, virtual_tracing
 from inductor_rocm.compat.diversion import CompileCall
 from inductor_rocm.errors import CannotPackage, InductorRocmError, NotPackagedWarning
 from inductor_rocm.options import MODES, Options, parse_options
@@ -46,7 +46,7 @@ def claim_tracing(current: Callable[[], Setting]) -> None:
                 return head_start.while_tracing(_options(patches, current() or {}))
         return contextlib.nullcontext()
 
-    inductor.around_tracing(tracing)
+    frames.around_tracing(tracing)
     inductor_fixes.claim(is_ours)
     virtual_tracing.claim(emulates)
 

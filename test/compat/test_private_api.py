@@ -37,6 +37,7 @@ OPTIONAL = {
     "codegen_nested_reduction",
     "defines_triton_kernels_as_code",
     "get_allowed_prologue_inps",
+    "is_rng_op",
     "value_expr",
 }
 

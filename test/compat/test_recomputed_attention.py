@@ -58,3 +58,21 @@ def test_dropout_beside_checkpointed_attention_is_drawn_once(arch):
     (heads.sum() + dropped.sum()).backward()
     assert 0 < dropped.count_nonzero() < 256
     assert torch.equal(x.grad != 0, dropped != 0)
+
+
+@torch.library.custom_op("test::noise", mutates_args=(), tags=[torch.Tag.nondeterministic_seeded])
+def noise(x: torch.Tensor, dropout_p: float) -> torch.Tensor:
+    return torch.rand_like(x)
+
+
+noise.register_fake(lambda x, dropout_p: torch.empty_like(x))
+
+
+@on("gfx1100")
+def test_a_custom_op_may_draw_without_dropout(arch):
+    def step(x):
+        return checkpoint(lambda x: x * noise(x.detach(), 0.0), x, use_reentrant=False)
+
+    x = torch.ones(8, device=DEVICE, requires_grad=True)
+    (result := ours(step, arch)(x)).sum().backward()
+    assert torch.equal(x.grad, result.detach())

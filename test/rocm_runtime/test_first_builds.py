@@ -1,6 +1,8 @@
 """Until Inductor's workers are ready, threads build a graph's kernels."""
 
+import ast
 import threading
+import time
 from unittest import mock
 
 import pytest
@@ -53,6 +55,22 @@ def builds_overlap_and_fail_by_name():
     assert len(builders - {threading.current_thread()}) == len(builders) == 2
 
 
+def sources_are_parsed_in_turns():
+    stock, inside, most = ast.parse, [], []
+
+    def slowly(*args, **kwargs):
+        inside.append(None)
+        time.sleep(0.05)
+        most.append(len(inside))
+        inside.pop()
+        return stock(*args, **kwargs)
+
+    torch._inductor.utils.clear_caches()
+    with mock.patch.object(ast, "parse", slowly):
+        compile_without_workers(triton.compile)
+    assert max(most) == 1 < len(most)
+
+
 def one_compile_thread_builds_alone():
     stock, builders = triton.compile, set()
 
@@ -68,4 +86,5 @@ def one_compile_thread_builds_alone():
 def test_kernels_are_built_side_by_side_if_the_user_allows(new_machine):
     with new_machine("RX 9070 XT") as machine:
         machine.run(builds_overlap_and_fail_by_name)
+        machine.run(sources_are_parsed_in_turns)
         machine.run(one_compile_thread_builds_alone)

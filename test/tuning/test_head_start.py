@@ -8,7 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from harness import assert_matches_eager, randn
+from harness import DEVICE, assert_matches_eager, randn
+from torch import distributed
 from torch._dynamo.comptime import comptime
 from torch._inductor import config
 
@@ -100,6 +101,43 @@ def test_other_backends_are_left_alone(started, backend):
     assert (seen_by_dynamo(gc.get_threshold, backend=backend)[2] > 10**6) is is_ours
     assert len(started.probes) == len(started.pools) == is_ours
     assert gc.get_threshold() == before
+
+
+def test_a_backend_with_attributes_of_its_own_is_left_alone():
+    class Backend:
+        kwargs = config = None
+
+        def __call__(self, module, inputs):
+            return module
+
+    assert torch._dynamo.optimize(Backend())(torch.neg)(torch.ones(())) == -1
+
+
+def test_we_are_recognised_under_ddp(started, rig):
+    """The corrections that Dynamo needs depend on that too."""
+
+    class Model(torch.nn.Linear):
+        def forward(self, x):
+            return self.bias + len(x) // 2 // -7
+
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        model, x = Model(1, 1, device=DEVICE), torch.ones(29, 1, device=DEVICE)
+        torch._dynamo.mark_dynamic(x, 0)
+        compiled = torch.nn.parallel.DistributedDataParallel(rig.compile(model))
+        torch.testing.assert_close(compiled(x), model(x))
+    finally:
+        distributed.destroy_process_group()
+    assert started.pools == [True]
+
+
+def test_a_probe_that_ends_while_it_stands_by_still_says_why(started, monkeypatch):
+    monkeypatch.setattr(probe, "COMMAND", [sys.executable, "-S", "-c", "import a_missing_module"])
+    with probe.standing_by():
+        with pytest.raises(EOFError):
+            started.probes[0].receive(60)
+        with pytest.raises(probe.Inconclusive, match="a_missing_module"):
+            probe.faults(torch.device("cpu"), "fp16", ["own"], "rocblas", float("inf"))
 
 
 def test_triton_is_hashed_once_and_in_a_thread(started, monkeypatch):

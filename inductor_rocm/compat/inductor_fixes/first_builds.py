@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextvars
 import functools
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -50,7 +51,22 @@ def _triton(
 @functools.cache
 def _threads() -> ThreadPoolExecutor:
     """Inductor's own, once used, would hang a forked process that compiles for the CPU."""
+    _parse_in_turns()
     return ThreadPoolExecutor(async_compile.get_compile_threads(), "inductor_rocm_first_build")
+
+
+def _parse_in_turns() -> None:
+    """Some releases of Python raise an error if two threads are in `ast.parse` (gh-106905)."""
+    from triton.runtime.jit import JITCallable
+
+    stock, lock = JITCallable.parse, threading.RLock()
+
+    @functools.wraps(stock)
+    def parse(function: object) -> Any:
+        with lock:
+            return stock(function)
+
+    JITCallable.parse = parse
 
 
 def _build(kernel: object) -> None:

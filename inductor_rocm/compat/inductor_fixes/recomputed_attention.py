@@ -2,6 +2,9 @@
 
 It then hands each layer a generator, and no graph that has one is cached. So a fine-tuning script
 compiles from the start at every run, though without dropout nothing is drawn.
+
+Later releases know that. But they take any op with a `dropout_p` of 0 to draw nothing, and so
+recompute a model's own op of that kind with other numbers.
 """
 
 from __future__ import annotations
@@ -22,8 +25,23 @@ def _recomputes_draws(stock: Callable[[GraphModule], bool], joint: GraphModule) 
 
 
 def _draws(node: Node, joint: GraphModule) -> bool:
-    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
-        return False
+    if not _is_seeded(node) or _is_custom(node):
+        return _is_seeded(node)
     call = node.normalized_arguments(joint, normalize_to_only_use_kwargs=True)
     chance = call.kwargs.get("dropout_p") if call else None
     return not (isinstance(chance, int | float) and chance == 0)
+
+
+def _is_seeded(node: Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
+def _is_custom(node: Node) -> bool:
+    return getattr(node.target, "namespace", None) != "aten"
+
+
+if hasattr(partitioners, "is_rng_op"):
+
+    @corrects(partitioners, "is_rng_op")
+    def _may_draw(stock: Callable[[Node], bool], node: Node) -> bool:
+        return stock(node) or (_is_seeded(node) and _is_custom(node))

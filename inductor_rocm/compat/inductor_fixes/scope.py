@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
-from torch._dynamo import symbolic_convert
+from inductor_rocm.compat import frames
 
 Fix = TypeVar("Fix", bound=Callable[..., Any])
 
@@ -18,8 +18,7 @@ CLAIMS: list[Callable[[str | None], bool]] = []  # each says whether a backend's
 
 def is_ours() -> bool:
     """Whether this is one of our compiles, or Dynamo is tracing a function for one."""
-    tracer = getattr(symbolic_convert.tls, "current_tx", None)
-    backend = tracer and getattr(tracer.output.compiler_fn, "_compiler_name", None)
+    backend, _ = frames.current_backend() or (None, {})
     return in_force.get() or any(claim(backend) for claim in CLAIMS)
 
 
