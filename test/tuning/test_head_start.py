@@ -118,7 +118,7 @@ def test_we_are_recognised_under_ddp(started, rig):
 
     class Model(torch.nn.Linear):
         def forward(self, x):
-            return self.bias + len(x) // 2 // -7
+            return self.bias + (1 if len(x) // 2 // -7 == -2 else 5)
 
     distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
     try:

@@ -33,7 +33,7 @@ def hip_launches(rig, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("kernels", "triton", "hip"), [("auto", 3, 1), ("triton", 3, 0), ("hip", 0, 3)]
+    ("kernels", "triton", "hip"), [("auto", 3, 3), ("triton", 3, 0), ("hip", 0, 3)]
 )
 def test_which_languages_are_timed(kernels, triton, hip, rig):
     rig.offers_hip = True
@@ -58,7 +58,7 @@ def test_a_wrong_hip_kernel_loses(rig, monkeypatch):
     entry = rig.tune(PROBLEM)
     assert [t.outcome for t in entry.trials if isinstance(t.config, HipGemmConfig)] == [
         Outcome.WRONG
-    ]
+    ] * 3
     assert type(entry.best.config) is not HipGemmConfig
 
 
