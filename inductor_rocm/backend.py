@@ -22,7 +22,6 @@ with private_api.named(), without_full_collections():
     from inductor_rocm.compat import (
         backends,
         choices,
-        frames,
         hooks,
         inductor_fixes,
         settings,
@@ -71,27 +70,22 @@ class _Backend:
         inductor.reset_graph_capture()
 
 
+def _is_ours(backend: str | None) -> bool:
+    return backend == compile_graph.__name__
+
+
 def _emulates(backend: str | None, options: Mapping[str, Any]) -> bool:
     """Whether CPU tensors would go to the emulator. A bad option is reported by the compile."""
     with contextlib.suppress(InductorRocmError):
-        return backend == compile_graph.__name__ and parse_options(options).arch is not None
+        return _is_ours(backend) and parse_options(options).arch is not None
     return True
 
 
-def _tracing(
-    backend: str | None, options: Mapping[str, Any]
-) -> contextlib.AbstractContextManager[None]:
-    with contextlib.suppress(InductorRocmError):  # the compile reports a bad option
-        if backend == compile_graph.__name__:
-            return head_start.while_tracing(parse_options(options))
-    return contextlib.nullcontext()
-
-
 compile_graph = _Backend()
-inductor_fixes.claim(lambda backend: backend == compile_graph.__name__)
+inductor_fixes.claim(_is_ours)
 with private_api.named():
     virtual_tracing.claim(_emulates)
-    frames.around_tracing(_tracing)
+    head_start.claim(_is_ours, parse_options)
 
 
 def compile_with(

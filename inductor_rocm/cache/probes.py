@@ -7,7 +7,7 @@ import json
 from collections.abc import Collection, Mapping
 
 from inductor_rocm.cache import fields, files, schema
-from inductor_rocm.cache.errors import FormatError
+from inductor_rocm.cache.errors import CacheIOError, FormatError
 from inductor_rocm.cache.store import Store
 
 SUFFIX = ".blas-probe.json"
@@ -27,8 +27,8 @@ def load(store: Store, probe_id: str, routes: Collection[str]) -> dict[str, str]
 
 
 def any_in(store: Store) -> bool:
-    with contextlib.suppress(OSError):
-        return any(store.folder.glob(f"*{SUFFIX}"))
+    with contextlib.suppress(CacheIOError):
+        return bool(store.ids(SUFFIX))
     return False
 
 

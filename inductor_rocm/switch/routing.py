@@ -14,7 +14,7 @@ import torch
 
 from inductor_rocm.backend import compile_with, gpu_runtimes
 from inductor_rocm.compat import compile as inductor
-from inductor_rocm.compat import frames, inductor_fixes, settings, virtual_tracing
+from inductor_rocm.compat import inductor_fixes, settings, virtual_tracing
 from inductor_rocm.compat.diversion import CompileCall
 from inductor_rocm.errors import CannotPackage, InductorRocmError, NotPackagedWarning
 from inductor_rocm.options import MODES, Options, parse_options
@@ -38,15 +38,7 @@ def claim_tracing(current: Callable[[], Setting]) -> None:
             return is_ours(backend) and parse_options(current()).arch is not None
         return True
 
-    def tracing(
-        backend: str | None, patches: Mapping[str, Any]
-    ) -> contextlib.AbstractContextManager[None]:
-        with contextlib.suppress(InductorRocmError):
-            if is_ours(backend):
-                return head_start.while_tracing(_options(patches, current() or {}))
-        return contextlib.nullcontext()
-
-    frames.around_tracing(tracing)
+    head_start.claim(is_ours, lambda patches: _options(patches, current() or {}))
     inductor_fixes.claim(is_ours)
     virtual_tracing.claim(emulates)
 

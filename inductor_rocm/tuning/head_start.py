@@ -12,14 +12,16 @@ import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import torch
 
 from inductor_rocm.cache import probes
 from inductor_rocm.cache.store import Store
 from inductor_rocm.compat import compile as inductor
-from inductor_rocm.compat import triton_build
+from inductor_rocm.compat import frames, triton_build
+from inductor_rocm.errors import InductorRocmError
 from inductor_rocm.options import Options
 from inductor_rocm.runtime.hip.driver import find_driver
 from inductor_rocm.runtime.hip.rtc import find_rtc
@@ -31,6 +33,22 @@ from inductor_rocm.tuning.vendor import probe
 _SWITCH_SECONDS = 1e-4
 
 _hashing: threading.Thread | None = None
+
+
+def claim(
+    is_ours: Callable[[str | None], bool], read: Callable[[Mapping[str, Any]], Options]
+) -> None:
+    """`is_ours` gets a backend's name, and `read` the options that `torch.compile` has for it."""
+
+    def scope(
+        backend: str | None, given: Mapping[str, Any]
+    ) -> contextlib.AbstractContextManager[None]:
+        with contextlib.suppress(InductorRocmError):  # the compile reports a bad option
+            if is_ours(backend):
+                return while_tracing(read(given))
+        return contextlib.nullcontext()
+
+    frames.around_tracing(scope)
 
 
 @contextlib.contextmanager

@@ -25,8 +25,10 @@ def _recomputes_draws(stock: Callable[[GraphModule], bool], joint: GraphModule) 
 
 
 def _draws(node: Node, joint: GraphModule) -> bool:
-    if not _is_seeded(node) or _is_custom(node):
-        return _is_seeded(node)
+    if not _is_seeded(node):
+        return False
+    if _is_custom(node):
+        return True
     call = node.normalized_arguments(joint, normalize_to_only_use_kwargs=True)
     chance = call.kwargs.get("dropout_p") if call else None
     return not (isinstance(chance, int | float) and chance == 0)
