@@ -16,7 +16,8 @@ MOST_LDS_BYTES = 48 * KIB  # what every chip gives a kernel without being asked
 
 _TEAMS = (2, 4, 8, 16)
 _OPS_TO_NORMALISE, _OPS_TO_MERGE = 7, 70  # for each element, and for each lane
-_WAITS_TO_NORMALISE, _WAITS_FOR_A_CHUNK = 0.5, 0.6  # the second if the rows are read twice
+_WAITS_TO_NORMALISE = 0.5
+_WAITS_FOR_A_CHUNK = 0.6  # if the rows are read twice; inferred from a whole step on an H200
 _MOST_VECTORS = 8  # that a thread loads at once, and keeps in registers
 _USUAL_LOADS = 3  # of a model's norm: the input, the residual and the weight
 
