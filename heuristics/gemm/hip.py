@@ -34,7 +34,7 @@ _LDS_REACH, _FAR_BUFFER_VGPRS = 64 * KIB, 32  # beyond an instruction's offset, 
 
 _FEW_ROW_WIDTHS = {True: (1, 2, 4, 8), False: (16, 32, 64, 128)}  # by whether B runs along K
 _FEW_ROW_SUMS = 32  # the most for one lane
-_FEW_ROW_VGPRS = 128
+_CHUNK_VGPRS = 6  # to load a chunk and to widen it, counted in the builds for RDNA and CDNA
 _CLOSING_OPS = 6  # for each sum, to add it up across the workgroup
 _CACHED_BYTES_PER_CLOCK = 64  # of A, which every workgroup reads again; per CU
 
@@ -197,9 +197,9 @@ def _few_row_clocks(target: Target, size: Size, config: HipGemmConfig, columns: 
     chip, fitted = target.chip, calibration(target.chip)
     rows, threads = config.block_m, config.num_warps * chip.wave_size
     share = -(-size.batch * -(-size.n // config.block_n) // target.processors)
-    resident = chip.resident_workgroups(
-        vgprs=_FEW_ROW_VGPRS, lds_bytes=0, num_warps=config.num_warps
-    )
+    ahead = (config.num_stages - 1) * columns * WIDEST_LOAD // 4
+    vgprs = _BASE_VGPRS + rows * columns + _CHUNK_VGPRS * (rows + columns) + ahead
+    resident = chip.resident_workgroups(vgprs=vgprs, lds_bytes=0, num_warps=config.num_warps)
     steps = -(-size.k // config.block_k)
     ops = steps * CHUNK * (rows * columns + rows + columns) + _CLOSING_OPS * rows * columns
     loaded = steps * (rows + columns) * WIDEST_LOAD
@@ -212,4 +212,5 @@ def _few_row_clocks(target: Target, size: Size, config: HipGemmConfig, columns: 
         lanes * loaded / _CACHED_BYTES_PER_CLOCK,
         -(-share // resident) * (steps + 1) * fitted.latency,
     )
-    return sum(part**fitted.overlap for part in parts) ** (1 / fitted.overlap)
+    draining = steps * fitted.latency / 2  # the last workgroups, which no others overlap
+    return draining + sum(part**fitted.overlap for part in parts) ** (1 / fitted.overlap)

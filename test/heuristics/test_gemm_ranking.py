@@ -5,12 +5,13 @@ import math
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from nvidia_cards import nvidia
+from nvidia_cards import H200, nvidia
 
 from inductor_rocm import errors
 from inductor_rocm.heuristics import rank_gemm
 from inductor_rocm.heuristics.chips import CHIPS, MAX_WORKGROUP_THREADS
 from inductor_rocm.heuristics.config import ITEM_BYTES, LAYOUTS
+from inductor_rocm.heuristics.gemm.hip import rank_hip_gemm
 from inductor_rocm.heuristics.gemm.ranking import best_seconds
 from inductor_rocm.heuristics.targets import MIB, PRODUCTS, amd_device_target, find_target
 
@@ -72,6 +73,14 @@ def test_few_rows_get_short_deep_tiles_and_one_row_both_kinds(arch):
     is_latency_bound = find_target(arch).processors > 1  # a lone pair of CUs is never left idle
     assert first[0].block_k >= rank_gemm(arch, **LARGE)[0].block_k + is_latency_bound
     assert [config.block_m for config in rank_gemm(arch, **LARGE | {"m": 1})[:2]] == [1, 16]
+
+
+@pytest.mark.parametrize("target", [H200, *map(find_target, ("gfx1100", "gfx942"))])
+@pytest.mark.parametrize(("n", "k"), [(4096, 4096), (2048, 4096), (2048, 8192)])
+def test_one_row_in_hip_tries_narrow_tiles_since_more_of_them_fit(target, n, k):
+    ranked = rank_hip_gemm(target, m=1, n=n, k=k, dtype="bf16", batch=1, layout="rc", fixed_m=True)
+    first = [config for config in ranked if config.block_m == 1][:3]
+    assert {config.block_n for config in first} == {2, 4, 8}
 
 
 def test_tiles_run_along_the_axis_that_is_contiguous():
