@@ -53,8 +53,7 @@ def norm_chunks(rows: int, length: int, threads: int) -> int:
 def holds_rows(chunks: int, loads: int = 0) -> bool:
     """Whether a norm that loads so many tensors keeps them in registers between its two passes.
 
-    The tuner's stand-in loads only one. It is judged as a model's norm would be, or a workgroup
-    that is too narrow for that would look fast.
+    One that loads fewer than usual is built like the usual one, which is what the tuner timed.
     """
     return chunks * max(loads, _USUAL_LOADS) <= _MOST_VECTORS
 

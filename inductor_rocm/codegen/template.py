@@ -15,7 +15,7 @@ from inductor_rocm.codegen.fuser.generate import headers, kernel_text
 from inductor_rocm.codegen.fuser.ir import Buffer, Graph, Op, Program, Scalar, Store
 from inductor_rocm.codegen.fuser.lanes import VECTOR_BYTES, Lanes
 from inductor_rocm.codegen.fuser.sections import sections
-from inductor_rocm.codegen.fuser.staging import Staging, plain_norm, write_prologue
+from inductor_rocm.codegen.fuser.staging import Staging, usual_norm, write_prologue
 from inductor_rocm.codegen.fuser.statements import SectionWriter
 from inductor_rocm.runtime.hip.source import KernelSource
 
@@ -71,7 +71,7 @@ def template_source(
     size = graph.make(Op.SCALAR, index_dtype, detail=Scalar("size"))
     program = Program(graph, size, None, [store], [])
     staging = template.staging
-    prologue = plain_norm(staging, operands[staging.operand]) if staging else None
+    prologue = usual_norm(staging, operands[staging.operand]) if staging else None
     return fused_source(template, operands, scalars, dtype, program, prologue)[0]
 
 

@@ -86,18 +86,29 @@ def _place(program: Program, staging: Staging) -> Value:
     return infix(infix(infix(staging.pitch, "*", x), "+", r), "+", gaps)
 
 
-def plain_norm(staging: Staging, dtype: torch.dtype) -> Program:
-    """Divide each row by its root mean square. In the tuner, it stands in for a model's norm."""
-    graph = Graph()
+def usual_norm(staging: Staging, dtype: torch.dtype) -> Program:
+    """An RMS norm of a sum, times a weight. In the tuner, it stands in for a model's norm.
+
+    Its operand holds the rows, then as many residuals, and then the weight. With fewer loads it
+    would take fewer registers and waits than a model's norm, and the wrong configs would win.
+    """
+    graph, size = Graph(), staging.rows * staging.length
     ops, (x, r) = Ops(graph), (graph.make(Op.AXIS, torch.int32, detail=axis) for axis in "xr")
-    rows, length = (graph.constant(size, torch.int32) for size in (staging.rows, staging.length))
+    rows, length = (graph.constant(each, torch.int32) for each in (staging.rows, staging.length))
+    buffer = Buffer(staging.operand, dtype, True, 2 * size + staging.length, is_declared=True)
+
+    def loaded(index: Value, offset: int) -> Value:
+        shift = graph.constant(offset, torch.int32)
+        place = graph.make(Op.INFIX, torch.int32, index, shift, detail="+")
+        return graph.cast(graph.make(Op.LOAD, dtype, place, detail=buffer), torch.float32)
+
     start = graph.make(Op.INFIX, torch.int32, length, x, detail="*")
     index = graph.make(Op.INFIX, torch.int32, start, r, detail="+")
-    buffer = Buffer(staging.operand, dtype, True, staging.rows * staging.length, is_declared=True)
-    element = graph.cast(graph.make(Op.LOAD, dtype, index, detail=buffer), torch.float32)
+    element = ops("add", loaded(index, 0), loaded(index, size))
     (total,) = reductions.reduce(graph, "sum", torch.float32, [ops("square", element)], r)
-    result = ops("mul", element, ops("rsqrt", ops("truediv", total, length)))
-    store = Store(buffer, index, ops.converted(result, dtype), None, False, True)
+    normalised = ops("mul", element, ops("rsqrt", ops("truediv", total, length)))
+    result = ops.converted(ops("mul", normalised, loaded(r, 2 * size)), dtype)
+    store = Store(buffer, index, result, None, False, True)
     return staged(Program(graph, rows, length, [store], []), staging, buffer.name, is_stored=False)
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any
 
 import torch
 
@@ -19,7 +18,7 @@ from inductor_rocm.tuning.tensors import Dim, Tensor
 class ProjectionProblem(PackedProblem):
     """Siblings whose results lie side by side in one output. All its sizes are static.
 
-    In the tuner, a plain RMS norm stands in for the model's own.
+    In the tuner, `usual_norm` stands in for the model's norm, and `a` has all of its inputs.
     """
 
     normalises: bool = False
@@ -48,7 +47,10 @@ class ProjectionProblem(PackedProblem):
 
     def tensors(self) -> dict[str, Tensor]:
         inputs = {name: x for name, x in super().tensors().items() if not name.startswith("out")}
-        return inputs | {"out": Tensor.dense([self.m, Dim(self.columns)], inputs["a"].dtype)}
+        dtype = inputs["a"].dtype
+        if self.normalises:
+            inputs["a"] = Tensor.dense([Dim(2 * self.m.value + 1), self.k], dtype)
+        return inputs | {"out": Tensor.dense([self.m, Dim(self.columns)], dtype)}
 
     def reference(self, tensors: Tensors, output: str, where: Where) -> Expected:
         rows, columns = where
@@ -61,10 +63,11 @@ class ProjectionProblem(PackedProblem):
         return Expected(values, magnitudes)
 
     def sampled_rows(self, tensors: Tensors, where: Where) -> torch.Tensor:
-        rows: Any = super().sampled_rows(tensors, where)
-        if self.normalises:
-            rows = (rows * rows.square().mean(-1, True).rsqrt()).to(self.torch_dtype).double()
-        return rows
+        if not self.normalises:
+            return super().sampled_rows(tensors, where)
+        rows, residuals, weight = tensors["a"].cpu().double().split(self.m.value)
+        sums = (rows + residuals)[where[0]]
+        return (sums * sums.square().mean(-1, True).rsqrt() * weight).to(self.torch_dtype).double()
 
     def __str__(self) -> str:
         words = ["projection", *["norm"] * self.normalises, super().__str__()]

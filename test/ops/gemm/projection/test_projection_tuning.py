@@ -64,17 +64,29 @@ def test_with_tuning_off_the_library_keeps_its_matmuls(rig):
 
 @on("gfx1100")
 @pytest.mark.parametrize(("waves", "is_held"), [(4, False), (8, True)])
-def test_the_tuners_norm_reads_its_row_as_often_as_a_models(arch, waves, is_held, monkeypatch):
+def test_the_tuners_norm_loads_as_much_and_as_often_as_a_models(arch, waves, is_held, monkeypatch):
     def head(x, residual, gain, matrix):
         return F.linear(rms_norm(x + residual, gain), matrix)
 
     def noting(program, layout, *rest, stock=staging._PrologueWriter):
-        loads = sum(value.op is staging.Op.LOAD for value in program.values)
-        held[loads] = layout.chunks is not None
+        loads = [value for value in program.values if value.op is staging.Op.LOAD]
+        is_tuners = all(each.detail.name == "a" for each in loads)
+        seen.add((is_tuners, len(loads), layout.chunks is not None))
         return stock(program, layout, *rest)
 
-    held, inputs = {}, (randn(1, 4096), randn(1, 4096), randn(4096), *weights(32, k=4096))
+    seen, inputs = set(), (randn(1, 4096), randn(1, 4096), randn(4096), *weights(32, k=4096))
     monkeypatch.setattr(staging, "_PrologueWriter", noting)
     with only_configs(lambda config: config.teams * config.num_warps == waves):
         assert count(check(head, arch, *inputs)) == 1
-    assert held == {1: is_held, 3: is_held}
+    assert seen == {(True, 3, is_held), (False, 3, is_held)}
+
+
+@pytest.mark.parametrize("rows", [1, 3, 16])
+def test_the_tuners_norm_passes_the_tuners_check(rig, rows):
+    def head(x, gain, matrix):
+        return F.linear(rms_norm(x, gain), matrix)
+
+    launched_for(rig, head, randn(rows, 136), randn(136), *weights(32, k=136))
+    (stored,) = (each for _, each in Store().entries() if "projection norm" in each.key.problem)
+    assert stored.trials
+    assert all(trial.seconds for trial in stored.trials)
