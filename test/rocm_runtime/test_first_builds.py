@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import triton
+import triton.language as tl
 from standin.pytorch import rocm
 from torch._inductor.async_compile import AsyncCompile
 
@@ -21,11 +22,17 @@ def two_kernels(x, y):
     return x.sin() + 1, y.softmax(-1)
 
 
-def compile_without_workers(build, threads=2):
+@triton.jit
+def sines(x, out, count, BLOCK: tl.constexpr):
+    i = tl.arange(0, BLOCK)
+    tl.store(out + i, tl.sin(tl.load(x + i, i < count)) + 1, i < count)
+
+
+def compile_without_workers(build, threads=2, model=two_kernels):
     torch.compiler.reset()
     options = settings.virtual_device() | {"compile_threads": threads, "fx_graph_cache": False}
     inputs = torch.randn(100), torch.randn(7, 33)
-    compiled = torch.compile(two_kernels, backend="inductor_rocm")
+    compiled = torch.compile(model, backend="inductor_rocm")
     with (
         mock.patch.object(AsyncCompile, "use_process_pool", return_value=False),
         mock.patch.object(triton, "compile", build),
@@ -83,8 +90,27 @@ def one_compile_thread_builds_alone():
     assert builders == {threading.current_thread()}
 
 
+def a_models_own_kernel_is_built_by_a_thread():
+    stock, built = triton.compile, set()
+
+    @torch.library.triton_op("first_builds::sines", mutates_args=())
+    def own(x: torch.Tensor) -> torch.Tensor:
+        out = torch.empty_like(x)
+        torch.library.wrap_triton(sines)[(1,)](x, out, len(x), BLOCK=128)
+        return out
+
+    def noting(source, **kwargs):
+        built.add((source.name, threading.current_thread() is caller))
+        return stock(source, **kwargs)
+
+    caller = threading.current_thread()
+    compile_without_workers(noting, model=lambda x, y: (own(x), y.softmax(-1)))
+    assert ("sines", False) in built
+
+
 def test_kernels_are_built_side_by_side_if_the_user_allows(new_machine):
     with new_machine("RX 9070 XT") as machine:
         machine.run(builds_overlap_and_fail_by_name)
         machine.run(sources_are_parsed_in_turns)
         machine.run(one_compile_thread_builds_alone)
+        machine.run(a_models_own_kernel_is_built_by_a_thread)
