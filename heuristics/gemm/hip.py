@@ -199,6 +199,7 @@ def _few_row_clocks(target: Target, size: Size, config: HipGemmConfig, columns: 
     share = -(-size.batch * -(-size.n // config.block_n) // target.processors)
     ahead = (config.num_stages - 1) * columns * WIDEST_LOAD // 4
     vgprs = _BASE_VGPRS + rows * columns + _CHUNK_VGPRS * (rows + columns) + ahead
+    vgprs = min(vgprs, space.vgpr_limit(chip, config.num_warps))  # as the compiler must
     resident = chip.resident_workgroups(vgprs=vgprs, lds_bytes=0, num_warps=config.num_warps)
     steps = -(-size.k // config.block_k)
     ops = steps * CHUNK * (rows * columns + rows + columns) + _CLOSING_OPS * rows * columns

@@ -83,6 +83,15 @@ def test_one_row_in_hip_tries_narrow_tiles_since_more_of_them_fit(target, n, k):
     assert {config.block_n for config in first} == {2, 4, 8}
 
 
+@pytest.mark.parametrize("target", [H200, *map(find_target, CHIPS)], ids=lambda each: each.arch)
+@pytest.mark.parametrize("layout", ["rc", "rr"])
+def test_every_count_of_few_rows_gets_hips_kernel_in_every_width_of_workgroup(target, layout):
+    for m in range(1, 9):
+        shape = {"m": m, "n": 512, "k": 512, "batch": 1}
+        ranked = rank_hip_gemm(target, **shape, dtype="fp16", layout=layout, fixed_m=True)
+        assert {each.num_warps for each in ranked if not each.uses_matrix_unit} == {1, 2, 4, 8}
+
+
 def test_tiles_run_along_the_axis_that_is_contiguous():
     linear, plain = (rank_gemm("gfx942", m=8, n=14336, k=4096, layout=x)[0] for x in ("rc", "rr"))
     assert plain.block_n > linear.block_n
