@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -74,14 +75,15 @@ def staged(program: Program, staging: Staging, name: str, *, is_stored: bool) ->
     return dataclasses.replace(program, stores=[own, *others])
 
 
+def _infix(graph: Graph, dtype: torch.dtype, a: Value | int, symbol: str, b: Value | int) -> Value:
+    args = (each if isinstance(each, Value) else graph.constant(each, dtype) for each in (a, b))
+    return graph.make(Op.INFIX, dtype, *args, detail=symbol)
+
+
 def _place(program: Program, staging: Staging) -> Value:
     graph, dtype = program.graph, program.index_dtype
     x, r = (graph.make(Op.AXIS, dtype, detail=axis) for axis in "xr")
-
-    def infix(a: Value | int, symbol: str, b: Value | int) -> Value:
-        args = (each if isinstance(each, Value) else graph.constant(each, dtype) for each in (a, b))
-        return graph.make(Op.INFIX, dtype, *args, detail=symbol)
-
+    infix = functools.partial(_infix, graph, dtype)
     gaps = infix(_WIDTH, "*", infix(r, "/", staging.RUN))
     return infix(infix(infix(staging.pitch, "*", x), "+", r), "+", gaps)
 
@@ -96,14 +98,13 @@ def usual_norm(staging: Staging, dtype: torch.dtype) -> Program:
     ops, (x, r) = Ops(graph), (graph.make(Op.AXIS, torch.int32, detail=axis) for axis in "xr")
     rows, length = (graph.constant(each, torch.int32) for each in (staging.rows, staging.length))
     buffer = Buffer(staging.operand, dtype, True, 2 * size + staging.length, is_declared=True)
+    infix = functools.partial(_infix, graph, torch.int32)
 
     def loaded(index: Value, offset: int) -> Value:
-        shift = graph.constant(offset, torch.int32)
-        place = graph.make(Op.INFIX, torch.int32, index, shift, detail="+")
+        place = infix(index, "+", offset)
         return graph.cast(graph.make(Op.LOAD, dtype, place, detail=buffer), torch.float32)
 
-    start = graph.make(Op.INFIX, torch.int32, length, x, detail="*")
-    index = graph.make(Op.INFIX, torch.int32, start, r, detail="+")
+    index = infix(infix(length, "*", x), "+", r)
     element = ops("add", loaded(index, 0), loaded(index, size))
     (total,) = reductions.reduce(graph, "sum", torch.float32, [ops("square", element)], r)
     normalised = ops("mul", element, ops("rsqrt", ops("truediv", total, length)))
