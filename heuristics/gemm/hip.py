@@ -34,7 +34,7 @@ _LDS_REACH, _FAR_BUFFER_VGPRS = 64 * KIB, 32  # beyond an instruction's offset, 
 
 _FEW_ROW_WIDTHS = {True: (1, 2, 4, 8), False: (16, 32, 64, 128)}  # by whether B runs along K
 _FEW_ROW_SUMS = 32  # the most for one lane
-_CHUNK_VGPRS = 6  # to load a chunk and to widen it, counted in the builds for RDNA and CDNA
+_CHUNK_VGPRS = 6  # to load a chunk and to widen it, roughly fitted to builds for RDNA and CDNA
 _CLOSING_OPS = 6  # for each sum, to add it up across the workgroup
 _CACHED_BYTES_PER_CLOCK = 64  # of A, which every workgroup reads again; per CU
 
