@@ -6,6 +6,7 @@ It prints, as JSON, what each model's package would hold.
 import contextlib
 import json
 import re
+import threading
 import warnings
 from unittest import mock
 
@@ -46,10 +47,17 @@ def needs_python(a):
 
 
 def package(function, *tensors):
+    import triton
+    from torch._inductor.async_compile import AsyncCompile
     from torch._inductor.codecache import AotCodeCompiler
     from torch._subclasses import FakeTensorMode
 
-    sources = []
+    sources, in_threads, stock_build = [], set(), triton.compile
+
+    def build(source, **kwargs):
+        if threading.current_thread().name.startswith("inductor_rocm_first_build"):
+            in_threads.add(source.name)
+        return stock_build(source, **kwargs)
 
     def compile_cpp(graph, wrapper, kernels, calls_to_python, **_):
         sources.append((wrapper + kernels, calls_to_python))
@@ -62,6 +70,8 @@ def package(function, *tensors):
     with (
         inductor_rocm.enable(tune="off"),
         mock.patch.object(AotCodeCompiler, "compile", compile_cpp),
+        mock.patch.object(AsyncCompile, "use_process_pool", return_value=False),
+        mock.patch.object(triton, "compile", build),
         warnings.catch_warnings(record=True) as caught,
     ):
         warnings.simplefilter("always")
@@ -71,6 +81,7 @@ def package(function, *tensors):
     return {
         "templates": re.findall(r"TEMPLATE : tl.constexpr = '(\w+)'", source),
         "launches": re.findall(r"^ +call_(triton_\w+)\(", source, re.MULTILINE),
+        "built in threads": sorted(in_threads),
         "libraries": re.findall(r"aoti_torch_cuda_(\w*mm\w*)\(", source),
         "calls_to_python": calls_to_python,
         "warnings": [f"{each.category.__name__}: {each.message}" for each in ours],

@@ -17,14 +17,19 @@ from inductor_rocm.options import parse_options
 from inductor_rocm.switch import routing
 
 
+@pytest.fixture(scope="module", params=["1", "2"], ids="{} compile threads".format)
+def threads(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def packages(tmp_path_factory):
+def packages(threads, tmp_path_factory):
     if not torch.backends.cuda.is_built():
         pytest.skip("needs a GPU build of torch")
     env = {
         "CUDA_VISIBLE_DEVICES": "",
         "INDUCTOR_ROCM_CACHE_DIR": tmp_path_factory.mktemp("tuning"),
-        "TORCHINDUCTOR_COMPILE_THREADS": "1",
+        "TORCHINDUCTOR_COMPILE_THREADS": threads,
     }
     return json.loads(python(Path(__file__).with_name("packaging_on_fake_rocm.py"), env=env).stdout)
 
@@ -41,6 +46,12 @@ def test_the_cpp_launches_our_kernels_and_needs_no_python(model, templates, pack
     assert not (package["libraries"])
     assert not (package["calls_to_python"])
     assert not (package["warnings"])
+
+
+@pytest.mark.sweep
+def test_threads_build_a_packages_kernels_if_the_user_allows(threads, packages):
+    package = packages["layer"]
+    assert package["built in threads"] == (sorted(package["launches"]) if threads == "2" else [])
 
 
 @pytest.mark.sweep
