@@ -158,9 +158,10 @@ def test_an_override_that_would_never_be_called_stops_the_compile(monkeypatch):
     assert "TritonTemplate.kernel_type" in compile_a_product()
 
 
-def test_a_method_that_a_lowering_calls(monkeypatch):
+def test_a_method_that_a_lowering_calls(monkeypatch, failed_guesses):
     remove(monkeypatch, SizeVarAllocator, "statically_known_multiple_of")
     assert "sizevars.SizeVarAllocator.statically_known_multiple_of" in compile_a_product()
+    failed_guesses.clear()  # a guess calls that method too
 
 
 def test_a_method_that_only_the_backward_graph_calls(monkeypatch):
