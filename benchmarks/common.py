@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import os
 import statistics
 import sys
@@ -29,6 +30,12 @@ def describe_machine() -> str:
     cores = len(os.sched_getaffinity(0))
     versions = f"torch {torch.__version__}, Triton {triton.__version__}"
     return f"{torch.cuda.get_device_name()}, {cores} host cores, {versions}"
+
+
+def import_before_forking() -> None:
+    """Or each child would. torchao is kept out: its import starts the GPU, which spoils a fork."""
+    sys.modules["torchao"] = None
+    importlib.import_module("transformers.modeling_utils")
 
 
 @contextlib.contextmanager

@@ -7,7 +7,6 @@ and a warm one from those that the cold one left. Needs `pip install transformer
 from __future__ import annotations
 
 import argparse
-import importlib
 import multiprocessing
 import os
 import statistics
@@ -20,7 +19,7 @@ from pathlib import Path
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or an import would make forking unsafe
 
 import torch
-from common import describe_machine
+from common import describe_machine, import_before_forking
 from models_suite import SUITE, Setup, build
 from torch._inductor import config
 
@@ -88,7 +87,7 @@ def main() -> None:
         parser.error("--cores and --layers must be at least 1")
     os.sched_setaffinity(0, cores := sorted(os.sched_getaffinity(0))[: args.cores])
     config.compile_threads = min(config.compile_threads, len(cores))  # it has counted them all
-    importlib.import_module("transformers.modeling_utils")  # or each child would
+    import_before_forking()
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
         print(child.submit(describe_machine).result(), flush=True)
     torch.backends.cudnn.allow_tf32 = False  # as in `models.py`, or it could not use these caches

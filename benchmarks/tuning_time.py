@@ -17,8 +17,8 @@ from typing import TypeVar
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or an import would make forking unsafe
 
 import torch
-from common import describe_machine, gpu_seconds
-from transformers import LlamaConfig, LlamaForCausalLM
+import transformers
+from common import describe_machine, gpu_seconds, import_before_forking
 
 from inductor_rocm.tuning import job
 
@@ -36,7 +36,7 @@ T = TypeVar("T")
 
 
 def llama() -> tuple[torch.nn.Module, torch.Tensor]:
-    config = LlamaConfig(
+    config = transformers.LlamaConfig(
         hidden_size=2048,
         intermediate_size=5632,
         num_hidden_layers=4,
@@ -46,7 +46,8 @@ def llama() -> tuple[torch.nn.Module, torch.Tensor]:
     )
     torch.manual_seed(0)
     with torch.device("cuda"):
-        return LlamaForCausalLM(config).bfloat16().eval(), torch.randint(32000, (1, 2048))
+        model = transformers.LlamaForCausalLM(config).bfloat16().eval()
+        return model, torch.randint(32000, (1, 2048))
 
 
 @torch.no_grad()
@@ -93,6 +94,7 @@ def in_child(step: Callable[..., T], *args: str) -> T:
 
 
 def main() -> None:
+    import_before_forking()
     print(in_child(describe_machine), flush=True)
     first = {}
     with tempfile.TemporaryDirectory() as folder:

@@ -4,7 +4,7 @@ import importlib
 
 import pytest
 import torch
-from harness import ROOT
+from harness import ROOT, python
 
 
 @pytest.fixture
@@ -43,3 +43,19 @@ def test_the_compile_is_what_is_timed(benchmark, monkeypatch, tmp_path):
     monkeypatch.setitem(suite.SUITE, "tiny", lambda _: tiny)
     monkeypatch.setattr(benchmark, "time", type("Clock", (), {"perf_counter": lambda: clock[0]}))
     assert benchmark.first_call("tiny", None, slow, tmp_path, "cpu") == 7
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("script", ["first_call", "tuning_time"])
+def test_torchao_cannot_start_the_gpu_before_a_fork(script):
+    pytest.importorskip("transformers")
+    pytest.importorskip("torchao")
+    code = f"""
+import sys, torch
+sys.path.insert(0, {str(ROOT / "benchmarks")!r})
+import {script}
+{script}.import_before_forking()
+compiled = torch.compile(torch.mm, backend="inductor_rocm", options={{"arch": "gfx1100"}})
+print(compiled(torch.ones(32, 32), torch.ones(32, 32)).max().item(), "torchao.utils" in sys.modules)
+"""
+    assert python("-c", code).stdout.split() == ["32.0", "False"]
