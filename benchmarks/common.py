@@ -5,11 +5,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import multiprocessing
 import os
 import statistics
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from typing import Literal, TypeVar
 
 import torch
 import triton
@@ -18,6 +21,8 @@ import triton.testing
 from inductor_rocm.runtime.devices import device_target
 from inductor_rocm.runtime.memory import flush_bytes
 from inductor_rocm.runtime.stopwatch import Stopwatch
+
+T = TypeVar("T")
 
 
 def require_gpu() -> None:
@@ -36,6 +41,12 @@ def import_before_forking() -> None:
     """Or each child would. torchao is kept out: its import starts the GPU, which spoils a fork."""
     sys.modules["torchao"] = None
     importlib.import_module("transformers.modeling_utils")
+
+
+def in_child(method: Literal["fork", "spawn"], step: Callable[..., T], *args: object) -> T:
+    """A forked child has the imports, and nothing of the GPU or of an earlier compile."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context(method)) as child:
+        return child.submit(step, *args).result()
 
 
 @contextlib.contextmanager

@@ -7,19 +7,17 @@ and a warm one from those that the cold one left. Needs `pip install transformer
 from __future__ import annotations
 
 import argparse
-import multiprocessing
 import os
 import statistics
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or an import would make forking unsafe
 
 import torch
-from common import describe_machine, import_before_forking
+from common import describe_machine, import_before_forking, in_child
 from models_suite import SUITE, Setup, build
 from torch._inductor import config
 
@@ -45,13 +43,11 @@ def first_call(name: str, setup: Setup, backend: str, caches: Path, device: str 
 
 
 def measure(name: str, setup: Setup, caches: Path, starts: Sequence[str]) -> Times:
-    """A forked child has the imports, and nothing of the GPU or of an earlier compile."""
     times = {}
     for start in starts:
         for compiler, backend in BACKENDS.items():
-            with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
-                timing = child.submit(first_call, name, setup, backend, caches / name / compiler)
-                times[start, compiler] = seconds = timing.result()
+            seconds = in_child("fork", first_call, name, setup, backend, caches / name / compiler)
+            times[start, compiler] = seconds
             print(f"{name}, {start}, {compiler}: {seconds:.1f} s", flush=True)
     return times
 
@@ -88,8 +84,7 @@ def main() -> None:
     os.sched_setaffinity(0, cores := sorted(os.sched_getaffinity(0))[: args.cores])
     config.compile_threads = min(config.compile_threads, len(cores))  # it has counted them all
     import_before_forking()
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
-        print(child.submit(describe_machine).result(), flush=True)
+    print(in_child("fork", describe_machine), flush=True)
     torch.backends.cudnn.allow_tf32 = False  # as in `models.py`, or it could not use these caches
     setup, starts = Setup(torch.bfloat16, args.layers), STARTS[:1] if args.cold else STARTS
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as empty:

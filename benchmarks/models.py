@@ -9,17 +9,14 @@ from __future__ import annotations
 import argparse
 import importlib.util
 import json
-import multiprocessing
 import sys
 import tempfile
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
-from typing import Any, TypeVar
 
 import models_report
 import torch
-from common import describe_machine
+from common import describe_machine, in_child
 from models_measure import Method, Run, measure
 from models_suite import SUITE, Setup
 from turns import share_cores
@@ -27,7 +24,6 @@ from turns import share_cores
 from inductor_rocm.tools.compare.plan import COMPILERS
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-T = TypeVar("T")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -52,14 +48,9 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
-def in_child(step: Callable[..., T], *args: Any) -> T:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
-        return child.submit(step, *args).result()
-
-
 def measure_apart(name: str, method: Method) -> dict[str, Run]:
     try:
-        return in_child(measure, name, method)
+        return in_child("spawn", measure, name, method)
     except Exception as error:  # a model that is too large, or a crash, does not end the rest
         failure = f"{type(error).__name__}: {error}".splitlines()[0]
         return {compiler: {"failure": failure} for compiler in method.compilers}

@@ -5,20 +5,17 @@ Each compile has a process and empty caches of its own. Needs `pip install trans
 
 from __future__ import annotations
 
-import multiprocessing
 import os
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import TypeVar
 
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or an import would make forking unsafe
 
 import torch
 import transformers
-from common import describe_machine, gpu_seconds, import_before_forking
+from common import describe_machine, gpu_seconds, import_before_forking, in_child
 
 from inductor_rocm.tuning import job
 
@@ -32,7 +29,6 @@ COMPILERS = {
     },
 }
 RIVALS = ("ours, full", "stock max-autotune")
-T = TypeVar("T")
 
 
 def llama() -> tuple[torch.nn.Module, torch.Tensor]:
@@ -87,23 +83,17 @@ def caches(folder: str, name: str) -> dict[str, str]:
     }
 
 
-def in_child(step: Callable[..., T], *args: str) -> T:
-    """A forked child has the imports, and nothing of the GPU or of an earlier compile."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
-        return child.submit(step, *args).result()
-
-
 def main() -> None:
     import_before_forking()
-    print(in_child(describe_machine), flush=True)
+    print(in_child("fork", describe_machine), flush=True)
     first = {}
     with tempfile.TemporaryDirectory() as folder:
         for name in COMPILERS:
-            first[name], races = in_child(first_call, folder, name)
+            first[name], races = in_child("fork", first_call, folder, name)
             print(f"{name}: first call in {first[name]:.1f} s; we timed {races} times", flush=True)
         ours, stock = (first[name] - first["stock"] for name in RIVALS)
         print(f"We add {ours / stock:.0%} of what max-autotune adds to stock's time.", flush=True)
-        for name, seconds in in_child(latencies, folder).items():
+        for name, seconds in in_child("fork", latencies, folder).items():
             print(f"{name}: runs in {seconds * 1e3:.3f} ms")
 
 
